@@ -1,0 +1,1 @@
+"""The wire contract of actserve. The messages and the service are in `actserve.v1`."""
