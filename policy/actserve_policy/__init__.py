@@ -1,0 +1,24 @@
+"""What a policy is: its spaces, its bundle, the store that holds it, and how it chooses an action."""
+
+from actserve_policy.decisions import Decision, Decisions, Details
+from actserve_policy.errors import ActserveError, BrokenBundle, InvalidInput, NotFound
+from actserve_policy.interface import Episode, Policy
+from actserve_policy.local import LocalPolicy
+from actserve_policy.manifest import PolicyInfo
+from actserve_policy.store import Store, load
+
+__all__ = [
+    "ActserveError",
+    "BrokenBundle",
+    "Decision",
+    "Decisions",
+    "Details",
+    "Episode",
+    "InvalidInput",
+    "LocalPolicy",
+    "NotFound",
+    "Policy",
+    "PolicyInfo",
+    "Store",
+    "load",
+]

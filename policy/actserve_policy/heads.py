@@ -1,0 +1,185 @@
+"""How a model's outputs become actions: one head for each meaning that an output can have.
+
+Outputs are [N, width] arrays, and masks are [N, actions] booleans or None. Every row is decided on its own.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from actserve_policy import noise
+from actserve_policy.decisions import Details
+from actserve_policy.manifest import Description
+from actserve_policy.spaces import Array, Box, Discrete, MultiDiscrete, choices
+
+
+class Draw(NamedTuple):
+    actions: Array
+    log_probs: Array | None = None
+    unclipped: Array | None = None
+
+
+class Head(ABC):
+    @abstractmethod
+    def greedy(self, outputs: list[Array], masks: Array | None) -> Array:
+        """The best action of each row."""
+
+    def greedy_one(self, outputs: list[Array], masks: Array | None) -> Any:
+        """The best action of a batch of one, as `env.step` takes it."""
+        return self.single(self.greedy(outputs, masks))
+
+    def single(self, actions: Array) -> Any:
+        return actions[0, ...]
+
+    @abstractmethod
+    def sample(
+        self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: float | None
+    ) -> Draw:
+        """A drawn action for each row."""
+
+    def details(self, outputs: list[Array], masks: Array | None, epsilon: float | None) -> Details:
+        return Details()
+
+
+def _masked(scores: Array, masks: Array | None) -> Array:
+    return scores if masks is None else np.where(masks, scores, -np.inf)
+
+
+class _Choice(Head):
+    """Discrete and MultiDiscrete actions, with one score per action and the parts end to end."""
+
+    def __init__(self, space: Discrete | MultiDiscrete) -> None:
+        counts, starts = choices(space)
+        self._shape = space.shape
+        self._starts = np.array(starts)
+        self._parts = [slice(a, b) for a, b in pairwise(accumulate(counts, initial=0))]
+        self._start = space.start if isinstance(space, Discrete) else None
+
+    @abstractmethod
+    def _probabilities(self, scores: Array, masks: Array | None, epsilon: float | None) -> Array:
+        """[N, n] float64 probabilities for one part of the action."""
+
+    def greedy(self, outputs: list[Array], masks: Array | None) -> Array:
+        scores = _masked(outputs[0], masks)
+        return self._actions([scores[:, part].argmax(axis=1) for part in self._parts])
+
+    def greedy_one(self, outputs: list[Array], masks: Array | None) -> Any:
+        if self._start is None:
+            return super().greedy_one(outputs, masks)
+        return int(_masked(outputs[0], masks).argmax()) + self._start
+
+    def single(self, actions: Array) -> Any:
+        return actions[0] if self._start is None else int(actions[0])
+
+    def sample(
+        self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: float | None
+    ) -> Draw:
+        u = noise.uniform(seeds, steps, len(self._parts))
+        rows = np.arange(len(u))
+        picks, log_probs = [], np.zeros(len(u))
+        for i, probabilities in enumerate(self._by_part(outputs[0], masks, epsilon)):
+            # The first action whose cumulative probability reaches u. As u > 0, its own probability is never 0.
+            cumulative = probabilities.cumsum(axis=1)
+            picks.append((cumulative < u[:, i, None] * cumulative[:, -1:]).sum(axis=1))
+            log_probs += np.log(probabilities[rows, picks[-1]])
+        return Draw(self._actions(picks), log_probs)
+
+    def details(self, outputs: list[Array], masks: Array | None, epsilon: float | None) -> Details:
+        return Details(probabilities=np.hstack(self._by_part(outputs[0], masks, epsilon)))
+
+    def _by_part(self, scores: Array, masks: Array | None, epsilon: float | None) -> list[Array]:
+        return [self._probabilities(scores[:, p], None if masks is None else masks[:, p], epsilon) for p in self._parts]
+
+    def _actions(self, picks: list[Array]) -> Array:
+        if self._start is not None:
+            return picks[0] + self._start
+        actions: Array = np.stack(picks, axis=1) + self._starts
+        return actions.reshape(-1, *self._shape)
+
+
+class EpsilonGreedy(_Choice):
+    def __init__(self, space: Discrete | MultiDiscrete, epsilon: float) -> None:
+        super().__init__(space)
+        self._epsilon = epsilon
+
+    def _probabilities(self, scores: Array, masks: Array | None, epsilon: float | None) -> Array:
+        """p(a) = (1 - ε) [a is greedy] + ε / allowed actions."""
+        epsilon = self._epsilon if epsilon is None else epsilon
+        allowed = np.ones(scores.shape) if masks is None else masks
+        probabilities: Array = allowed * (epsilon / allowed.sum(axis=1, keepdims=True))
+        probabilities[np.arange(len(scores)), _masked(scores, masks).argmax(axis=1)] += 1 - epsilon
+        return probabilities
+
+    def details(self, outputs: list[Array], masks: Array | None, epsilon: float | None) -> Details:
+        q_values = outputs[0].astype(np.float64)
+        probabilities = super().details(outputs, masks, epsilon).probabilities
+        return Details(q_values, probabilities, _masked(q_values, masks).max(axis=1))
+
+
+class Categorical(_Choice):
+    def _probabilities(self, scores: Array, masks: Array | None, epsilon: float | None) -> Array:
+        logits = _masked(scores.astype(np.float64), masks)
+        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+        probabilities: Array = weights / weights.sum(axis=1, keepdims=True)
+        return probabilities
+
+
+class Deterministic(Head):
+    """The output is a continuous action, which only needs clipping to the bounds."""
+
+    def __init__(self, space: Box) -> None:
+        self._space = space
+        self._low, self._high = (bound.ravel() for bound in space.bounds())
+
+    def greedy(self, outputs: list[Array], masks: Array | None) -> Array:
+        return self._shaped(np.minimum(np.maximum(outputs[0], self._low), self._high)).astype(self._space.dtype)
+
+    def sample(
+        self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: float | None
+    ) -> Draw:
+        return Draw(self.greedy(outputs, masks))
+
+    def _shaped(self, rows: Array) -> Array:
+        return rows.reshape(-1, *self._space.shape)
+
+
+def _draw_gaussian(mean: Array, log_std: Array, seeds: Array, steps: Array) -> tuple[Array, Array]:
+    """Draws x = mean + σ z, and gives each element's log-density."""
+    z = noise.normal(seeds, steps, mean.shape[1])
+    log_std = log_std.astype(np.float64)
+    return mean + np.exp(log_std) * z, -0.5 * z**2 - log_std - 0.5 * math.log(2 * math.pi)
+
+
+class ClippedGaussian(Deterministic):
+    def sample(
+        self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: float | None
+    ) -> Draw:
+        x, log_density = _draw_gaussian(outputs[0], outputs[1], seeds, steps)
+        return Draw(self.greedy([x], None), log_density.sum(axis=1), self._shaped(x))
+
+
+class SquashedGaussian(Deterministic):
+    """a = low + (tanh x + 1) (high - low) / 2, with x Gaussian."""
+
+    def greedy(self, outputs: list[Array], masks: Array | None) -> Array:
+        squashed = np.tanh(outputs[0], dtype=np.float64)
+        return super().greedy([self._low + (squashed + 1) * (self._high - self._low) / 2], masks)
+
+    def sample(
+        self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: float | None
+    ) -> Draw:
+        x, log_density = _draw_gaussian(outputs[0], outputs[1], seeds, steps)
+        # ln da/dx, with ln(1 - tanh² x) in a form that stays finite for large x
+        log_slope = 2 * (math.log(2) - x - np.logaddexp(0, -2 * x)) + np.log((self._high - self._low) / 2)
+        return Draw(self.greedy([x], None), (log_density - log_slope).sum(axis=1))
+
+
+def head_for(description: Description) -> Head:
+    space = description.action_space
+    if isinstance(space, Box):
+        continuous = {"gaussian": ClippedGaussian, "squashed_gaussian": SquashedGaussian, "action": Deterministic}
+        return continuous[description.output](space)
+    return Categorical(space) if description.epsilon is None else EpsilonGreedy(space, description.epsilon)

@@ -1,0 +1,232 @@
+"""Checks what a caller passes to a policy, and turns it into the arrays that a model takes.
+
+Local and remote policies share these checks, so a mistake gets the same message from both.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from actserve_policy.errors import InvalidInput, brief, listed
+from actserve_policy.manifest import Description
+from actserve_policy.spaces import MASK_ENTRY, Array, Box, Dict, Discrete, Leaf, Space, Tuple, choices, leaves
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_SMALL = 64  # up to this many elements, Python's own arithmetic is quicker than a numpy reduction
+
+
+def _numbers(value: Any, field: str) -> Array:
+    if value is None:
+        raise InvalidInput(f"{field} is missing")
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        raise InvalidInput(f"{field} is {brief(value)}, but numbers in rows of equal length are needed") from None
+    if array.dtype.kind not in "biuf":
+        raise InvalidInput(f"{field} is {brief(value)}, but numbers of up to 64 bits are needed")
+    return array
+
+
+def _first(array: Array, fits: Array, field: str) -> str:
+    """Names the first element that does not fit."""
+    index = tuple(np.argwhere(~fits)[0].tolist())
+    return f"{field}{list(index) if index else ''} is {array[index]}"
+
+
+class _LeafReader:
+    """Reads the values of one leaf into [N, ...] arrays of the leaf's dtype."""
+
+    def __init__(self, owner: str, field: str, space: Leaf) -> None:
+        self._owner, self._field, self._space = owner, field, space
+        self._shape, self._dtype = space.shape, space.dtype
+        self._whole = space.dtype.kind != "f"
+        self._quick_floats = not self._whole and math.prod(space.shape) <= _SMALL
+        self._quick_range = range(space.start, space.start + space.n) if isinstance(space, Discrete) else None
+        self._low: Any
+        self._high: Any
+        if not isinstance(space, Box):
+            counts, starts = choices(space)
+            self._low = np.reshape(starts, space.shape)
+            self._high = self._low + np.reshape(counts, space.shape) - 1
+            self._fitting = "whole numbers in range"
+        elif self._whole:
+            # A Box's own bounds are no limit: an observation a little outside them is ordinary.
+            limits = None if space.dtype.kind == "b" else np.iinfo(space.dtype)
+            self._low, self._high = (limits.min, limits.max) if limits else (0, 1)
+            self._fitting = f"whole numbers from {self._low} to {self._high}"
+        else:
+            self._high = min(float(np.finfo(space.dtype).max), _FLOAT32_MAX)  # networks compute in float32
+            self._low = -self._high
+            self._fitting = f"finite numbers of at most {self._high:.2g}"
+
+    def one(self, value: Any) -> Array:
+        if self._quick_range is not None and type(value) is int and value in self._quick_range:
+            return np.array((value,), np.int64)
+        array = _numbers(value, self._field)
+        if array.shape != self._shape:
+            raise self.misshapen(array.shape)
+        # The norm is NaN or infinite if any element is, and is no smaller than any.
+        if self._quick_floats and math.hypot(*array.ravel().tolist()) <= self._high:
+            return array.astype(self._dtype, copy=False)[None]
+        return self._converted(array, self._field)[None]
+
+    def many(self, values: Any) -> Array:
+        field = self._field.replace("observation", "observations", 1)
+        array = _numbers(values, field)
+        if array.ndim == 0 or array.shape[1:] != self._shape or len(array) == 0:
+            fits = ", ".join(["N", *map(str, self._shape)])
+            raise InvalidInput(
+                f"{field} has shape {list(array.shape)}, but {self._owner} takes [{fits}] with N of at least 1"
+                f" ({self._space})"
+            )
+        return self._converted(array, field)
+
+    def misshapen(self, shape: tuple[int, ...]) -> InvalidInput:
+        size, fitting_size = math.prod(shape), math.prod(self._shape)
+        if size != fitting_size:
+            came, fits = f"{size} value{'' if size == 1 else 's'}", str(fitting_size)
+        else:
+            came, fits = f"shape {list(shape)}", f"shape {list(self._shape)}" if self._shape else "one bare number"
+        return InvalidInput(f"{self._field} has {came}, but {self._owner} takes {fits} ({self._space})")
+
+    def _converted(self, array: Array, field: str) -> Array:
+        if isinstance(self._space, Box) and self._whole and array.dtype == self._dtype:
+            return array
+        wide = array.astype(np.float32) if array.dtype == np.float16 else array
+        wide = wide.astype(np.uint8) if wide.dtype.kind == "b" else wide
+        fits = (wide >= self._low) & (wide <= self._high)
+        if self._whole and wide.dtype.kind == "f":
+            fits &= (wide == np.floor(wide)) & (np.abs(wide) < 2.0**63)
+        if not fits.all():
+            raise InvalidInput(f"{_first(array, fits, field)}, but {self._owner} takes {self._fitting} ({self._space})")
+        return array.astype(self._dtype, copy=False)
+
+
+class Inputs:
+    """The checks of one policy. Every method raises `InvalidInput`, naming the field, what came and what fits."""
+
+    def __init__(self, name: str, description: Description) -> None:
+        self._name = name
+        self._space = description.observation_space
+        self._needs_mask = description.needs_mask
+        self._takes_epsilon = description.output == "q_values"
+        paths = leaves(self._space)
+        self._readers = [_LeafReader(name, path, leaf) for path, leaf in paths]
+        self._only = None if isinstance(self._space, Tuple | Dict) else self._readers[0]
+        self._parts = choices(description.action_space)[0]
+        self._mask_size = sum(self._parts)
+        self._part_starts = np.cumsum((0, *self._parts[:-1]))
+        self._mask_leaves = [i for i, (path, _) in enumerate(paths) if is_mask_path(path)]
+
+    def observation(self, value: Any) -> list[Array]:
+        """One observation, as a batch of one."""
+        if self._only is not None:
+            return [self._only.one(value)]
+        parts = self._split(self._space, value, "observation")
+        return [reader.one(part) for reader, part in zip(self._readers, parts, strict=True)]
+
+    def observations(self, values: Any) -> list[Array]:
+        """A batch in gymnasium's vector layout."""
+        parts = self._split(self._space, values, "observations")
+        arrays = [reader.many(part) for reader, part in zip(self._readers, parts, strict=True)]
+        if len({len(array) for array in arrays}) > 1:
+            raise InvalidInput(f"the parts of observations have different lengths: {listed([len(a) for a in arrays])}")
+        return arrays
+
+    def mask(self, mask: Any, observation: list[Array]) -> Array | None:
+        """The mask of one observation as [1, actions] booleans, or None if all are allowed."""
+        if mask is None:
+            return self._implied_masks(observation, "mask") if self._needs_mask else None
+        if isinstance(mask, tuple) and len(mask) == len(self._parts) and not np.isscalar(mask[0]):
+            # gymnasium's form for MultiDiscrete: one array per part
+            mask = np.concatenate([_numbers(part, "mask").ravel() for part in mask])
+        return self._checked_masks(_numbers(mask, "mask"), (), "mask")[None]
+
+    def masks(self, masks: Any, observations: list[Array]) -> Array | None:
+        """The masks of a batch as [N, actions] booleans, or None if all are allowed."""
+        if masks is None:
+            return self._implied_masks(observations, "masks") if self._needs_mask else None
+        return self._checked_masks(_numbers(masks, "masks"), (len(observations[0]),), "masks")
+
+    def epsilon(self, epsilon: Any) -> float | None:
+        if epsilon is None:
+            return None
+        if not self._takes_epsilon:
+            raise InvalidInput(f"epsilon is for Q-value policies, but {self._name} draws from its own distribution")
+        if not isinstance(epsilon, int | float | np.integer | np.floating) or not 0 <= epsilon <= 1:
+            raise InvalidInput(f"epsilon is {brief(epsilon)}, but a number from 0 to 1 is needed")
+        return float(epsilon)
+
+    def _split(self, space: Space, value: Any, field: str) -> list[Any]:
+        if not isinstance(space, Tuple | Dict):
+            return [value]
+        if value is None:
+            raise InvalidInput(f"{field} is missing")
+        if isinstance(space, Tuple):
+            if not isinstance(value, tuple | list) or len(value) != len(space.items):
+                came = f"has {len(value)} parts" if isinstance(value, tuple | list) else f"is {brief(value)}"
+                raise InvalidInput(f"{field} {came}, but {self._name} takes a tuple of {len(space.items)}")
+            return [leaf for i, item in enumerate(space.items) for leaf in self._split(item, value[i], f"{field}[{i}]")]
+        if not isinstance(value, Mapping) or value.keys() != space.entries.keys():
+            came = f"has the entries {brief(list(value))}" if isinstance(value, Mapping) else f"is {brief(value)}"
+            raise InvalidInput(f"{field} {came}, but {self._name} takes a dict of {listed(list(space.entries))}")
+        return [
+            leaf for key, entry in space.entries.items() for leaf in self._split(entry, value[key], f"{field}.{key}")
+        ]
+
+    def _implied_masks(self, observations: list[Array], field: str) -> Array:
+        if not self._mask_leaves:
+            raise InvalidInput(
+                f"{field} is missing, but {self._name} was trained with masks and needs {self._mask_size} values"
+                " per observation, true where an action is allowed"
+            )
+        rows = len(observations[0])
+        masks = np.hstack([observations[i].reshape(rows, -1) for i in self._mask_leaves])
+        return self._checked_masks(masks, (rows,), f"observation.{MASK_ENTRY}")
+
+    def _checked_masks(self, masks: Array, rows: tuple[int, ...], field: str) -> Array:
+        if not self._parts:
+            raise InvalidInput(f"{field} is for discrete actions, but those of {self._name} are continuous")
+        if masks.shape != (*rows, self._mask_size):
+            raise InvalidInput(
+                f"{field} has shape {list(masks.shape)}, but {self._name} takes {[*rows, self._mask_size]},"
+                " one value per action"
+            )
+        allowed = masks.astype(bool, copy=False)
+        if allowed is not masks and not (allowed == masks).all():
+            raise InvalidInput(f"{_first(masks, allowed == masks, field)}, but true or 1, and false or 0, are needed")
+        some = np.logical_or.reduceat(allowed, self._part_starts, axis=-1)
+        if not some.all():
+            *row, part = np.argwhere(~some)[0].tolist()
+            where = f" for part {part} of the action" if len(self._parts) > 1 else ""
+            raise InvalidInput(f"{field}{row or ''} allows no action{where}")
+        return allowed
+
+
+def is_mask_path(path: str) -> bool:
+    """Whether a leaf of an observation is its action mask, or a part of it."""
+    return path == f"observation.{MASK_ENTRY}" or path.startswith(f"observation.{MASK_ENTRY}[")
+
+
+def counter(value: Any, field: str) -> int:
+    """A seed or a step."""
+    if not isinstance(value, int | np.integer) or not 0 <= int(value) < 2**64:
+        raise InvalidInput(f"{field} is {brief(value)}, but a whole number from 0 to 2^64 - 1 is needed")
+    return int(value)
+
+
+def counters(values: Any, rows: int, field: str) -> Array:
+    """The seeds or steps of a batch, one per row."""
+    if isinstance(values, list | tuple | range):  # numpy would round a list with large and small numbers to floats
+        values = np.array([counter(value, field) for value in values], np.uint64)
+    array = _numbers(values, field)
+    if array.shape != (rows,) or array.dtype.kind not in "iu":
+        raise InvalidInput(
+            f"{field} has shape {list(array.shape)} and type {array.dtype}, but [{rows}] integers are needed,"
+            " one per observation"
+        )
+    if array.min() < 0:
+        raise InvalidInput(f"{_first(array, array >= 0, field)}, but whole numbers from 0 are needed")
+    return array.astype(np.uint64, copy=False)

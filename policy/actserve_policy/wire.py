@@ -1,0 +1,146 @@
+"""Values, tensors and descriptions as protobuf messages, for the server and the client alike.
+
+Decoding only unpacks. Whether a value fits its space is for `Inputs` to say.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from actserve.v1 import policy_pb2 as pb
+from actserve_policy.errors import InvalidInput, brief
+from actserve_policy.manifest import EnvSpec, Example, PolicyInfo, Score
+from actserve_policy.spaces import Array, Dict, Discrete, Space, Tuple, flatten, leaves, plain
+from actserve_policy.wire_spaces import DATA_TYPES, DTYPES, decode_space, encode_space
+
+_SMALL = 64  # larger arrays travel packed
+_MAX_AXES = 17  # a space's, and the batch's
+
+
+def write_tensor(message: pb.Tensor, array: Array) -> None:
+    dtype = array.dtype.newbyteorder("<")
+    message.dtype = DATA_TYPES[dtype]
+    message.shape.extend(array.shape)
+    message.data = array.astype(dtype, copy=False).tobytes()
+
+
+def read_tensor(message: pb.Tensor, field: str) -> Array:
+    """A read-only view of the message's bytes."""
+    dtype = DTYPES.get(message.dtype)
+    if dtype is None:
+        raise InvalidInput(f"{field} is a tensor with no dtype; one such as DATA_TYPE_FLOAT32 is needed")
+    if len(message.shape) > _MAX_AXES:
+        raise InvalidInput(f"{field} has {len(message.shape)} axes, but at most {_MAX_AXES} fit")
+    shape, data = tuple(message.shape), message.data
+    size = math.prod(shape) * dtype.itemsize
+    if size == 0:
+        raise InvalidInput(f"{field} is empty: its shape is {list(shape)}")
+    if len(data) != size:
+        raise InvalidInput(f"{field} has {len(data)} bytes, but shape {list(shape)} of {dtype.name} takes {size}")
+    if dtype.kind == "b":  # any other byte than 0 and 1 would be a malformed numpy bool
+        truths: Array = np.frombuffer(data, np.uint8) != 0
+        return truths.reshape(shape)
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def write_value(message: pb.Value, space: Space, parts: Iterator[Any], *, batch: bool = False) -> None:
+    """Fills a message from the leaves of a checked value or batch. One value's leaves may have a batch axis of 1."""
+    if isinstance(space, Tuple):
+        for item in space.items:
+            write_value(message.tuple.items.add(), item, parts, batch=batch)
+    elif isinstance(space, Dict):
+        for name, entry in space.entries.items():
+            write_value(message.dict.entries[name], entry, parts, batch=batch)
+    elif batch:
+        write_tensor(message.tensor, next(parts))
+    elif isinstance(space, Discrete):
+        leaf = next(parts)
+        message.discrete = leaf if type(leaf) is int else leaf.item()
+    else:
+        array = next(parts)
+        if array.size <= _SMALL:
+            message.array.values.extend(array.ravel().tolist())
+        else:
+            write_tensor(message.tensor, array.reshape(space.shape))
+
+
+def read_value(message: pb.Value, space: Space | None, field: str) -> Any:
+    """The gymnasium value, or batch, in a message; None if it is empty. The space gives flat arrays their shape.
+
+    Only as much is unpacked as the space has room for, so a deep or wide message costs no more than a fitting one.
+    """
+    kind = message.WhichOneof("kind")
+    if kind == "array":
+        values = np.array(message.array.values)
+        shape = getattr(space, "shape", values.shape)
+        return values.reshape(shape) if len(shape) != 1 and values.size == math.prod(shape) else values
+    if kind == "discrete":
+        return message.discrete
+    if kind == "tensor":
+        return read_tensor(message.tensor, field)
+    if kind is None:
+        return None
+    if kind == "tuple" and isinstance(space, Tuple) and len(message.tuple.items) == len(space.items):
+        parts = enumerate(zip(message.tuple.items, space.items, strict=True))
+        return tuple(read_value(part, item, f"{field}[{i}]") for i, (part, item) in parts)
+    if kind == "dict" and isinstance(space, Dict) and len(message.dict.entries) <= 2 * len(space.entries):
+        entries = message.dict.entries
+        return {
+            name: read_value(entries[name], space.entries[name], f"{field}.{name}") if name in space.entries else None
+            for name in sorted(entries)
+        }
+    count = len(message.tuple.items if kind == "tuple" else message.dict.entries)
+    raise InvalidInput(f"{field} is a {kind} of {count} parts, but the policy takes {brief(str(space))}")
+
+
+def encode_info(info: PolicyInfo) -> pb.PolicyInfo:
+    message = pb.PolicyInfo(
+        name=info.name,
+        version=info.version,
+        algorithm=info.algorithm,
+        observation_space=encode_space(info.observation_space),
+        action_space=encode_space(info.action_space),
+        needs_mask=info.needs_mask,
+        action_names=info.action_names,
+        observation_names=info.observation_names,
+        output=info.output,
+        epsilon=info.epsilon,
+        score=pb.Score(**dict(info.score)) if info.score else None,
+        example_mask=info.example.mask,
+    )
+    if env := info.env:
+        kwargs = json.dumps(env.kwargs)
+        message.env.CopyFrom(pb.Environment(id=env.id, kwargs_json=kwargs, max_episode_steps=env.max_episode_steps))
+    space = info.observation_space
+    parts = zip(flatten(space, info.example.observation), leaves(space), strict=True)
+    write_value(message.example_observation, space, (np.asarray(part, leaf.dtype) for part, (_, leaf) in parts))
+    return message
+
+
+def decode_info(message: pb.PolicyInfo) -> PolicyInfo:
+    space, env = decode_space(message.observation_space), message.env
+    example = plain(space, read_value(message.example_observation, space, "example_observation"))
+    return PolicyInfo.model_validate(
+        {
+            "name": message.name,
+            "version": message.version,
+            "algorithm": message.algorithm,
+            "env": EnvSpec(id=env.id, kwargs=json.loads(env.kwargs_json), max_episode_steps=env.max_episode_steps)
+            if message.HasField("env")
+            else None,
+            "observation_space": space,
+            "action_space": decode_space(message.action_space),
+            "needs_mask": message.needs_mask,
+            "action_names": tuple(message.action_names),
+            "observation_names": tuple(message.observation_names),
+            "output": message.output,
+            "epsilon": message.epsilon if message.HasField("epsilon") else None,
+            "score": Score(mean_return=message.score.mean_return, episodes=message.score.episodes)
+            if message.HasField("score")
+            else None,
+            "example": Example(observation=example, mask=list(message.example_mask) or None),
+        }
+    )

@@ -1,0 +1,65 @@
+"""Spaces as protobuf messages. Their JSON mapping, which can spell Infinity, is also how a manifest holds them."""
+
+from typing import Any
+
+import numpy as np
+from google.protobuf import json_format
+
+from actserve.v1 import policy_pb2 as pb
+from actserve_policy.errors import InvalidInput
+from actserve_policy.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+
+DTYPES: dict[int, np.dtype[Any]] = {
+    number: np.dtype(name.removeprefix("DATA_TYPE_").lower()).newbyteorder("<")
+    for name, number in pb.DataType.items()
+    if number != pb.DATA_TYPE_UNSPECIFIED
+}
+DATA_TYPES = {dtype: pb.DataType.ValueType(number) for number, dtype in DTYPES.items()}
+
+
+def encode_space(space: Space) -> pb.Space:
+    match space:
+        case Discrete():
+            return pb.Space(discrete=pb.DiscreteSpace(n=space.n, start=space.start))
+        case Box():
+            box = pb.BoxSpace(shape=space.shape, dtype=DATA_TYPES[space.dtype], low=space.low, high=space.high)
+            return pb.Space(box=box)
+        case MultiDiscrete():
+            return pb.Space(multi_discrete=pb.MultiDiscreteSpace(shape=space.shape, nvec=space.nvec, start=space.start))
+        case MultiBinary():
+            return pb.Space(multi_binary=pb.MultiBinarySpace(shape=space.shape))
+        case Tuple():
+            return pb.Space(tuple=pb.TupleSpace(items=map(encode_space, space.items)))
+        case Dict():
+            entries = [pb.NamedSpace(name=name, space=encode_space(entry)) for name, entry in space.entries.items()]
+            return pb.Space(dict=pb.DictSpace(entries=entries))
+
+
+def decode_space(message: pb.Space) -> Space:
+    match message.WhichOneof("kind"):
+        case "discrete":
+            return Discrete(message.discrete.n, message.discrete.start)
+        case "box" if message.box.dtype in DTYPES:
+            box = message.box
+            return Box(tuple(box.shape), np.dtype(DTYPES[box.dtype].name), tuple(box.low), tuple(box.high))
+        case "multi_discrete":
+            multi = message.multi_discrete
+            return MultiDiscrete(tuple(multi.shape), tuple(multi.nvec), tuple(multi.start))
+        case "multi_binary":
+            return MultiBinary(tuple(message.multi_binary.shape))
+        case "tuple":
+            return Tuple(tuple(map(decode_space, message.tuple.items)))
+        case "dict":
+            return Dict({entry.name: decode_space(entry.space) for entry in message.dict.entries})
+    raise InvalidInput("a space has no kind, or is a Box with no dtype")
+
+
+def space_to_json(space: Space) -> dict[str, Any]:
+    return json_format.MessageToDict(encode_space(space), preserving_proto_field_name=True)
+
+
+def space_from_json(data: Any) -> Space:
+    try:
+        return decode_space(json_format.ParseDict(data, pb.Space()))
+    except json_format.ParseError as error:
+        raise InvalidInput(f"not a space: {str(error).splitlines()[0][:200]}") from None
