@@ -1,0 +1,1 @@
+"""The `actserve` command, and all that a person sees."""

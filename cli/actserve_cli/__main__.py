@@ -1,0 +1,8 @@
+"""`python -m actserve_cli` is the `actserve` command."""
+
+import sys
+
+from actserve_cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

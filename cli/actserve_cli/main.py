@@ -1,0 +1,70 @@
+"""The list of commands, and the one place where a failure becomes a message and an exit status."""
+
+import sys
+from collections.abc import Sequence
+
+import cyclopts
+
+# Each is `actserve_cli.commands.MODULE:FUNCTION`. The help is repeated here so that --help imports none of them.
+COMMANDS = {
+    "demo": ("demo:demo", "Train, serve and evaluate two small policies."),
+    "train": ("train:app", "Train a policy and publish it to the store."),
+    "import": ("importing:import_policy", "Publish a policy that was trained elsewhere."),
+    "serve": ("serve:serve", "Serve the store's policies."),
+    "eval": ("evaluate:evaluate", "Score policies by playing episodes."),
+    "compare": ("compare:compare", "Say whether one policy is better than another."),
+    "promote": ("release:promote", "Make a version live, if it is no worse than the live one."),
+    "canary": ("release:canary", "Send a share of episodes to a version."),
+    "rollback": ("release:rollback", "Go back to the version that was live before."),
+    "list": ("catalogue:list_policies", "List the policies of a store or a server."),
+    "show": ("catalogue:show", "Describe one policy."),
+    "health": ("health:health", "Ask whether a server is ready."),
+}
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("actserve")
+
+
+def _app() -> cyclopts.App:
+    app = cyclopts.App(
+        name="actserve",
+        help="Train reinforcement-learning policies, and serve their actions over gRPC.",
+        help_format="plaintext",
+        version=_version,
+        config=cyclopts.config.Env("ACTSERVE_", command=False, show=False),
+        default_parameter=cyclopts.Parameter(negative=()),
+        result_action="return_value",
+        suppress_keyboard_interrupt=False,
+    )
+    for order, (name, (target, summary)) in enumerate(COMMANDS.items()):
+        app.command(f"actserve_cli.commands.{target}", name=name, help=summary, sort_key=order)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 1 failed, 2 wrong call or input, 3 below a threshold or gate."""
+    try:
+        return int(_app()(arguments, exit_on_error=False, print_error=False) or 0)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 1)
+    except cyclopts.CycloptsError as error:
+        return _fail(str(error), 2)
+    except BrokenPipeError:  # the reader of a pipe, such as head, has seen enough
+        sys.stdout = None
+        return 1
+    except Exception as error:
+        from actserve_policy.errors import ActserveError, InvalidInput, NotFound
+
+        if not isinstance(error, ActserveError | OSError):
+            raise
+        return _fail(str(error), 2 if isinstance(error, InvalidInput | NotFound) else 1)
+
+
+def _fail(message: str, status: int) -> int:
+    from actserve_cli.terminal import printable
+
+    print(f"error: {printable(message)}", file=sys.stderr)
+    return status

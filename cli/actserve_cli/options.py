@@ -1,0 +1,34 @@
+"""Options that several commands have."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+from cyclopts import Parameter, Token
+
+DEFAULT_MODELS = Path("models")
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+
+def _json_object(_: Any, tokens: Sequence[Token]) -> dict[str, Any]:
+    try:
+        value = json.loads(tokens[0].value)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError('a JSON object is needed, such as {"is_slippery": false}')
+    return value
+
+
+Models: TypeAlias = Annotated[Path, Parameter(help="The store: a folder of policies.")]
+EnvKwargs: TypeAlias = Annotated[
+    Any,
+    Parameter(
+        converter=_json_object,
+        n_tokens=1,
+        accepts_keys=False,
+        metavar="JSON",
+        help="Arguments for the environment, as a JSON object.",
+    ),
+]

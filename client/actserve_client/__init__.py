@@ -1,0 +1,1 @@
+"""Calls an actserve server."""

@@ -1,0 +1,168 @@
+"""The one episode loop. Training scores with it, and so does evaluation, in process or against a server."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from actserve_evaluation.environments import Env
+from actserve_evaluation.gym_spaces import from_gymnasium
+from actserve_evaluation.masks import MaskReader
+from actserve_policy.errors import ActserveError
+from actserve_policy.interface import Policy
+from actserve_policy.spaces import Array, Space, flatten, stack, unflatten
+
+DEFAULT_CONCURRENCY = 256
+
+
+class Batch(NamedTuple):
+    """The episodes that wait for an action, a row each."""
+
+    observations: Any
+    masks: Array | None
+    seeds: Array
+    steps: Array
+
+
+Actor: TypeAlias = Callable[[Batch], Array]
+
+
+def actor_of(policy: Policy, *, sample: bool = False) -> Actor:
+    """Greedy play, or draws whose noise comes from each episode's seed and step."""
+    if sample:
+        return lambda b: policy.sample_batch(b.observations, b.masks, seeds=b.seeds, steps=b.steps).actions
+    return lambda b: policy.predict_batch(b.observations, b.masks).actions
+
+
+class Step(NamedTuple):
+    observation: Any
+    mask: Array | None
+    action: Any
+    reward: float
+
+
+@dataclass(slots=True)
+class Outcome:
+    seed: int
+    total: float = 0.0
+    """The undiscounted return."""
+    length: int = 0
+    truncated: bool = False
+    """Cut off by the step limit, rather than ended by the task."""
+    steps: list[Step] = field(default_factory=list)
+    """The first `record` steps."""
+
+
+class _Seat:
+    """One environment, and the episode in it."""
+
+    __slots__ = ("env", "mask", "observation", "outcome", "read_mask")
+
+    def __init__(self, env: Env) -> None:
+        self.env = env
+        self.read_mask = MaskReader(env)
+
+    def begin(self, seed: int) -> None:
+        self.outcome = Outcome(seed)
+        self.observation, info = self.env.reset(seed=seed)
+        self.mask = self.read_mask(self.observation, info)
+
+
+class Arena:
+    """Environments that play episodes side by side, so that one batch decides a step of each.
+
+    An episode depends on its seed alone, and every seed is played to its end, so short episodes are not over-counted.
+    """
+
+    def __init__(self, make_env: Callable[[], Env], concurrency: int = DEFAULT_CONCURRENCY) -> None:
+        self._make_env = make_env
+        self._concurrency = concurrency
+        self._seats = [_Seat(make_env())]
+        self.space = from_gymnasium(self.env.observation_space)
+
+    @property
+    def env(self) -> Env:
+        """One of the environments, to ask about spaces and limits."""
+        return self._seats[0].env
+
+    def __enter__(self) -> "Arena":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for seat in self._seats:
+            seat.env.close()
+
+    def play(self, act: Actor, seeds: Iterable[int], record: int = 0) -> Iterator[Outcome]:
+        """Plays an episode for each seed, and yields them as they end."""
+        waiting = iter(seeds)
+        playing = []
+        for i, first in zip(range(self._concurrency), waiting, strict=False):
+            if i == len(self._seats):
+                self._seats.append(_Seat(self._make_env()))
+                if self._seats[i].env.unwrapped is self.env.unwrapped:
+                    raise ActserveError("the environment's factory must make a new environment each time it is called")
+            self._seats[i].begin(first)
+            playing.append(self._seats[i])
+        while playing:
+            batch = self._batch(playing)
+            actions = act(batch)
+            going_on = []
+            for row, (seat, action) in enumerate(zip(playing, _per_env(actions), strict=True)):
+                outcome = seat.outcome
+                seat.observation, reward, terminated, truncated, info = seat.env.step(action)
+                if outcome.length < record:
+                    outcome.steps.append(
+                        Step(_row(self.space, batch.observations, row), seat.mask, actions[row].tolist(), float(reward))
+                    )
+                outcome.total += float(reward)
+                outcome.length += 1
+                if terminated or truncated:
+                    outcome.truncated = not terminated
+                    yield _checked(outcome)
+                    if (seed := next(waiting, None)) is None:
+                        continue
+                    seat.begin(seed)
+                elif seat.mask is not None:
+                    seat.mask = seat.read_mask(seat.observation, info)
+                    if seat.mask is None:
+                        raise ActserveError("the environment gave an action mask on reset, but none after a step")
+                going_on.append(seat)
+            playing = going_on
+
+    def returns(self, act: Actor, seeds: range) -> Array:
+        """The episodes' returns, in the order of their seeds."""
+        totals = np.empty(len(seeds))
+        for outcome in self.play(act, seeds):
+            totals[seeds.index(outcome.seed)] = outcome.total
+        return totals
+
+    def _batch(self, playing: list[_Seat]) -> Batch:
+        return Batch(
+            stack(self.space, [seat.observation for seat in playing]),
+            None if playing[0].mask is None else np.array([seat.mask for seat in playing]),
+            np.array([seat.outcome.seed for seat in playing], np.uint64),
+            np.array([seat.outcome.length for seat in playing], np.uint64),
+        )
+
+
+def _per_env(actions: Array) -> list[Any]:
+    """Python ints for Discrete actions, and otherwise arrays that an environment may write to."""
+    if actions.ndim == 1 and actions.dtype.kind != "f":
+        return list(actions.tolist())
+    own = actions.copy()
+    return [own[i, ...] for i in range(len(own))]
+
+
+def _row(space: Space, observations: Any, row: int) -> Any:
+    """Taken from the batch, as an environment may have overwritten its own array by now."""
+    return unflatten(space, (leaf[row].copy() for leaf in flatten(space, observations)))
+
+
+def _checked(outcome: Outcome) -> Outcome:
+    if not np.isfinite(outcome.total):
+        raise ActserveError(f"the environment gave a reward that is not finite in the episode with seed {outcome.seed}")
+    return outcome

@@ -1,0 +1,1 @@
+"""Trains policies and publishes them as bundles."""

@@ -1,0 +1,97 @@
+"""What a training run needs from an algorithm. Evaluating, stopping, checkpoints and publishing are the run's job."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeAlias
+
+from actserve_policy.errors import ActserveError
+from actserve_policy.manifest import Output, Range
+from actserve_policy.spaces import Array
+from actserve_trainer.devices import Device
+
+Arrays: TypeAlias = dict[str, Array]
+"""Numeric arrays by name, which a checkpoint holds without a pickle."""
+
+
+class Diverged(ActserveError):
+    """A loss or a value is no longer finite."""
+
+
+class Episodes(NamedTuple):
+    """Training episodes that ended, oldest first. A point may be the mean of those that ended together."""
+
+    steps: Array
+    """The run's step count at each point."""
+    returns: Array
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A copy of the policy as it was at an evaluation."""
+
+    parameters: Arrays
+    mean_return: float
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a learner has to add about the policy that is published."""
+
+    exact_return: float | None = None
+    best_possible_return: float | None = None
+    learner_returns: list[float] = field(default_factory=list)
+    """The best evaluation of each independent learner, if there were several."""
+
+
+class Learner(Protocol):
+    @property
+    def output(self) -> Output: ...
+
+    @property
+    def epsilon(self) -> float | None:
+        """The exported policy's default, if `output` is "q_values"."""
+
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def engine(self) -> str:
+        """What it steps, for a person to read: "the tensor environment", "gymnasium"."""
+
+    @property
+    def steps(self) -> int:
+        """Environment steps so far."""
+
+    @property
+    def progress(self) -> float:
+        """The share of the run that is done. It is exactly 1 at the end."""
+
+    def advance(self, until: float) -> Episodes:
+        """Trains towards `progress >= until`, but returns within about a second so that the run can be stopped.
+
+        Where it pauses must not change what is learnt. Raises `Diverged`.
+        """
+
+    def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
+        """The policy now, and its greedy return. This must not change what is learnt either.
+
+        `play` scores parameters on gymnasium's environment; a learner may know a quicker way.
+        """
+
+    def outputs(self, parameters: Arrays) -> Callable[[list[Array]], Mapping[str, Array]]:
+        """The trained model on the CPU: from the leaves of raw observations to what the export must output."""
+
+    def export(self, parameters: Arrays) -> tuple[str, bytes]:
+        """The `model` argument of `Bundle.build`."""
+
+    def observation_ranges(self) -> dict[str, Range]:
+        """The extremes seen in training, by the paths of `spaces.leaves`."""
+
+    def findings(self, parameters: Arrays) -> Findings: ...
+
+    def state(self) -> Arrays:
+        """All that a new learner needs, between two calls of `advance`, to go on exactly as this one would."""
+
+    def restore(self, state: Arrays) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Sarsa, Expected Sarsa and Q-learning on tables."""
