@@ -1,6 +1,7 @@
 """The one episode loop. Training scores with it, and so does evaluation, in process or against a server."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,9 +12,10 @@ from actserve_evaluation.gym_spaces import from_gymnasium
 from actserve_evaluation.masks import MaskReader
 from actserve_policy.errors import ActserveError
 from actserve_policy.interface import Policy
-from actserve_policy.spaces import Array, Space, flatten, stack, unflatten
+from actserve_policy.spaces import Array, Space, flatten, leaves, stack, unflatten
 
 DEFAULT_CONCURRENCY = 256
+_BATCH_BYTES = 2**21  # large observations get fewer seats, so that a batch fits in one message
 
 
 class Batch(NamedTuple):
@@ -29,10 +31,19 @@ Actor: TypeAlias = Callable[[Batch], Array]
 
 
 def actor_of(policy: Policy, *, sample: bool = False) -> Actor:
-    """Greedy play, or draws whose noise comes from each episode's seed and step."""
-    if sample:
-        return lambda b: policy.sample_batch(b.observations, b.masks, seeds=b.seeds, steps=b.steps).actions
-    return lambda b: policy.predict_batch(b.observations, b.masks).actions
+    """Greedy play, or draws whose noise comes from each episode's seed and step.
+
+    A policy gets masks only if it was trained with them, as that is how it was scored and how it will be called.
+    """
+    masked = policy.info.needs_mask
+
+    def act(batch: Batch) -> Array:
+        masks = batch.masks if masked else None
+        if sample:
+            return policy.sample_batch(batch.observations, masks, seeds=batch.seeds, steps=batch.steps).actions
+        return policy.predict_batch(batch.observations, masks).actions
+
+    return act
 
 
 class Step(NamedTuple):
@@ -52,19 +63,22 @@ class Outcome:
     """Cut off by the step limit, rather than ended by the task."""
     steps: list[Step] = field(default_factory=list)
     """The first `record` steps."""
+    last_observation: Any = None
+    """What the last step led to, if every step is recorded."""
 
 
 class _Seat:
     """One environment, and the episode in it."""
 
-    __slots__ = ("env", "mask", "observation", "outcome", "read_mask")
+    __slots__ = ("env", "mask", "observation", "outcome", "read_mask", "record")
 
     def __init__(self, env: Env) -> None:
         self.env = env
         self.read_mask = MaskReader(env)
 
-    def begin(self, seed: int) -> None:
+    def begin(self, seed: int, record: int, only: Container[int] | None) -> None:
         self.outcome = Outcome(seed)
+        self.record = record if only is None or seed in only else 0
         self.observation, info = self.env.reset(seed=seed)
         self.mask = self.read_mask(self.observation, info)
 
@@ -77,9 +91,10 @@ class Arena:
 
     def __init__(self, make_env: Callable[[], Env], concurrency: int = DEFAULT_CONCURRENCY) -> None:
         self._make_env = make_env
-        self._concurrency = concurrency
         self._seats = [_Seat(make_env())]
         self.space = from_gymnasium(self.env.observation_space)
+        row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for _, leaf in leaves(self.space))
+        self._concurrency = min(concurrency, max(1, _BATCH_BYTES // row_bytes))
 
     @property
     def env(self) -> Env:
@@ -96,8 +111,13 @@ class Arena:
         for seat in self._seats:
             seat.env.close()
 
-    def play(self, act: Actor, seeds: Iterable[int], record: int = 0) -> Iterator[Outcome]:
-        """Plays an episode for each seed, and yields them as they end."""
+    def play(
+        self, act: Actor, seeds: Iterable[int], record: int = 0, only: Container[int] | None = None
+    ) -> Iterator[Outcome]:
+        """Plays an episode for each seed, and yields them as they end.
+
+        Each keeps its first `record` steps, or `only` those with some seeds do.
+        """
         waiting = iter(seeds)
         playing = []
         for i, first in zip(range(self._concurrency), waiting, strict=False):
@@ -105,7 +125,7 @@ class Arena:
                 self._seats.append(_Seat(self._make_env()))
                 if self._seats[i].env.unwrapped is self.env.unwrapped:
                     raise ActserveError("the environment's factory must make a new environment each time it is called")
-            self._seats[i].begin(first)
+            self._seats[i].begin(first, record, only)
             playing.append(self._seats[i])
         while playing:
             batch = self._batch(playing)
@@ -114,18 +134,22 @@ class Arena:
             for row, (seat, action) in enumerate(zip(playing, _per_env(actions), strict=True)):
                 outcome = seat.outcome
                 seat.observation, reward, terminated, truncated, info = seat.env.step(action)
-                if outcome.length < record:
+                if outcome.length < seat.record:
                     outcome.steps.append(
-                        Step(_row(self.space, batch.observations, row), seat.mask, actions[row].tolist(), float(reward))
+                        Step(
+                            row_of(self.space, batch.observations, row), seat.mask, actions[row].tolist(), float(reward)
+                        )
                     )
                 outcome.total += float(reward)
                 outcome.length += 1
                 if terminated or truncated:
                     outcome.truncated = not terminated
+                    if outcome.length <= seat.record:
+                        outcome.last_observation = row_of(self.space, stack(self.space, [seat.observation]), 0)
                     yield _checked(outcome)
                     if (seed := next(waiting, None)) is None:
                         continue
-                    seat.begin(seed)
+                    seat.begin(seed, record, only)
                 elif seat.mask is not None:
                     seat.mask = seat.read_mask(seat.observation, info)
                     if seat.mask is None:
@@ -157,8 +181,8 @@ def _per_env(actions: Array) -> list[Any]:
     return [own[i, ...] for i in range(len(own))]
 
 
-def _row(space: Space, observations: Any, row: int) -> Any:
-    """Taken from the batch, as an environment may have overwritten its own array by now."""
+def row_of(space: Space, observations: Any, row: int) -> Any:
+    """A copy of one observation in a batch. The environment may have overwritten its own array by now."""
     return unflatten(space, (leaf[row].copy() for leaf in flatten(space, observations)))
 
 

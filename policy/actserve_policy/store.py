@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from actserve_policy.errors import ActserveError, BrokenBundle, InvalidInput, No
 from actserve_policy.files import sync_folder, write_synced
 from actserve_policy.local import LocalPolicy
 from actserve_policy.manifest import Manifest
-from actserve_policy.releases import Release, ReleaseLog
+from actserve_policy.releases import Canary, Release, ReleaseLog
 from actserve_policy.spaces import Space
 from actserve_policy.wire_spaces import space_to_json
 
@@ -128,16 +128,68 @@ class Store:
             sync_folder(self.root)
         return version
 
-    def promote(self, name: str, version: int, evidence: dict[str, Any] | None = None) -> Release:
-        """Makes a version live, once it loads, and ends any canary."""
+    def promote(
+        self, name: str, version: int, evidence: dict[str, Any] | None = None, *, replacing: int | None = None
+    ) -> Release:
+        """Makes a version live, once it loads, and ends any canary.
+
+        With `replacing`, only while that version is live: evidence against one version says nothing about another.
+        """
         self.load(name, version)
 
         def change(number: int, current: Release) -> Release:
+            if replacing not in (None, current.live):
+                raise ActserveError(f"{name}@{current.live} went live meanwhile, so {name}@{version} was not promoted")
             previous = current.previous if current.live == version else number
             return Release(change="promote", live=version, previous=previous, evidence=evidence or {})
 
+        return self._release(name, change)
+
+    def canary(self, name: str, version: int, percent: float, evidence: dict[str, Any] | None = None) -> Release:
+        """Sends a share of episodes to a version, in place of any other canary. A share of 0 ends its trial."""
+        if not 0 <= percent <= 100:
+            raise InvalidInput(f"percent is {percent:g}, but a number from 0 to 100 is needed")
+        if percent:
+            self.load(name, version)
+
+        def change(_: int, current: Release) -> Release:
+            if current.live == version:
+                raise InvalidInput(f"{name}@{version} is live, so it cannot be a canary")
+            if not percent and (current.canary is None or current.canary.version != version):
+                raise InvalidInput(f"{name}@{version} is not a canary, so there is no trial to end")
+            canary = Canary(version=version, percent=percent) if percent else None
+            return Release(
+                change="canary", live=current.live, canary=canary, previous=current.previous, evidence=evidence or {}
+            )
+
+        return self._release(name, change)
+
+    def rollback(self, name: str, evidence: dict[str, Any] | None = None) -> Release:
+        """One step back: ends the canary if there is one, or else returns to the version that was live before."""
+
+        def change(_: int, current: Release) -> Release:
+            target = current if current.canary else self._release_before(name, current)
+            left = current.canary.version if current.canary else current.live
+            recorded = {"withdrawn": left} | (evidence or {})
+            return Release(change="rollback", live=target.live, previous=target.previous, evidence=recorded)
+
+        return self._release(name, change)
+
+    def _release(self, name: str, change: Callable[[int, Release], Release]) -> Release:
+        self._known_versions(name)
         with _writing(self.root):
             return self.releases(name).append(change)
+
+    def _release_before(self, name: str, current: Release) -> Release:
+        for _, release in self.releases(name).lineage():
+            if release.live != current.live:
+                try:
+                    self.load(name, release.live)
+                except (BrokenBundle, NotFound) as error:
+                    logger.warning("%s; going further back", error)
+                else:
+                    return release
+        raise InvalidInput(f"{name}@{current.live} is live, and there is no earlier release to go back to")
 
     def _claim_version(self, name: str, aside: Path, manifest: Manifest) -> int:
         # A number that a release names is not used again, even if its folder was deleted: it would be live at once.

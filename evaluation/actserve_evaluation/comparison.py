@@ -1,0 +1,150 @@
+"""Whether a candidate is better than a baseline, from episodes that both play on the same seeds."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from actserve_evaluation.baselines import random_actor, rule_actor
+from actserve_evaluation.environments import Env, find_function
+from actserve_evaluation.episodes import Actor, Arena, actor_of
+from actserve_evaluation.scoring import seed_range
+from actserve_evaluation.statistics import Interval, mean_interval
+from actserve_evaluation.tasks import Variant, check_fit, running_user_code
+from actserve_policy.errors import InvalidInput
+from actserve_policy.interface import Policy
+from actserve_policy.spaces import Array
+
+Verdict: TypeAlias = Literal["better", "within margin", "worse", "inconclusive"]
+
+Side: TypeAlias = Policy | str
+"""A policy, `random`, or a rule as `file.py:function`."""
+
+RANDOM = "random"
+FIRST_ROUND, MOST_EPISODES = 200, 20_000
+
+
+@dataclass(frozen=True)
+class Comparison:
+    candidate: str
+    baseline: str
+    episodes: int
+    candidate_mean: float
+    baseline_mean: float
+    difference: float
+    """The mean of candidate minus baseline."""
+    interval: Interval
+    margin: float
+    """How much worse the candidate may be and still pass."""
+    verdict: Verdict
+    conditions: dict[str, Any] = field(default_factory=dict)
+    """Where the returns came from, in enough detail to get them again."""
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict in ("better", "within margin")
+
+    @property
+    def settled(self) -> bool:
+        """Whether more episodes are of no use: the interval is one margin wide, or would decide at twice its width.
+
+        Stopping at the first interval that passes would give a worse candidate many tries.
+        """
+        low, high = self.interval
+        return high - low <= self.margin or 2 * low - self.difference > 0 or 2 * high - self.difference < -self.margin
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How a comparison is played and judged."""
+
+    variant: Variant = Variant()
+    margin: float | None = None
+    """By default 2% of the baseline's mean return, or a tenth of its standard deviation if that is more."""
+    episodes: int | None = None
+    """By default as many as settle it."""
+    seed: int = 0
+    sample: bool = False
+
+    def __post_init__(self) -> None:
+        if self.margin is not None and not 0 <= self.margin < math.inf:
+            raise InvalidInput(f"margin is {self.margin:g}, but a finite number from 0 is needed")
+        if self.episodes is not None and self.episodes < 2:
+            raise InvalidInput(f"episodes is {self.episodes}, but a comparison needs at least 2")
+        seed_range(self.seed, self.episodes or MOST_EPISODES)
+
+
+def judge(labels: tuple[str, str], candidate: Array, baseline: Array, margin: float | None = None) -> Comparison:
+    """The verdict on returns that are paired by seed."""
+    differences = candidate - baseline
+    interval = mean_interval(differences)
+    if interval is None:
+        raise InvalidInput(f"a comparison needs at least 2 seeds, but has {len(differences)}")
+    if margin is None:
+        margin = float(max(0.02 * abs(baseline.mean()), 0.1 * baseline.std(ddof=1)))
+    verdict: Verdict = "inconclusive"
+    if interval.low > 0:
+        verdict = "better"
+    elif interval.low >= -margin:
+        verdict = "within margin"
+    elif interval.high < -margin:
+        verdict = "worse"
+    means = float(candidate.mean()), float(baseline.mean()), float(differences.mean())
+    return Comparison(*labels, len(differences), *means, interval, margin, verdict)
+
+
+def play_rounds(labels: tuple[str, str], play: Callable[[range], Array], terms: Terms) -> Comparison:
+    """Asks `play` for both sides' returns, a row each, on half as many seeds again, until the comparison is settled."""
+    seeds = seed_range(terms.seed, terms.episodes or MOST_EPISODES)
+    returns = play(seeds[: terms.episodes or FIRST_ROUND])
+    while True:
+        comparison = judge(labels, returns[0], returns[1], terms.margin)
+        played = comparison.episodes
+        if comparison.settled or played == len(seeds):
+            return comparison
+        returns = np.hstack([returns, play(seeds[played : played * 3 // 2])])
+
+
+def compare(
+    candidate: Side,
+    baseline: Side,
+    terms: Terms = Terms(),
+    on_progress: Callable[[int, int], object] = lambda *_: None,
+) -> Comparison:
+    """Plays both on one environment: the baseline's, so that a candidate cannot win by having an easier one.
+
+    `on_progress` gets the number of episodes that are finished, and of those planned so far.
+    """
+    maker = terms.variant.maker(*(side.info for side in (baseline, candidate) if not isinstance(side, str)))
+    with running_user_code(), Arena(maker) as arena:
+        actors = [_actor(side, arena.env, terms.sample) for side in (candidate, baseline)]
+
+        def play(seeds: range) -> Array:
+            returns = np.empty((2, len(seeds)))
+            finished, planned = 2 * (seeds.start - terms.seed), 2 * (seeds.stop - terms.seed)
+            for row, actor in zip(returns, actors, strict=True):
+                for outcome in arena.play(actor, seeds):
+                    row[seeds.index(outcome.seed)] = outcome.total
+                    on_progress(finished := finished + 1, planned)
+            return returns
+
+        comparison = play_rounds((_label(candidate), _label(baseline)), play, terms)
+        env = maker.spec(arena.env)
+    conditions = {"env": env.id, "env_kwargs": env.kwargs, "max_episode_steps": env.max_episode_steps}
+    return replace(comparison, conditions=conditions | {"seed": terms.seed, "sample": terms.sample})
+
+
+def _label(side: Side) -> str:
+    return side if isinstance(side, str) else f"{side.info.name}@{side.info.version}"
+
+
+def _actor(side: Side, env: Env, sample: bool) -> Actor:
+    if isinstance(side, str):
+        return random_actor(env) if side == RANDOM else rule_actor(find_function(side), env)
+    try:
+        check_fit(side.info, env)
+    except InvalidInput as error:
+        raise InvalidInput(f"{_label(side)}: {error}") from None
+    return actor_of(side, sample=sample)

@@ -1,0 +1,66 @@
+"""What a sample of returns says about their distribution."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from actserve_policy.spaces import Array
+
+_RESAMPLES, _RESAMPLES_AT_ONCE = 1000, 20
+
+
+class Interval(NamedTuple):
+    """A 95% confidence interval."""
+
+    low: float
+    high: float
+
+
+def mean_interval(values: ArrayLike) -> Interval | None:
+    """Student's interval for the mean, moved by Johnson's correction for skew. One value gives none.
+
+    Returns are often lopsided, with rare failures or rare wins, and there the plain interval covers too seldom.
+    """
+    from scipy.special import stdtrit
+
+    sample = np.asarray(values, float)
+    n = len(sample)
+    if n < 2:
+        return None
+    if np.ptp(sample) == 0:
+        return Interval(float(sample[0]), float(sample[0]))
+    mean, deviation, t = sample.mean(), sample.std(ddof=1), stdtrit(n - 1, 0.975)
+    skew = np.mean(((sample - mean) / deviation) ** 3)
+    shift, error = skew * (2 * t**2 + 1) / (6 * math.sqrt(n)), deviation / math.sqrt(n)
+    return Interval(float(mean + (shift - t) * error), float(mean + (shift + t) * error))
+
+
+def interquartile_mean(values: ArrayLike) -> float:
+    """The mean without the lowest and the highest quarter, each rounded down to whole values."""
+    return float(_middle_mean(*np.unique(np.asarray(values, float), return_counts=True)))
+
+
+def interquartile_mean_interval(values: ArrayLike) -> Interval | None:
+    """A percentile bootstrap, which is the same each time for the same values. One value gives none."""
+    distinct, counts = np.unique(np.asarray(values, float), return_counts=True)
+    n = counts.sum()
+    if n < 2:
+        return None
+    rng = np.random.default_rng(0)
+    means = [
+        _middle_mean(distinct, rng.multinomial(n, counts / n, _RESAMPLES_AT_ONCE))
+        for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE)
+    ]
+    return Interval(*np.quantile(means, [0.025, 0.975]).tolist())
+
+
+def _middle_mean(ascending: Array, counts: Array) -> Array:
+    """The interquartile mean of each sample in which `ascending[i]` occurs `counts[..., i]` times."""
+    ranks = counts.cumsum(axis=-1)
+    n = ranks.max()
+    cut = n // 4
+    kept = np.diff(ranks.clip(cut, n - cut), prepend=cut)
+    means: Array = kept @ ascending / (n - 2 * cut)
+    return means

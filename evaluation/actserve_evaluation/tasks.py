@@ -1,0 +1,73 @@
+"""Which environment a policy is played on, and whether it fits there."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+from typing import Any
+
+from actserve_evaluation.environments import Env, EnvMaker, Source, source_id
+from actserve_evaluation.gym_spaces import from_gymnasium
+from actserve_policy.errors import ActserveError, InvalidInput
+from actserve_policy.manifest import PolicyInfo
+from actserve_policy.spaces import Space, choices, leaves
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What the user says about the environment. What they leave out comes from the policy."""
+
+    env: Source | None = None
+    kwargs: Mapping[str, Any] | None = None
+
+    def is_recorded_by(self, info: PolicyInfo) -> bool:
+        """Whether the policy was trained on `env`. Code may have moved to another folder since."""
+        return self.env is not None and info.env is not None and _key(source_id(self.env)) == _key(info.env.id)
+
+    def maker(self, *infos: PolicyInfo) -> EnvMaker:
+        """One environment for all these policies, with the arguments and step limit of the first that records it."""
+        for info in infos:
+            if info.env and self.env is None:
+                return EnvMaker.from_spec(info.env, None, self.kwargs)
+            if info.env and self.env is not None and self.is_recorded_by(info):
+                spec = info.env.model_copy(update={"id": source_id(self.env)})
+                return EnvMaker.from_spec(spec, self.env, self.kwargs)
+        if self.env is None:
+            raise InvalidInput("no environment is recorded: name one with --env")
+        return EnvMaker(self.env, self.kwargs or {})
+
+    def among(self, infos: Sequence[PolicyInfo]) -> list["Variant"]:
+        """For each policy of a whole store. If some were trained on `env`, the others keep their own environments."""
+        claimed = any(map(self.is_recorded_by, infos))
+        return [self if not claimed or self.is_recorded_by(info) else Variant() for info in infos]
+
+
+def _key(env_id: str) -> tuple[str, str]:
+    """The same for `a/shop.py:make`, `b\\shop.py:make` and `shop:make`."""
+    place, _, name = env_id.rpartition(":")
+    return PureWindowsPath(place).stem if place.endswith(".py") else place, name
+
+
+def check_fit(info: PolicyInfo, env: Env) -> None:
+    """Refuses an environment whose spaces differ from the policy's in more than the bounds of a Box."""
+    for kind, own, theirs in (
+        ("observation", info.observation_space, from_gymnasium(env.observation_space)),
+        ("action", info.action_space, from_gymnasium(env.action_space)),
+    ):
+        if _layout(own) != _layout(theirs):
+            raise InvalidInput(f"the policy has the {kind} space ({own}), but the environment has ({theirs})")
+
+
+def _layout(space: Space) -> dict[str, object]:
+    return {path: (leaf.shape, choices(leaf)) for path, leaf in leaves(space)}
+
+
+@contextlib.contextmanager
+def running_user_code() -> Iterator[None]:
+    """An environment or a rule can raise anything, or ask to exit."""
+    try:
+        yield
+    except (ActserveError, BrokenPipeError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise ActserveError(f"an episode failed with {type(error).__name__}: {error}") from error

@@ -1,0 +1,48 @@
+"""Episodes as JSON Lines, a step a line, for checking another simulator against."""
+
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import pydantic_core
+
+from actserve_evaluation.episodes import Outcome
+from actserve_policy.manifest import PolicyInfo
+from actserve_policy.spaces import plain
+
+
+class Trace:
+    """Writes one policy's episodes in the order of their seeds, in whatever order they end."""
+
+    def __init__(self, file: BinaryIO, info: PolicyInfo, seeds: range) -> None:
+        self._file, self._info, self._next = file, info, seeds.start
+        self._early: dict[int, bytes] = {}
+
+    def add(self, outcome: Outcome) -> None:
+        self._early[outcome.seed] = b"".join(self._lines(outcome))
+        while self._next in self._early:
+            self._file.write(self._early.pop(self._next))
+            self._next += 1
+
+    def close(self) -> None:
+        """Writes the episodes that wait for one which never ended."""
+        self._file.writelines(self._early[seed] for seed in sorted(self._early))
+
+    def _lines(self, outcome: Outcome) -> Iterator[bytes]:
+        info = self._info
+        for i, step in enumerate(outcome.steps):
+            last = i == outcome.length - 1
+            line = {
+                "policy": info.name,
+                "version": info.version,
+                "seed": outcome.seed,
+                "step": i,
+                "observation": plain(info.observation_space, step.observation),
+                "mask": step.mask.tolist() if info.needs_mask and step.mask is not None else None,
+                "action": step.action,
+                "reward": step.reward,
+                "terminated": last and not outcome.truncated,
+                "truncated": last and outcome.truncated,
+            }
+            if last:
+                line["last_observation"] = plain(info.observation_space, outcome.last_observation)
+            yield pydantic_core.to_json(line, inf_nan_mode="null") + b"\n"
