@@ -1,0 +1,84 @@
+import gymnasium
+import pytest
+
+from actserve_evaluation.environments import DEFAULT_STEP_LIMIT, EnvMaker, step_limit
+from actserve_evaluation.names import names_of
+from actserve_policy import InvalidInput
+from actserve_policy.manifest import EnvSpec
+
+SOURCE = """
+import pathlib
+import gymnasium
+from gymnasium.envs.toy_text import FrozenLakeEnv
+
+pathlib.Path("imported").touch()
+gymnasium.register("Pond-v0", FrozenLakeEnv, max_episode_steps=7)
+
+def make(map_name="4x4"):
+    return FrozenLakeEnv(map_name=map_name)
+
+def nothing():
+    return None
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    (tmp_path / "pond.py").write_text(SOURCE)
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    gymnasium.registry.pop("Pond-v0", None)
+
+
+def test_a_module_in_the_working_directory_registers_its_id(project):
+    assert step_limit(EnvMaker("pond:Pond-v0")()) == 7
+
+
+def test_a_factory_in_a_file_gets_the_arguments(project):
+    assert EnvMaker("pond.py:make", {"map_name": "8x8"})().observation_space.n == 64
+
+
+@pytest.mark.parametrize(
+    ("maker", "limit"),
+    [
+        (EnvMaker("CliffWalking-v1"), DEFAULT_STEP_LIMIT),
+        (EnvMaker("CartPole-v1"), 500),
+        (EnvMaker("CartPole-v1", max_episode_steps=900), 900),
+        (EnvMaker("CartPole-v1", {"max_episode_steps": 20}), 20),
+        (EnvMaker(lambda: gymnasium.make("CartPole-v1"), max_episode_steps=20), 20),
+    ],
+)
+def test_every_environment_has_a_step_limit(maker, limit):
+    assert maker.spec(maker()).max_episode_steps == limit
+
+
+@pytest.mark.parametrize(
+    ("maker", "message"),
+    [
+        (EnvMaker("CliffWalking-v0"), "retired CliffWalking-v0; use CliffWalking-v1"),
+        (EnvMaker("Taxi-v3"), "use Taxi-v4"),
+        (EnvMaker("LunarLander-v2"), "use LunarLander-v3"),
+        (EnvMaker("Cartpole-v1"), "Did you mean: `CartPole`"),
+        (EnvMaker("FrozenLake-v1", {"slippery": False}), "unexpected keyword argument 'slippery'"),
+        (EnvMaker("lake.py:make"), "no file 'lake.py'"),
+        (EnvMaker("pond.py"), "as pond.py:NAME"),
+        (EnvMaker("pond.py:mkae"), "no function or class named 'mkae'"),
+        (EnvMaker("pond.py:nothing"), "gave None"),
+    ],
+)
+def test_a_wrong_environment_is_explained(project, maker, message):
+    with pytest.raises(InvalidInput, match=message):
+        maker()
+
+
+@pytest.mark.parametrize("recorded", ["pond.py:make", "pond:Pond-v0"])
+def test_a_bundle_alone_never_causes_an_import(project, recorded):
+    with pytest.raises(InvalidInput, match="--env"):
+        EnvMaker.from_spec(EnvSpec(id=recorded, max_episode_steps=5))()
+    assert not (project / "imported").exists()
+
+
+def test_names_are_dropped_when_a_wrapper_may_have_changed_their_meaning():
+    env = gymnasium.make("CartPole-v1")
+    assert names_of(env)[0] == ("Left", "Right")
+    assert names_of(gymnasium.wrappers.TransformAction(env, lambda action: 1 - action, env.action_space)) == ((), ())
