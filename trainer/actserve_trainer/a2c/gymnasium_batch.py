@@ -1,0 +1,157 @@
+"""A batch of gymnasium environments.
+
+Every episode is reset with a seed of its own and its actions are kept, so a checkpoint needs no pickle: replaying
+them brings each environment back to where it was.
+"""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actserve_evaluation.environments import Env
+from actserve_evaluation.masks import MaskReader
+from actserve_policy.errors import ActserveError, InvalidInput
+from actserve_policy.inputs import Inputs
+from actserve_policy.spaces import Array, Discrete, stack
+from actserve_trainer.a2c.features import Features
+from actserve_trainer.a2c.model import ActorCritic
+from actserve_trainer.a2c.rollout import Rollout
+from actserve_trainer.a2c.settings import A2CSettings
+from actserve_trainer.learner import Arrays, Diverged
+from actserve_trainer.seeds import training_seed
+from actserve_trainer.task import Task
+
+log = logging.getLogger(__name__)
+
+
+class _Seat:
+    """One environment, and the episode in it."""
+
+    def __init__(self, env: Env, task: Task) -> None:
+        self.env = env
+        self._space = task.action_space
+        self._read_mask = MaskReader(env) if task.masked else None
+
+    def begin(self, seed: int) -> None:
+        self.seed = seed
+        self.actions: list[Any] = []
+        self.observation, self._info = self.env.reset(seed=seed)
+
+    def step(self, action: Any) -> tuple[Any, bool, bool]:
+        """Takes the action as a number or nested lists. Gives the reward, and whether it terminated and ended."""
+        self.actions.append(action)
+        given = action if isinstance(self._space, Discrete) else np.array(action, self._space.dtype)
+        self.observation, reward, terminated, truncated, self._info = self.env.step(given)
+        return float(reward), bool(terminated), bool(terminated or truncated)
+
+    def mask(self) -> Array:
+        mask = self._read_mask(self.observation, self._info) if self._read_mask else None
+        if mask is None:
+            raise ActserveError("the environment gave an action mask on its first reset, but none later")
+        return mask
+
+
+class GymnasiumBatch:
+    """For Monte Carlo returns there is one environment, and a rollout is `envs` whole episodes, end to end."""
+
+    engine = "gymnasium"
+
+    def __init__(self, task: Task, settings: A2CSettings, features: Features, inputs: Inputs) -> None:
+        self.size = 1 if settings.whole_episodes else settings.envs
+        self._task, self._settings, self._features, self._inputs = task, settings, features, inputs
+        self._device = features.mean.device
+        self._seats = [_Seat(task.make_env(), task) for _ in range(self.size)]
+        if len({id(seat.env.unwrapped) for seat in self._seats}) < self.size:
+            raise InvalidInput("the environment's factory must make a new environment each time it is called")
+        self._episodes = 0
+        for seat in self._seats:
+            self._begin(seat)
+
+    def _begin(self, seat: _Seat) -> None:
+        seat.begin(training_seed(self._settings.seed, self._episodes))
+        self._episodes += 1
+
+    def _read(self, seats: list[_Seat], masked: bool = False) -> tuple[Tensor, Tensor | None]:
+        """Copies of what the seats show, checked as a served policy would check it."""
+        try:
+            parts = self._inputs.observations(stack(self._task.observation_space, [s.observation for s in seats]))
+            masks = self._inputs.masks([seat.mask() for seat in seats], parts) if masked else None
+        except (ValueError, KeyError, TypeError) as error:
+            raise Diverged(f"{self._task.spec.id} gave an observation or a mask that does not fit: {error}") from error
+        rows = self._features.rows([torch.from_numpy(part).to(self._device) for part in parts])
+        return rows, None if masks is None else torch.from_numpy(masks).to(self._device)
+
+    def collect(self, model: ActorCritic, noise: Iterator[Tensor]) -> Rollout:
+        observations, masks, draws = [], [], []
+        outcomes: list[tuple[float, bool, bool]] = []
+        cut_steps, cut_observations = [], []
+        first_episode = self._episodes
+        while not self._enough(len(draws), self._episodes - first_episode):
+            rows, allowed = self._read(self._seats, self._task.masked)
+            observations.append(rows)
+            if allowed is not None:
+                masks.append(allowed)
+            draws.append(model.draw(rows, allowed, next(noise)))
+            for seat, action in zip(self._seats, model.distribution.actions(draws[-1]).tolist(), strict=True):
+                _, terminated, ended = outcome = seat.step(action)
+                if ended:
+                    if not terminated:
+                        cut_steps.append(len(outcomes))
+                        cut_observations.append(self._read([seat])[0])
+                    self._begin(seat)
+                outcomes.append(outcome)
+        observations.append(self._read(self._seats)[0])
+        table = torch.from_numpy(np.array(outcomes)).to(self._device, torch.float32).view(-1, self.size, 3)
+        return Rollout(
+            torch.stack(observations),
+            torch.stack(masks) if masks else None,
+            torch.stack(draws),
+            table[..., 0],
+            table[..., 1].bool(),
+            table[..., 2].bool(),
+            torch.tensor(cut_steps, dtype=torch.int64, device=self._device),
+            torch.cat([observations[0][:0], *cut_observations]),
+        )
+
+    def _enough(self, steps: int, episodes: int) -> bool:
+        settings = self._settings
+        return episodes == settings.envs if settings.whole_episodes else steps == settings.rollout_steps
+
+    def state(self) -> Arrays:
+        return {
+            "envs.episodes": np.array(self._episodes),
+            "envs.seeds": np.array([seat.seed for seat in self._seats]),
+            "envs.lengths": np.array([len(seat.actions) for seat in self._seats]),
+            "envs.actions": np.array([action for seat in self._seats for action in seat.actions]),
+            "envs.observations": self._read(self._seats)[0].cpu().numpy(),
+        }
+
+    def restore(self, state: Arrays) -> bool:
+        self._episodes = int(state["envs.episodes"])
+        histories = np.split(state["envs.actions"], state["envs.lengths"].cumsum()[:-1])
+        open_episodes = zip(self._seats, state["envs.seeds"].tolist(), histories, strict=True)
+        if all(_replay(*episode) for episode in open_episodes) and np.array_equal(
+            self._read(self._seats)[0].cpu().numpy(), state["envs.observations"]
+        ):
+            return True
+        log.warning(
+            "%s does not repeat an episode from its seed and actions, so the run goes on with new episodes",
+            self._task.spec.id,
+        )
+        for seat in self._seats:
+            self._begin(seat)
+        return False
+
+    def close(self) -> None:
+        for seat in self._seats:
+            seat.env.close()
+
+
+def _replay(seat: _Seat, seed: int, actions: Array) -> bool:
+    """Whether the episode is still open after these actions."""
+    seat.begin(seed)
+    return not any(seat.step(action)[2] for action in actions.tolist())
