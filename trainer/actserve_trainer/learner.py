@@ -31,6 +31,8 @@ class Candidate:
 
     parameters: Arrays
     mean_return: float
+    exact: bool = False
+    """Whether the return was computed, and so holds no luck."""
 
 
 @dataclass(frozen=True)

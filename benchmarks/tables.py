@@ -1,0 +1,114 @@
+"""Scores, speed and memory of the table learners.
+
+python benchmarks/tables.py [scores] [speed] [memory]    the default is all three
+python benchmarks/tables.py gpu
+"""
+
+import contextlib
+import math
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import gymnasium
+
+from actserve_evaluation.environments import EnvMaker
+from actserve_trainer import train
+from actserve_trainer.config import resolve_settings
+from actserve_trainer.tables.learner import TableLearner
+from actserve_trainer.task import Task
+
+TARGETS = {
+    "Taxi-v4": 7.85,
+    "FrozenLake-v1": 0.73,
+    "FrozenLake8x8-v1": 0.85,
+    "CliffWalkingSlippery-v1": -68,
+    "Blackjack-v1": -0.055,
+}
+CLIFF = "CliffWalking-v1"
+
+
+def report(what, figure, target, met):
+    print(f"{what}: {figure} (target {target}: {'met' if met else 'MISSED'})", flush=True)
+
+
+def scores(*envs):
+    """Sarsa with default settings: exact returns where there is a table, and otherwise 200,000 new episodes."""
+    for env in envs or TARGETS:
+        extra = {"score_episodes": 200_000} if env == "Blackjack-v1" else {}
+        with tempfile.TemporaryDirectory() as models:
+            runs = [train("sarsa", env, models=models, seed=seed, **extra) for seed in range(5)]
+        returns = [run.score.mean_return if extra else run.findings.exact_return for run in runs]
+        each = ", ".join(f"{mean:.4g} ({run.steps / 1e6:.2f}M steps)" for mean, run in zip(returns, runs, strict=True))
+        median = statistics.median(returns)
+        report(env, f"median {median:.4g} of {each}", TARGETS[env], median >= TARGETS[env])
+
+
+def python_loop_speed(episodes=10_000):
+    """The peer: Sarsa with the same settings, on lists, over gymnasium with no wrapper."""
+    env, settings = gymnasium.make(CLIFF).unwrapped, resolve_settings("sarsa", CLIFF)
+    alpha, gamma, end = settings.learning_rate, settings.discount, settings.epsilon_end
+    q, step, uniform, steps = [[0.0] * 4 for _ in range(48)], env.step, random.Random(0).random, 0
+    began = time.perf_counter()
+    for episode in range(episodes):
+        epsilon = end + (settings.epsilon_start - end) * math.exp(-episode / (settings.epsilon_decay * episodes))
+        row = q[env.reset()[0]]
+        action = int(uniform() * 4) if uniform() < epsilon else row.index(max(row))
+        for _ in range(200):
+            state, reward, terminated, _, _ = step(action)
+            steps += 1
+            if terminated:
+                row[action] += alpha * (reward - row[action])
+                break
+            following = q[state]
+            choice = int(uniform() * 4) if uniform() < epsilon else following.index(max(following))
+            row[action] += alpha * (reward + gamma * following[choice] - row[action])
+            row, action = following, choice
+    return steps / (time.perf_counter() - began)
+
+
+def learner_speed(learners, episodes, device="cpu"):
+    """Steps a second from the first episode to the last, without compiling, evaluations or the final score."""
+    task = Task.inspect(EnvMaker(CLIFF, {}, 200))
+    for length in (1, episodes):  # the first compiles
+        settings = resolve_settings("sarsa", CLIFF, {"learners": learners, "episodes": length, "device": device})
+        with contextlib.closing(TableLearner("sarsa", task, settings)) as learner:
+            began = time.perf_counter()
+            while learner.progress < 1:
+                learner.advance(1)
+            seconds = time.perf_counter() - began
+    return learner.steps / seconds
+
+
+def speed():
+    rounds = [(python_loop_speed(), learner_speed(1, 4_000_000), learner_speed(64, 125_000)) for _ in range(5)]
+    peer, one, many = map(statistics.median, zip(*rounds, strict=True))
+    report("one learner", f"{one / 1e6:.1f}M steps/s, {one / peer:.0f}x {peer:,.0f}", "250x", one >= 250 * peer)
+    report("64 learners", f"{many / 1e6:.1f}M steps/s, {many / one:.2f}x one", "1.7x on two cores", many >= 1.7 * one)
+
+
+def memory():
+    def peak(episodes):
+        code = (
+            "import resource, tempfile, actserve_trainer\n"
+            "with tempfile.TemporaryDirectory() as models:\n"
+            f"    actserve_trainer.train('sarsa', 'Taxi-v4', models=models, episodes={episodes})\n"
+            "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+        )
+        return int(subprocess.check_output([sys.executable, "-c", code])) / 1024
+
+    short, long = peak(500_000), peak(5_000_000)
+    report("peak memory, ten times longer", f"{short:.0f} MB, then {long:.0f} MB", "within 10%", long <= 1.1 * short)
+
+
+def gpu():
+    rate = learner_speed(2**17, 5_000, "cuda")
+    report("131,072 learners on a GPU", f"{rate / 1e9:.2f}G steps/s", "5G on an H100", rate >= 5e9)
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("scores", "speed", "memory"):
+        {"scores": scores, "speed": speed, "memory": memory, "gpu": gpu}[part]()

@@ -1,0 +1,152 @@
+"""`actserve train ALGORITHM ENV`. Each algorithm's flags are the fields of its settings."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import cyclopts
+import pydantic
+import rich.progress
+from cyclopts import Parameter
+
+from actserve_cli.extras import needs
+from actserve_cli.options import DEFAULT_MODELS, EnvKwargs, Models
+from actserve_cli.publishing import announce
+from actserve_cli.terminal import err, out, printable, show_logs
+from actserve_policy.store import Store, check_name
+
+with needs("trainer"):
+    import actserve_trainer
+    from actserve_trainer import Interrupted, Progress, Published
+    from actserve_trainer.algorithms import ALGORITHMS
+    from actserve_trainer.training import default_name, finished_version
+
+
+def train(
+    algorithm: str,
+    env: str,
+    *,
+    name: str | None = None,
+    models: Path = DEFAULT_MODELS,
+    config: Path | None = None,
+    promote: bool = False,
+    if_missing: bool = False,
+    resume: bool = False,
+    **settings: Any,
+) -> int:
+    show_logs()
+    store, name = Store(models), default_name(algorithm, env) if name is None else check_name(name)
+    if if_missing and (version := finished_version(store, name)):
+        out.print(f"{name}@{version} is trained already")
+        return 0
+    began = time.monotonic()
+    try:
+        with needs("trainer"), _progress_display(name) as show:
+            published = actserve_trainer.train(
+                algorithm, env, name=name, models=models, config=config, resume=resume, on_progress=show, **settings
+            )
+    except Interrupted as interruption:
+        published = interruption.published
+        _summarise(published, time.monotonic() - began)
+        announce(store, name, published.version, promote=False, env=env)
+        if published.ending == "interrupted":
+            err.print("stopped early, and kept the best policy so far. To go on, run the same command with --resume")
+        return 1
+    _summarise(published, time.monotonic() - began)
+    return announce(store, name, published.version, promote=promote, env=env)
+
+
+@contextlib.contextmanager
+def _progress_display(name: str) -> Iterator[Callable[[Progress], None]]:
+    """A bar on a terminal. In a log, a line now and then."""
+    columns = name, rich.progress.BarColumn(20), rich.progress.TimeRemainingColumn(), "{task.description}"
+    with rich.progress.Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
+        task, logged, logged_share = bar.add_task("starting", total=1), time.monotonic(), 0.0
+
+        def show(progress: Progress) -> None:
+            nonlocal logged, logged_share
+            line = f"{progress.steps:,} steps"
+            line += "" if progress.training_return is None else f", training {progress.training_return:.4g}"
+            line += "" if progress.best_return is None else f", best greedy {progress.best_return:.4g}"
+            bar.update(task, completed=progress.share, description=line)
+            if bar.disable and (progress.share - logged_share >= 0.25 or time.monotonic() - logged >= 10):
+                err.print(f"{name} {progress.share:4.0%} {line}")
+                logged, logged_share = time.monotonic(), progress.share
+
+        yield show
+
+
+def _summarise(published: Published, seconds: float) -> None:
+    from actserve_cli.plots import save_training_curve
+
+    score, findings = published.score, published.findings
+    reached = ", and reached its target return" if published.ending == "target" else ""
+    out.print(f"{published.name} trained for {published.steps:,} steps in {seconds:.1f} s{reached}")
+    out.print(f"  mean return {score.mean_return:.5g} over {score.episodes:,} new episodes")
+    if findings.exact_return is not None:
+        out.print(
+            f"  exact return {findings.exact_return:.5g}; the best possible is {findings.best_possible_return:.5g}"
+        )
+    if returns := findings.learner_returns:
+        spread = f"worst {min(returns):.5g}, median {statistics.median(returns):.5g}, best {max(returns):.5g}"
+        out.print(f"  {len(returns):,} learners: {spread}")
+    curve = published.run_folder / "curve.png"
+    save_training_curve(published.history, f"{published.name}@{published.version}", curve)
+    out.print(printable(f"  reward curve: {curve}"))
+
+
+def _command(algorithm: str) -> Callable[..., int]:
+    def command(
+        env: str,
+        /,
+        *,
+        name: str | None = None,
+        models: Models = DEFAULT_MODELS,
+        config: Path | None = None,
+        promote: bool = False,
+        if_missing: bool = False,
+        resume: bool = False,
+        settings: Any = None,
+    ) -> int:
+        """
+        Parameters
+        ----------
+        env
+            A gymnasium id, module:Id-v0, or file.py:factory.
+        name
+            The policy's name. Default: from the environment and the algorithm, such as cartpole-a2c.
+        config
+            A TOML file of settings. Flags win over it, and it wins over the environment's preset.
+        promote
+            Make the new version live if it is no worse than the live one. A first version is live anyway.
+        if_missing
+            Do nothing if the name has a fully trained version.
+        resume
+            Go on from the checkpoint of an unfinished run with the same settings.
+        """
+        given = settings.model_dump(exclude_unset=True) if settings else {}
+        return train(
+            algorithm,
+            env,
+            name=name,
+            models=models,
+            config=config,
+            promote=promote,
+            if_missing=if_missing,
+            resume=resume,
+            **given,
+        )
+
+    group = cyclopts.Group("Settings (an environment's preset replaces these defaults)")
+    flags = Parameter(name="*", group=group, negative=None, negative_iterable=())
+    fields = pydantic.create_model("Flags", __base__=ALGORITHMS[algorithm].settings, env_kwargs=(EnvKwargs, None))
+    command.__annotations__["settings"] = Annotated[fields | None, flags]
+    return command
+
+
+app = cyclopts.App(name="train", help="Train a policy and publish it to the store.")
+for _order, (_name, _algorithm) in enumerate(ALGORITHMS.items()):
+    app.command(_command(_name), name=_name, help=_algorithm.summary, sort_key=_order)

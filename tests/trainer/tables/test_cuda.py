@@ -1,0 +1,72 @@
+"""The CUDA kernel. numba picks its simulator at import, so each check that has no GPU runs in a process of its own."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from actserve_evaluation.environments import EnvMaker
+from actserve_trainer import train
+from actserve_trainer.tables.learner import TableLearner
+from actserve_trainer.tables.settings import TableSettings
+from actserve_trainer.task import Task
+from tests.commands import ROOT
+
+pytest.importorskip("numba_cuda")
+
+
+def learner(rule, device, env="FrozenLake-v1", **settings):
+    return TableLearner(rule, Task.inspect(EnvMaker(env)), TableSettings(device=device, **settings))
+
+
+def finished(learner):
+    curve = []
+    while learner.progress < 1:
+        curve += learner.advance(1).returns.tolist()
+    return learner.state() | {"curve": np.array(curve)}
+
+
+def check_equal_bits():
+    for rule, env in [("sarsa", "FrozenLake-v1"), ("expected-sarsa", "CliffWalking-v1"), ("q-learning", "Taxi-v4")]:
+        settings = {"env": env, "learners": 3, "episodes": 300 if rule == "sarsa" else 4}
+        on_gpu = learner(rule, "cuda", **settings)
+        assert on_gpu.device.kind == "cuda"
+        cpu, gpu = finished(learner(rule, "cpu", **settings)), finished(on_gpu)
+        assert cpu["q"].any()
+        np.testing.assert_equal(gpu, cpu)
+
+
+def check_ptx():
+    import numba
+    from numba import cuda
+
+    from actserve_trainer.tables.cuda import kernel
+
+    engine = learner("sarsa", "cpu")._engine
+    records = np.empty((1, 1)), np.empty((1, 1), np.int64)
+    types = tuple(map(numba.typeof, (engine._plan, tuple(engine._world), tuple(engine._population), *records)))
+    device = SimpleNamespace(compute_capability=(9, 0))
+    with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=device):  # asked for despite `cc`
+        ptx, _ = cuda.compile_ptx(kernel, types, cc=(9, 0))
+    assert ".entry" in ptx
+    assert str(0x9E3779B97F4A7C15 - 2**64) in ptx  # the loop's random source is in it
+
+
+@pytest.mark.parametrize(("check", "simulated"), [("check_equal_bits", "1"), ("check_ptx", "0")])
+def test_without_a_gpu(check, simulated):
+    code = f"from tests.trainer.tables.test_cuda import *; {check}()"
+    env = os.environ | {"NUMBA_ENABLE_CUDASIM": simulated}
+    done = subprocess.run([sys.executable, "-Wignore", "-c", code], cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.gpu
+def test_many_learners_solve_the_lake_on_a_gpu(tmp_path):
+    runs = [train("sarsa", "FrozenLake-v1", models=tmp_path, learners=1024, episodes=20_000) for _ in range(2)]
+    assert runs[0].device.kind == "cuda"
+    assert runs[0].findings.exact_return >= 0.73
+    assert runs[0].bundle.files == runs[1].bundle.files

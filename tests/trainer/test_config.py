@@ -1,0 +1,54 @@
+import importlib.resources
+import tomllib
+
+import gymnasium
+import pytest
+
+from actserve_policy import InvalidInput
+from actserve_trainer.algorithms import ALGORITHMS
+from actserve_trainer.config import resolve_settings
+
+
+def from_file(tmp_path, data, **flags):
+    (tmp_path / "settings.toml").write_bytes(data)
+    return resolve_settings("sarsa", "CliffWalking-v1", flags, tmp_path / "settings.toml")
+
+
+def test_flags_win_over_the_file_and_the_file_over_the_preset(tmp_path):
+    settings = from_file(tmp_path, b"seed = 4\nepisodes = 1e3\nlearning-rate = 0.3", seed=0)
+    assert (settings.seed, settings.episodes, settings.learning_rate, settings.discount) == (0, 1000, 0.3, 0.9)
+
+
+def test_a_file_from_windows_reads_the_same(tmp_path):
+    assert from_file(tmp_path, "# ε\r\nseed = 4\r\n".encode("utf-8-sig")) == from_file(tmp_path, b"seed = 4")
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"learning_rat = 0.1", "sarsa has no setting 'learning_rat'; did you mean learning_rate"),
+        (b"discount = 1.5", "discount: Input should be less than or equal to 1, but it is 1.5"),
+        (b"discount = nan", "discount"),
+        (b"discount = 0,9", "not valid TOML.*line 1"),
+        (b"learning_rate = 1\nlearning-rate = 1", "given twice"),
+        ("seed = 4".encode("utf-16"), "not UTF-8"),
+        pytest.param(b"#" * (2**20 + 1), "limit of 1 MiB", id="huge"),
+        pytest.param(b"seed = " + b"[" * 10_000, "not valid TOML", id="deep"),
+    ],
+)
+def test_a_wrong_file_is_explained(tmp_path, data, message):
+    with pytest.raises(InvalidInput, match=message):
+        from_file(tmp_path, data)
+
+
+def test_a_variant_of_a_task_does_not_stop_at_the_original_target():
+    assert resolve_settings("a2c", "CartPole-v1").target_return is not None
+    assert resolve_settings("a2c", "CartPole-v1", {"max_episode_steps": 2000}).target_return is None
+
+
+@pytest.mark.parametrize("algorithm", ["sarsa", "a2c"])
+def test_every_preset_is_valid_and_names_a_real_environment(algorithm):
+    file = importlib.resources.files("actserve_trainer") / "presets" / ALGORITHMS[algorithm].presets
+    for env_id, preset in tomllib.loads(file.read_text()).items():
+        assert env_id in gymnasium.registry
+        assert resolve_settings(algorithm, env_id).model_fields_set == preset.keys()

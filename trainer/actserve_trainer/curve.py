@@ -1,0 +1,44 @@
+"""The training curve, in memory that does not grow with the run."""
+
+import numpy as np
+
+from actserve_policy.manifest import Curve
+from actserve_trainer.learner import Arrays, Episodes
+
+MAX_POINTS = 2048
+
+
+class CurveRecorder:
+    """A point is one episode until there are too many; then neighbours merge, and a point is the mean of 2, 4, ..."""
+
+    def __init__(self) -> None:
+        self._steps, self._sums = np.zeros(MAX_POINTS, np.int64), np.zeros(MAX_POINTS)
+        self._count, self._width = 0, 1
+
+    def add(self, episodes: Episodes) -> None:
+        steps, returns = episodes
+        while len(returns):
+            if self._count == MAX_POINTS * self._width:
+                half = MAX_POINTS // 2
+                self._steps[:half] = self._steps[1::2]
+                self._sums[:half] = self._sums[0::2] + self._sums[1::2]
+                self._sums[half:] = 0
+                self._width *= 2
+            taken = min(len(returns), MAX_POINTS * self._width - self._count)
+            points = (self._count + np.arange(taken)) // self._width
+            # One by one, so that the sums do not depend on where a run paused.
+            np.add.at(self._sums, points, np.asarray(returns[:taken], np.float64))
+            self._steps[points] = steps[:taken]
+            self._count += taken
+            steps, returns = steps[taken:], returns[taken:]
+
+    def curve(self) -> Curve:
+        sizes = np.diff(np.arange(0, self._count, self._width), append=self._count)
+        return Curve(steps=self._steps[: len(sizes)].tolist(), returns=(self._sums[: len(sizes)] / sizes).tolist())
+
+    def state(self) -> Arrays:
+        return {"steps": self._steps, "sums": self._sums, "counts": np.array([self._count, self._width])}
+
+    def restore(self, state: Arrays) -> None:
+        self._steps, self._sums = state["steps"], state["sums"]
+        self._count, self._width = state["counts"].tolist()

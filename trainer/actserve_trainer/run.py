@@ -1,0 +1,188 @@
+"""One training run, whatever the algorithm: advance, evaluate, keep the best, and make a bundle of it."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from actserve_evaluation.environments import EnvMaker, Source
+from actserve_evaluation.episodes import Arena
+from actserve_policy.bundle import Bundle
+from actserve_policy.manifest import Curve, History, Score
+from actserve_trainer.algorithms import algorithm_named
+from actserve_trainer.checkpoints import Checkpoint
+from actserve_trainer.curve import CurveRecorder
+from actserve_trainer.devices import Device
+from actserve_trainer.learner import Arrays, Candidate, Diverged, Findings
+from actserve_trainer.scalars import ScalarLog
+from actserve_trainer.scoring import CONCURRENCY, greedy_actor, score_and_sample
+from actserve_trainer.seeds import selection_seeds
+from actserve_trainer.settings import RunSettings
+from actserve_trainer.task import Task
+
+Ending: TypeAlias = Literal["budget", "target", "interrupted"]
+
+logger = logging.getLogger(__name__)
+
+
+class Progress(NamedTuple):
+    share: float
+    steps: int
+    training_return: float | None
+    """The mean of the latest training episodes."""
+    best_return: float | None
+    """The best evaluation so far."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    bundle: Bundle
+    score: Score
+    history: History
+    findings: Findings
+    ending: Ending
+    device: Device
+    steps: int
+
+
+class Run:
+    """Making one checks the environment and the settings. Nothing is written before `train` is given a folder."""
+
+    def __init__(self, algorithm: str, env: Source, settings: RunSettings) -> None:
+        self.task = Task.inspect(EnvMaker(env, settings.env_kwargs, settings.max_episode_steps), settings.masks)
+        self._algorithm, self._settings = algorithm, settings
+        with contextlib.ExitStack() as stack:
+            self._learner = algorithm_named(algorithm).learner(self.task, settings)
+            stack.callback(self._learner.close)
+            self._description = self.task.describe(algorithm, self._learner.output, self._learner.epsilon)
+            self._arena = stack.enter_context(Arena(self.task.make_env, CONCURRENCY))
+            self.close = stack.pop_all().close
+        self._curve = CurveRecorder()
+        self._evaluations: list[tuple[int, float]] = []
+        self._best: Candidate | None = None
+        self._training_return: float | None = None
+
+    @property
+    def job(self) -> dict[str, Any]:
+        settings = self._settings.model_dump(mode="json", exclude={"checkpoint_seconds"})
+        return {"algorithm": self._algorithm, "env": self.task.spec.id, **settings, "device": self._learner.device.kind}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        parts = checkpoint.parts
+        self._learner.restore(parts["learner"])
+        self._curve.restore(parts["curve"])
+        self._evaluations = list(zip(parts["run"]["steps"].tolist(), parts["run"]["returns"].tolist(), strict=True))
+        if self._evaluations:
+            self._best = Candidate(parts["best"], max(mean for _, mean in self._evaluations))
+        logger.info("resuming after %s steps", f"{self._learner.steps:,}")
+
+    def train(
+        self,
+        folder: Path | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
+        stop: threading.Event | None = None,
+    ) -> Trained:
+        """Trains until the budget, the target or `stop`. Checkpoints and TensorBoard logs go to the folder, if any."""
+        learner, settings = self._learner, self._settings
+        logger.info("training on %s (%s), with %s", learner.device.kind, learner.device.reason, learner.engine)
+        saved = time.monotonic()
+        with contextlib.closing(ScalarLog(folder, learner.steps)) if folder else contextlib.nullcontext() as log:
+            while (ending := self._ending(stop)) is None:
+                evaluated = self._advance()
+                if log and evaluated:
+                    returns = {"return/training": self._training_return, "return/evaluation": self._evaluations[-1][1]}
+                    log.add(learner.steps, returns)
+                if on_progress:
+                    best = self._best.mean_return if self._best else None
+                    on_progress(Progress(learner.progress, learner.steps, self._training_return, best))
+                if folder and time.monotonic() - saved >= settings.checkpoint_seconds:
+                    self._checkpoint().save(folder)
+                    saved = time.monotonic()
+        if folder:  # scoring or publishing may yet fail
+            self._checkpoint().save(folder)
+        return self._finish(ending)
+
+    def _ending(self, stop: threading.Event | None) -> Ending | None:
+        target = self._settings.target_return
+        if self._evaluations and target is not None and self._evaluations[-1][1] >= target:
+            return "target"
+        if self._learner.progress >= 1 and self._evaluations and self._evaluations[-1][0] == self._learner.steps:
+            return "budget"
+        return "interrupted" if stop and stop.is_set() else None
+
+    def _advance(self) -> bool:
+        """Trains for a moment, and evaluates if that is due."""
+        learner, rounds = self._learner, self._settings.evaluations
+        passed = int(learner.progress * rounds)
+        while passed / rounds <= learner.progress:  # the first multiple ahead, whatever the rounding
+            passed += 1
+        due = min(passed / rounds, 1.0)
+        episodes = learner.advance(due)
+        if len(episodes.returns):
+            if not np.isfinite(episodes.returns).all():
+                raise Diverged(f"a return is not finite after {learner.steps:,} steps; nothing was published")
+            self._curve.add(episodes)
+            self._training_return = float(episodes.returns[-100:].mean())
+        if learner.progress < due:
+            return False
+        candidate = learner.evaluate(self._play)
+        self._evaluations.append((learner.steps, candidate.mean_return))
+        if self._best is None or candidate.mean_return >= self._best.mean_return:  # a tie goes to more training
+            self._best = candidate
+        return True
+
+    def _play(self, parameters: Arrays, seeds: range | None = None) -> float:
+        act = greedy_actor(self._description, self._learner.outputs(parameters))
+        return float(self._arena.returns(act, seeds or selection_seeds(self._settings.eval_episodes)).mean())
+
+    def _kept(self) -> Arrays:
+        settings, best = self._settings, self._best
+        fresh = bool(self._evaluations) and self._evaluations[-1][0] == self._learner.steps
+        if best and fresh and self._evaluations[-1][1] >= best.mean_return:
+            return best.parameters
+        last = self._learner.evaluate(self._play)
+        if best is None or settings.keep == "last" or last.mean_return >= best.mean_return:
+            return last.parameters
+        if last.exact:
+            return best.parameters
+        # The best of many noisy evaluations is partly luck, so it must also beat the last policy on new seeds.
+        seeds = selection_seeds(settings.eval_episodes + settings.score_episodes)[settings.eval_episodes :]
+        return max(last.parameters, best.parameters, key=lambda parameters: self._play(parameters, seeds))
+
+    def _finish(self, ending: Ending) -> Trained:
+        learner, settings, kept = self._learner, self._settings, self._kept()
+        score, probes = score_and_sample(self._arena, self._description, learner.outputs(kept), settings.score_episodes)
+        evaluation = Curve(steps=[s for s, _ in self._evaluations], returns=[mean for _, mean in self._evaluations])
+        history = History(training=self._curve.curve(), evaluation=evaluation)
+        bundle = Bundle.build(
+            self._description.model_copy(update={"score": score}),
+            learner.export(kept),
+            probes,
+            seed=settings.seed,
+            settings=settings.model_dump(mode="json") | {"steps_used": learner.steps, "ending": ending},
+            observation_ranges=learner.observation_ranges(),
+            history=history,
+        )
+        return Trained(bundle, score, history, learner.findings(kept), ending, learner.device, learner.steps)
+
+    def _checkpoint(self) -> Checkpoint:
+        run = {
+            "steps": np.array([steps for steps, _ in self._evaluations], np.int64),
+            "returns": np.array([mean for _, mean in self._evaluations]),
+        }
+        best = self._best.parameters if self._best else {}
+        return Checkpoint(
+            self.job, {"learner": self._learner.state(), "curve": self._curve.state(), "run": run, "best": best}
+        )
+
+
+def fit(algorithm: str, env: Source, settings: RunSettings) -> Trained:
+    """A whole run in memory: no folder, no store."""
+    with contextlib.closing(Run(algorithm, env, settings)) as run:
+        return run.train()

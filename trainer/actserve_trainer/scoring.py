@@ -1,0 +1,65 @@
+"""Plays a model that is not yet a bundle, for its score and for the observations that become its probes."""
+
+import math
+import random
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from actserve_evaluation.episodes import Actor, Arena, Batch
+from actserve_policy.bundle import make_probes
+from actserve_policy.heads import head_for
+from actserve_policy.inputs import Inputs
+from actserve_policy.manifest import OUTPUT_NAMES, Description, Probe, Score
+from actserve_policy.spaces import Array, flatten, leaves, stack, unflatten
+from actserve_trainer.seeds import scoring_seeds
+
+Outputs: TypeAlias = Callable[[list[Array]], Mapping[str, Array]]
+"""A source model on the CPU: from the leaves of a batch of raw observations to its outputs by name."""
+
+CONCURRENCY = 32
+"""Enough environments to spread the cost of a forward pass, and few enough to be quick to make."""
+
+_PROBES, _PROBE_ELEMENTS = 32, 100_000
+
+
+def greedy_actor(description: Description, outputs: Outputs) -> Actor:
+    """Chooses by the same checks and the same head as the server will."""
+    inputs, head, names = Inputs("the policy", description), head_for(description), OUTPUT_NAMES[description.output]
+
+    def act(batch: Batch) -> Array:
+        parts = inputs.observations(batch.observations)
+        given = outputs(parts)
+        masks = inputs.masks(batch.masks, parts) if description.needs_mask else None
+        return head.greedy([given[name] for name in names], masks)
+
+    return act
+
+
+def score_and_sample(
+    arena: Arena, description: Description, outputs: Outputs, episodes: int
+) -> tuple[Score, list[Probe]]:
+    """The score of greedy play, and probes drawn evenly from the steps of those episodes."""
+    space = description.observation_space
+    elements = sum(math.prod(leaf.shape) for _, leaf in leaves(space))
+    room = min(_PROBES, max(2, _PROBE_ELEMENTS // elements))
+    act, chance = greedy_actor(description, outputs), random.Random(0)
+    kept: dict[int, tuple[Any, Array | None]] = {}
+    seen = 0
+
+    def act_and_sample(batch: Batch) -> Array:
+        nonlocal seen
+        place = seen if seen < room else chance.randrange(seen + 1)  # reservoir sampling
+        seen += 1
+        if place < room:
+            row = chance.randrange(len(batch.seeds))
+            observation = unflatten(space, (np.copy(leaf[row]) for leaf in flatten(space, batch.observations)))
+            kept[place] = observation, None if batch.masks is None else batch.masks[row]
+        return act(batch)
+
+    mean = float(arena.returns(act_and_sample, scoring_seeds(episodes)).mean())
+    observations, masks = zip(*kept.values(), strict=True)
+    given = outputs(Inputs("the policy", description).observations(stack(space, observations)))
+    probes = make_probes(description, observations, masks if description.needs_mask else None, given)
+    return Score(mean_return=mean, episodes=episodes), probes

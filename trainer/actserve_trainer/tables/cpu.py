@@ -1,0 +1,57 @@
+"""The compiled table loop on the CPU's cores."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import numpy as np
+
+from actserve_policy.spaces import Array
+from actserve_trainer.tables.loop import World, episodes_at_once, run_learner
+from actserve_trainer.tables.population import RECORDED_LEARNERS, Population
+from actserve_trainer.tables.rules import Plan
+
+
+def _run_learners(
+    first: int, end: int, plan: Plan, world: Any, population: Any, returns: Array, lengths: Array
+) -> None:
+    for i in range(first, end):
+        run_learner(i, plan, world, population, returns, lengths)
+
+
+# Plain threads around a loop that frees the GIL compile sooner than prange, and leave the process safe to fork.
+_compiled = numba.njit(nogil=True, error_model="numpy")(_run_learners)
+
+
+class CpuEngine:
+    def __init__(self, plan: Plan, world: World, population: Population) -> None:
+        self._plan, self._world, self._population = plan, world, population
+        learners = len(population.q)
+        threads = min(learners, numba.config.NUMBA_NUM_THREADS)
+        self._shares = list(itertools.pairwise(learners * i // threads for i in range(threads + 1)))
+        self._pool = ThreadPoolExecutor(threads)
+        self._recorded = min(learners, RECORDED_LEARNERS)
+        self._at_once = episodes_at_once(plan, -(-learners // threads), self._recorded, 50_000_000)
+
+    def play(self, first: int, episodes: int) -> tuple[Array, Array]:
+        shape = self._recorded, min(episodes, self._at_once)
+        returns, lengths = np.empty(shape), np.empty(shape, np.int64)
+        arguments = self._plan, tuple(self._world), tuple(self._population), returns, lengths
+        others = [self._pool.submit(_compiled, *share, *arguments) for share in self._shares[1:]]
+        _compiled(*self._shares[0], *arguments)
+        for other in others:
+            other.result()
+        return returns, lengths
+
+    def steps(self) -> Array:
+        return self._population.steps
+
+    def get(self) -> Population:
+        return self._population
+
+    def set(self, population: Population) -> None:
+        self._population = population
+
+    def close(self) -> None:
+        self._pool.shutdown()

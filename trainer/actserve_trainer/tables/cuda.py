@@ -1,0 +1,56 @@
+"""The compiled table loop as a CUDA kernel, with a thread for each learner."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from actserve_policy.spaces import Array
+from actserve_trainer.tables.loop import World, episodes_at_once, run_learner
+from actserve_trainer.tables.population import RECORDED_LEARNERS, Population
+from actserve_trainer.tables.rules import Plan
+
+_BLOCK = 128
+_THREADS_AT_ONCE = 2**16  # roughly what a large GPU keeps in flight
+
+
+def kernel(plan: Plan, world: Any, population: Any, returns: Array, lengths: Array) -> None:
+    i = cuda.grid(1)
+    if i < len(population[0]):
+        run_learner(i, plan, world, population, returns, lengths)
+
+
+class CudaEngine:
+    """The tables stay on the device between evaluations. Only the curve and the step counts come back."""
+
+    def __init__(self, plan: Plan, world: World, population: Population) -> None:
+        self._plan = plan
+        self._world = tuple(map(cuda.to_device, world))
+        self.set(population)
+        learners = len(population.q)
+        self._recorded = min(learners, RECORDED_LEARNERS)
+        self._at_once = episodes_at_once(plan, -(-learners // _THREADS_AT_ONCE), self._recorded, 500_000)
+        with warnings.catch_warnings(action="ignore", category=Warning):  # that few learners leave the GPU idle
+            self._launch = cuda.jit(kernel)[-(-learners // _BLOCK), min(learners, _BLOCK)]
+
+    def play(self, first: int, episodes: int) -> tuple[Array, Array]:
+        shape = self._recorded, min(episodes, self._at_once)
+        returns, lengths = cuda.device_array(shape, np.float64), cuda.device_array(shape, np.int64)
+        self._launch(self._plan, self._world, tuple(self._population), returns, lengths)
+        return returns.copy_to_host(), lengths.copy_to_host()
+
+    def steps(self) -> Array:
+        on_device: Any = self._population.steps
+        steps: Array = on_device.copy_to_host()
+        return steps
+
+    def get(self) -> Population:
+        on_device: tuple[Any, ...] = self._population
+        return Population(*(array.copy_to_host() for array in on_device))
+
+    def set(self, population: Population) -> None:
+        self._population = Population(*map(cuda.to_device, population))
+
+    def close(self) -> None:
+        """Device memory goes with the arrays."""

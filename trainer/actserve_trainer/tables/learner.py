@@ -1,0 +1,174 @@
+"""Q-tables as a `Learner`: picks the engine, and the best of the independent learners."""
+
+import importlib.util
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from actserve_policy import q_table
+from actserve_policy.bundle import TABLE
+from actserve_policy.errors import InvalidInput
+from actserve_policy.inputs import is_mask_path
+from actserve_policy.manifest import Output, Range
+from actserve_policy.spaces import Array, Discrete, leaves
+from actserve_trainer.devices import choose_device
+from actserve_trainer.learner import Arrays, Candidate, Diverged, Episodes, Findings
+from actserve_trainer.scoring import Outputs
+from actserve_trainer.tables import exact
+from actserve_trainer.tables.cpu import CpuEngine
+from actserve_trainer.tables.loop import World
+from actserve_trainer.tables.population import Engine, Population
+from actserve_trainer.tables.rules import RULES, Plan
+from actserve_trainer.tables.settings import TableSettings
+from actserve_trainer.tables.stepped import SteppedEngine
+from actserve_trainer.tables.transitions import transitions_of
+from actserve_trainer.task import Task
+
+GPU_LEARNERS = 1024
+"""One CUDA thread is far slower than a core, so `auto` takes the GPU only from this many learners."""
+
+MAX_ENTRIES = 2**29  # 5 GiB with their counts, over all learners
+
+
+class TableLearner:
+    output: Output = "q_values"
+
+    def __init__(self, rule: str, task: Task, settings: TableSettings) -> None:
+        self._task, self.epsilon = task, settings.sample_epsilon
+        self._index, actions = _fitting(rule, task, settings.learners)
+        self._shape = settings.learners, self._index.states, actions
+        self._table = transitions_of(task, settings.engine)
+        self._episodes = settings.episodes or (500_000 if self._table else 20_000)
+        self._played = self.steps = self._recorded_steps = 0
+        self._learner_returns = np.full(settings.learners, -np.inf)
+        self._keep_best = settings.keep == "best"
+        plan = _plan(rule, actions, task.spec.max_episode_steps, self._episodes, settings)
+        population = Population.new(self._index.states, actions, settings)
+
+        stepped = "only a transition table runs on a GPU, and this environment is stepped through gymnasium"
+        few = f"a GPU gains only from {GPU_LEARNERS:,} learners" if settings.learners < GPU_LEARNERS else None
+        self.device = choose_device(settings.device, few, _cuda_problem if self._table else lambda: stepped)
+        self.engine = "the compiled transition table" if self._table else "gymnasium"
+        self._engine: Engine
+        if self._table is None:
+            self._engine = SteppedEngine(plan, task, population, settings.seed)
+        elif self.device.kind == "cpu":
+            self._engine = CpuEngine(plan, World.of(self._table), population)
+        else:
+            from actserve_trainer.tables.cuda import CudaEngine
+
+            self._engine = CudaEngine(plan, World.of(self._table), population)
+
+    @property
+    def progress(self) -> float:
+        return self._played / self._episodes
+
+    def advance(self, until: float) -> Episodes:
+        wanted = max(1, math.ceil(until * self._episodes - 1e-6) - self._played)
+        returns, lengths = self._engine.play(self._played, wanted)
+        self._played += returns.shape[1]
+        self.steps = int(self._engine.steps().sum())
+        recorded = self._recorded_steps + lengths.sum(axis=0).cumsum()
+        self._recorded_steps = int(recorded[-1])
+        return Episodes((recorded * (self._shape[0] / len(returns))).astype(np.int64), returns.mean(axis=0))
+
+    def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
+        tables = self._engine.get().q.reshape(self._shape)
+        if not np.isfinite(tables).all():
+            raise Diverged(
+                f"a Q-value is not finite after {self.steps:,} steps: check the rewards. Nothing was published"
+            )
+        if self._table:
+            returns = exact.greedy_returns(self._table, tables, self._task.spec.max_episode_steps)
+        else:
+            returns = np.array([play({"q": table}) for table in tables])
+        self._learner_returns = np.maximum(self._learner_returns, returns) if self._keep_best else returns
+        best = int(returns.argmax())
+        return Candidate({"q": tables[best].copy()}, float(returns[best]), exact=self._table is not None)
+
+    def outputs(self, parameters: Arrays) -> Outputs:
+        return lambda observations: {"q_values": parameters["q"][self._index(observations)]}
+
+    def export(self, parameters: Arrays) -> tuple[str, bytes]:
+        return TABLE, q_table.dumps(parameters["q"])
+
+    def observation_ranges(self) -> dict[str, Range]:
+        (states,) = self._engine.get().updates.reshape(self._shape).any(axis=(0, 2)).nonzero()
+        if not len(states):
+            return {}
+        index = self._index
+        elements = (
+            states // stride % n + start
+            for stride, n, start in zip(index.strides, index.counts, index.starts, strict=True)
+        )
+        extremes = iter([(float(values.min()), float(values.max())) for values in elements])
+        ranges = {}
+        for path, leaf in leaves(self._task.observation_space):
+            if not is_mask_path(path):
+                low, high = zip(*(next(extremes) for _ in range(math.prod(leaf.shape))), strict=True)
+                ranges[path] = Range(low=list(low), high=list(high))
+        return ranges
+
+    def findings(self, parameters: Arrays) -> Findings:
+        spread = self._learner_returns.tolist() if self._shape[0] > 1 else []
+        if self._table is None:
+            return Findings(learner_returns=spread)
+        limit = self._task.spec.max_episode_steps
+        kept = float(exact.greedy_returns(self._table, parameters["q"][None], limit)[0])
+        return Findings(kept, exact.best_possible_return(self._table, limit), spread)
+
+    def state(self) -> Arrays:
+        counts: Array = np.array([self._played, self._recorded_steps])
+        return self._engine.get()._asdict() | {"counts": counts, "learner_returns": self._learner_returns}
+
+    def restore(self, state: Arrays) -> None:
+        population = Population(*(state[field] for field in Population._fields))
+        if population.q.shape != (self._shape[0], self._shape[1] * self._shape[2]):
+            raise InvalidInput("cannot resume: the environment's spaces have changed since the checkpoint")
+        self._engine.set(population)
+        self._played, self._recorded_steps = state["counts"].tolist()
+        self._learner_returns, self.steps = state["learner_returns"], int(population.steps.sum())
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+def _fitting(rule: str, task: Task, learners: int) -> tuple[q_table.StateIndex, int]:
+    """The states and the number of actions, if a table can hold them."""
+    try:
+        if not isinstance(task.action_space, Discrete):
+            raise InvalidInput(f"a Q-table needs Discrete actions, but they are ({task.action_space})")
+        index = q_table.StateIndex(task.observation_space)
+        entries = index.states * task.action_space.n
+        if entries > q_table.MAX_ENTRIES:
+            raise InvalidInput(f"a Q-table holds {q_table.MAX_ENTRIES:,} values, but this one needs {entries:,}")
+    except InvalidInput as error:
+        raise InvalidInput(f"{rule} does not fit {task.spec.id}: {error}. Use a2c") from None
+    if entries * learners > MAX_ENTRIES:
+        raise InvalidInput(f"at most {MAX_ENTRIES // entries:,} learners of {entries:,} values fit the limit of 5 GiB")
+    return index, task.action_space.n
+
+
+def _plan(rule: str, actions: int, step_limit: int, episodes: int, settings: TableSettings) -> Plan:
+    by_step = settings.epsilon_decay_steps
+    final = min(settings.final_learning_rate, settings.learning_rate)
+    return Plan(
+        RULES[rule],
+        actions,
+        step_limit,
+        settings.discount,
+        learning_rate_factor=(final / settings.learning_rate) ** (1 / episodes),
+        average_first=settings.average_first,
+        epsilon_end=settings.epsilon_end,
+        epsilon_step_factor=math.exp(-1 / by_step) if by_step else 1.0,
+        epsilon_episode_factor=1.0 if by_step else math.exp(-1 / (settings.epsilon_decay * episodes)),
+    )
+
+
+def _cuda_problem() -> str | None:
+    if importlib.util.find_spec("numba_cuda") is None:
+        return 'tables need a GPU and the cuda extra, which is not installed (pip install ".[cuda]")'
+    from numba import cuda
+
+    return None if cuda.is_available() else "no CUDA GPU was found"

@@ -1,0 +1,101 @@
+"""One learner's episodes on a transition table. A CPU thread and a CUDA thread both run this very function."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from actserve_policy.spaces import Array
+from actserve_trainer.tables.jit import jitable
+from actserve_trainer.tables.rules import Plan, epsilon_greedy, learn, next_episode, step_size
+from actserve_trainer.tables.transitions import Transitions
+
+_GAMMA, _FIRST, _SECOND = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+_11, _27, _30, _31 = map(np.uint64, (11, 27, 30, 31))
+
+
+class World(NamedTuple):
+    """`Transitions`, flattened. An outcome is the first whose `threshold` is above a uniform number."""
+
+    threshold: Array
+    successor: Array
+    reward: Array
+    terminated: Array
+    allowed: Array
+    start_threshold: Array
+    start_state: Array
+
+    @classmethod
+    def of(cls, table: Transitions) -> "World":
+        (starts,) = table.start.nonzero()
+        flat = (array.ravel() for array in (table.successor, table.reward, table.terminated, table.allowed))
+        return cls(_thresholds(table.chance).ravel(), *flat, _thresholds(table.start[starts]), starts)  # type: ignore[call-arg]
+
+
+def _thresholds(chances: Array) -> Array:
+    """Cumulative chances that end in exactly 1, so a search can never run past them."""
+    sums = chances.cumsum(axis=-1)
+    return np.divide(sums, sums[..., -1:], out=np.ones_like(sums), where=sums[..., -1:] > 0)
+
+
+@jitable
+def draw(counter: Any) -> tuple[Any, float]:
+    """splitmix64: the next counter, and a uniform number in [0, 1)."""
+    counter += _GAMMA
+    x = (counter ^ (counter >> _30)) * _FIRST
+    x = (x ^ (x >> _27)) * _SECOND
+    return counter, np.int64((x ^ (x >> _31)) >> _11) * 2.0**-53  # type: ignore[return-value]
+
+
+@jitable
+def start_of(thresholds: Array, u: float) -> int:
+    """The first index whose threshold is above u."""
+    low, high = 0, len(thresholds) - 1
+    while low < high:
+        middle = (low + high) // 2
+        if thresholds[middle] > u:
+            high = middle
+        else:
+            low = middle + 1
+    return low
+
+
+@jitable
+def run_learner(i: int, plan: Plan, world: Any, population: Any, returns: Array, lengths: Array) -> None:
+    """Learner i plays `returns.shape[1]` episodes, and records them if `returns` has a row for it."""
+    threshold, successor, rewards, ends, allowed, start_threshold, start_state = world
+    tables, counts, counters, steps, learning_rates, excesses = population
+    q, updates, n = tables[i], counts[i], plan.actions
+    outcomes = len(threshold) // len(allowed)
+    counter, learning_rate, excess, steps_taken = counters[i], learning_rates[i], excesses[i], 0
+    for episode in range(returns.shape[1]):
+        counter, u = draw(counter)
+        state = start_state[start_of(start_threshold, u)]
+        counter, u = draw(counter)
+        action = epsilon_greedy(q, state * n, allowed, state * n, n, plan.epsilon_end + excess, u)
+        total, length, terminated = 0.0, 0, False
+        while not terminated and length < plan.step_limit:
+            entry = state * n + action
+            outcome = entry * outcomes
+            if outcomes > 1:
+                counter, u = draw(counter)
+                while threshold[outcome] <= u:
+                    outcome += 1
+            state, reward, terminated = successor[outcome], rewards[outcome], ends[outcome]
+            excess *= plan.epsilon_step_factor
+            counter, u = draw(counter)
+            row, epsilon = state * n, plan.epsilon_end + excess
+            alpha = step_size(updates, entry, learning_rate, plan.average_first)
+            action = learn(plan, q, entry, reward, terminated, row, allowed, row, alpha, epsilon, u)
+            total += reward
+            length += 1
+        learning_rate, excess = next_episode(plan, learning_rate, excess)
+        steps_taken += length
+        if i < returns.shape[0]:
+            returns[i, episode], lengths[i, episode] = total, length
+    counters[i], learning_rates[i], excesses[i] = counter, learning_rate, excess
+    steps[i] += steps_taken
+
+
+def episodes_at_once(plan: Plan, learners_in_turn: int, recorded: int, steps_per_second: int) -> int:
+    """As many as end within a second even if each runs to the step limit, and whose record stays small."""
+    return max(1, min(steps_per_second // (learners_in_turn * plan.step_limit), 2**16 // recorded))

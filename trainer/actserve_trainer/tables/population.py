@@ -1,0 +1,57 @@
+"""Independent learners, and what steps them."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from actserve_policy.noise import splitmix64
+from actserve_policy.spaces import Array
+from actserve_trainer.tables.settings import TableSettings
+
+RECORDED_LEARNERS = 256
+"""The training curve is the mean of the first so many."""
+
+
+class Population(NamedTuple):
+    """All that the learners carry from one episode to the next. The first axis is the learner."""
+
+    q: Array
+    """[learners, states * actions]"""
+    updates: Array
+    """How often each entry of `q` was updated."""
+    counter: Array
+    """The position in each learner's stream of random numbers."""
+    steps: Array
+    learning_rate: Array
+    excess: Array
+    """How far epsilon is above its end."""
+
+    @classmethod
+    def new(cls, states: int, actions: int, settings: TableSettings) -> "Population":
+        count = settings.learners
+        return cls(
+            np.zeros((count, states * actions)),
+            np.zeros((count, states * actions), np.uint16),
+            splitmix64(splitmix64(np.array([settings.seed], np.uint64)) + np.arange(count, dtype=np.uint64)),
+            np.zeros(count, np.int64),
+            np.full(count, settings.learning_rate),
+            np.full(count, settings.epsilon_start - settings.epsilon_end),
+        )
+
+
+class Engine(Protocol):
+    """Holds the population while it learns."""
+
+    def play(self, first: int, episodes: int) -> tuple[Array, Array]:
+        """Has every learner play from its episode `first` on: as many as take a moment, from 1 to `episodes`.
+
+        Gives the returns and the lengths as [recorded learners, episodes played].
+        """
+
+    def steps(self) -> Array: ...
+
+    def get(self) -> Population: ...
+
+    def set(self, population: Population) -> None: ...
+
+    def close(self) -> None: ...

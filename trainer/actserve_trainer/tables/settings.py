@@ -1,0 +1,38 @@
+"""The settings of Sarsa, Expected Sarsa and Q-learning."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from actserve_trainer.settings import Count, RunSettings, Share
+
+StepSize = Annotated[float, Field(gt=0, le=1)]
+
+
+class TableSettings(RunSettings):
+    episodes: Count | None = None
+    """Episodes for each learner. Default: 500,000 on a transition table, and 20,000 through gymnasium."""
+    learners: Annotated[int, Field(ge=1, le=2**22)] = 1
+    """Independent learners to train at once. The best is published."""
+    discount: Share = 0.997
+    """What a reward one step later is worth."""
+    learning_rate: StepSize = 0.1
+    """The step size in the first episode."""
+    final_learning_rate: StepSize = 0.002
+    """The step size falls geometrically to this, if it is lower. Make the two equal for a constant one."""
+    average_first: bool = True
+    """Use the step size 1/n for an entry's n-th update while that is larger, so that the initial 0 leaves no bias."""
+    epsilon_start: Share = 1.0
+    """The chance of a random action at first."""
+    epsilon_end: Share = 0.0
+    """The chance that it falls towards, exponentially."""
+    epsilon_decay: Annotated[float, Field(gt=0)] = 0.125
+    """The share of the episodes over which epsilon's distance from its end shrinks by a factor of e."""
+    epsilon_decay_steps: Annotated[float, Field(gt=0)] | None = None
+    """The same in steps, in place of epsilon_decay."""
+    sample_epsilon: Share = 0.05
+    """The published policy's default epsilon for SampleAction."""
+    engine: Literal["auto", "table", "gymnasium"] = "auto"
+    """What to step. auto takes the transition table where it is known to be the whole task; table vouches for it."""
+    eval_episodes: Annotated[int, Field(ge=1, le=10_000_000)] = 100
+    """Episodes in each evaluation. A transition table gives the exact return instead."""
