@@ -60,7 +60,7 @@ class Comparison:
 class Terms:
     """How a comparison is played and judged."""
 
-    variant: Variant = Variant()
+    variant: Variant = field(default_factory=Variant)
     margin: float | None = None
     """By default 2% of the baseline's mean return, or a tenth of its standard deviation if that is more."""
     episodes: int | None = None
@@ -110,13 +110,14 @@ def play_rounds(labels: tuple[str, str], play: Callable[[range], Array], terms: 
 def compare(
     candidate: Side,
     baseline: Side,
-    terms: Terms = Terms(),
+    terms: Terms | None = None,
     on_progress: Callable[[int, int], object] = lambda *_: None,
 ) -> Comparison:
     """Plays both on one environment: the baseline's, so that a candidate cannot win by having an easier one.
 
     `on_progress` gets the number of episodes that are finished, and of those planned so far.
     """
+    terms = terms or Terms()
     maker = terms.variant.maker(*(side.info for side in (baseline, candidate) if not isinstance(side, str)))
     with running_user_code(), Arena(maker) as arena:
         actors = [_actor(side, arena.env, terms.sample) for side in (candidate, baseline)]

@@ -1,7 +1,6 @@
 """Episodes as JSON Lines, a step a line, for checking another simulator against."""
 
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Callable, Iterator
 
 import pydantic_core
 
@@ -13,19 +12,20 @@ from actserve_policy.spaces import plain
 class Trace:
     """Writes one policy's episodes in the order of their seeds, in whatever order they end."""
 
-    def __init__(self, file: BinaryIO, info: PolicyInfo, seeds: range) -> None:
-        self._file, self._info, self._next = file, info, seeds.start
+    def __init__(self, write: Callable[[bytes], object], info: PolicyInfo, seeds: range) -> None:
+        self._write, self._info, self._next = write, info, seeds.start
         self._early: dict[int, bytes] = {}
 
     def add(self, outcome: Outcome) -> None:
         self._early[outcome.seed] = b"".join(self._lines(outcome))
         while self._next in self._early:
-            self._file.write(self._early.pop(self._next))
+            self._write(self._early.pop(self._next))
             self._next += 1
 
     def close(self) -> None:
         """Writes the episodes that wait for one which never ended."""
-        self._file.writelines(self._early[seed] for seed in sorted(self._early))
+        for seed in sorted(self._early):
+            self._write(self._early[seed])
 
     def _lines(self, outcome: Outcome) -> Iterator[bytes]:
         info = self._info

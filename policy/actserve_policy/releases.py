@@ -3,6 +3,7 @@
 Version 1 is live before the first entry, so publishing it is a single rename.
 """
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -64,6 +65,14 @@ class ReleaseLog:
 
     def read(self, number: int) -> Release:
         return read_record(self._folder, f"{FOLDER}/{number}.json", Release, FORMAT) if number else FIRST
+
+    def entries(self) -> list[Release]:
+        """Every entry that can be read, oldest first."""
+        entries = []
+        for number in self.numbers():
+            with contextlib.suppress(BrokenBundle):
+                entries.append(self.read(number))
+        return entries
 
     def current(self) -> tuple[int, Release]:
         """The last entry that can be read, with its number. One that is still being copied does not count yet."""

@@ -1,0 +1,121 @@
+"""`actserve list` and `actserve show`: what a store or a server holds."""
+
+import json as jsonlib
+from typing import Annotated, Any, TypeAlias
+
+from cyclopts import Parameter
+
+from actserve_cli.connection import NO_CONNECTION, Connection
+from actserve_cli.example_request import example_request, grpcurl_command
+from actserve_cli.extras import needs
+from actserve_cli.sources import Holding, Local, StoreSource, open_source
+from actserve_cli.tables import number, one_line, print_fields, print_table
+from actserve_cli.terminal import err, out, show_logs
+from actserve_policy.errors import ActserveError, listed
+from actserve_policy.releases import Canary, Release
+from actserve_policy.store import parse_reference
+
+Json: TypeAlias = Annotated[bool, Parameter(help="Print JSON, one object a line.")]
+
+
+def list_policies(*, models: Local = None, connection: Connection = NO_CONNECTION, json: Json = False) -> int:
+    """List the policies of a store, by default ./models, or of a server."""
+    show_logs()
+    holdings, status = [], 0
+    with needs("client"), open_source(models, connection) as source:
+        for name in source.names():
+            try:
+                holdings.append(source.holding(name, None))
+            except ActserveError as error:
+                err.print(one_line(f"error: {error}"))
+                status = 1
+    if json:
+        for holding in holdings:
+            print(jsonlib.dumps(_record(holding)))
+    elif holdings:
+        print_table([{"name": holding.info.name} | _overview(holding) for holding in holdings])
+    elif not status:
+        err.print(one_line(f"{source.place} has no policies"))
+    return status
+
+
+def show(
+    policy: Annotated[str, Parameter(help="NAME or NAME@VERSION.")],
+    /,
+    *,
+    models: Local = None,
+    connection: Connection = NO_CONNECTION,
+    example: Annotated[bool, Parameter(help="Print a grpcurl call that works; with --json, its request.")] = False,
+    json: Json = False,
+) -> int:
+    """Describe one policy of a store, by default ./models, or of a server."""
+    show_logs()
+    name, version = parse_reference(policy)
+    with needs("client"), open_source(models, connection) as source:
+        holding = source.holding(name, version)
+    info = holding.info
+    if example:
+        request = jsonlib.dumps(example_request(info, version))
+        print(request if json else grpcurl_command(request, connection))
+        return 0
+    releases = source.store.releases(name).entries() if isinstance(source, StoreSource) else []
+    if json:
+        print(jsonlib.dumps(_record(holding) | {"releases": [entry.model_dump(mode="json") for entry in releases]}))
+        return 0
+    print_fields(
+        {"policy": f"{info.name}@{info.version}"}
+        | _overview(holding)
+        | ({"step limit": str(info.env.max_episode_steps)} if info.env else {})
+        | ({"env kwargs": jsonlib.dumps(info.env.kwargs)} if info.env and info.env.kwargs else {})
+        | {
+            "observation": _named(info.observation_space, info.observation_names),
+            "action": _named(info.action_space, info.action_names),
+            "mask": "needed" if info.needs_mask else "not needed",
+            "output": info.output + ("" if info.epsilon is None else f", sampled with epsilon {info.epsilon:g}"),
+        }
+    )
+    if releases:
+        out.print()
+        print_table([_release_row(release) for release in releases])
+    return 0
+
+
+def _record(holding: Holding) -> dict[str, Any]:
+    canary = holding.canary and holding.canary.model_dump()
+    return holding.info.model_dump(mode="json") | {"live": holding.live, "versions": holding.versions, "canary": canary}
+
+
+def _overview(holding: Holding) -> dict[str, str]:
+    info, score = holding.info, holding.info.score
+    return {
+        "live": str(holding.live),
+        "canary": _trial(holding.canary),
+        "versions": listed(holding.versions[::-1], 6),
+        "algorithm": info.algorithm,
+        "env": info.env.id if info.env else "-",
+        "score": f"{number(score.mean_return)} over {score.episodes:,} episodes" if score else "-",
+    }
+
+
+def _trial(canary: Canary | None) -> str:
+    return f"{canary.version} at {canary.percent:g}%" if canary else "-"
+
+
+def _named(space: object, names: tuple[str, ...]) -> str:
+    return f"{space}: {listed(names)}" if names else str(space)
+
+
+def _release_row(release: Release) -> dict[str, str]:
+    evidence = release.evidence
+    notes = ["forced"] if evidence.get("forced") else []
+    match evidence.get("comparison"):
+        case {"verdict": verdict, "difference": float(difference), "baseline": baseline}:
+            notes.append(f"{verdict}, {number(difference, '+')} against {baseline}")
+    notes += [str(evidence["reason"])] if "reason" in evidence else []
+    return {
+        "when (UTC)": f"{release.created:%Y-%m-%d %H:%M:%S}" if release.created else "-",
+        "change": release.change,
+        "live": str(release.live),
+        "canary": _trial(release.canary),
+        "evidence": "; ".join(notes) or "-",
+    }

@@ -1,0 +1,58 @@
+"""`actserve compare A B`: whether A is better than B."""
+
+import dataclasses
+import json as jsonlib
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from actserve_cli.connection import NO_CONNECTION, Connection
+from actserve_cli.extras import needs
+from actserve_cli.options import EnvKwargs
+from actserve_cli.playing import Env, Margin, PairedEpisodes, Returns, Sample, Seed
+from actserve_cli.sources import Local, open_source
+from actserve_cli.terminal import show_logs
+from actserve_policy.store import parse_reference
+
+with needs("client"):
+    from actserve_cli import verdicts
+    from actserve_evaluation.comparison import RANDOM, Terms
+    from actserve_evaluation.returns_file import compare_file
+    from actserve_evaluation.tasks import Variant
+
+
+def compare(
+    candidate: Annotated[str, Parameter(help="NAME, NAME@VERSION, random, or a rule as file.py:function.")],
+    baseline: Annotated[str, Parameter(help="What the candidate is measured against, in the same forms.")],
+    /,
+    *,
+    models: Local = None,
+    connection: Connection = NO_CONNECTION,
+    margin: Margin = None,
+    episodes: PairedEpisodes = None,
+    seed: Seed = 0,
+    sample: Sample = False,
+    env: Env = None,
+    env_kwargs: EnvKwargs = None,
+    returns: Returns = None,
+    json: Annotated[bool, Parameter(help="Print one JSON object.")] = False,
+) -> int:
+    """Play two policies on the same seeds. Exits with 3 unless the first is better, or within the margin."""
+    show_logs()
+    terms = Terms(Variant(env, env_kwargs), margin, episodes, seed, sample)
+    verdicts.check_nothing_to_play(returns, terms)
+    with needs("client"):
+        if returns:
+            comparison = compare_file(returns, candidate, baseline, margin)
+        else:
+            with open_source(models, connection) as source:
+                first, second = (
+                    side if side == RANDOM or ".py" in side else source.policy(*parse_reference(side))
+                    for side in (candidate, baseline)
+                )
+                comparison = verdicts.play_comparison(first, second, terms)
+    if json:
+        print(jsonlib.dumps(dataclasses.asdict(comparison)))
+    else:
+        verdicts.print_comparison(comparison)
+    return 0 if comparison.passed else 3

@@ -1,0 +1,64 @@
+"""`actserve eval`: scores policies by playing episodes, against a server or in this process."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from actserve_cli.connection import NO_CONNECTION, Connection
+from actserve_cli.extras import needs
+from actserve_cli.options import EnvKwargs
+from actserve_cli.playing import Env, Sample, Seed
+from actserve_cli.sources import Local, open_source
+from actserve_cli.terminal import show_logs
+
+
+def evaluate(
+    *policies: Annotated[str, Parameter(help="NAME or NAME@VERSION. Default: the live version of every policy.")],
+    models: Local = None,
+    connection: Connection = NO_CONNECTION,
+    episodes: int | None = None,
+    seed: Seed = 0,
+    sample: Sample = False,
+    env: Env = None,
+    env_kwargs: EnvKwargs = None,
+    min_return: float | None = None,
+    json: bool = False,
+    csv: bool = False,
+    report: Path | None = None,
+    trace: Path | None = None,
+    render: bool = False,
+    concurrency: int = 256,
+    curves_from: Annotated[Path | None, Parameter(parse=False)] = None,
+) -> int:
+    """Score policies by playing episodes.
+
+    Parameters
+    ----------
+    episodes
+        Episodes for each policy. Default: 100, or 3 with --render.
+    min_return
+        Exit with 3 if a policy's mean return is lower.
+    json
+        Print one JSON object a line, for each policy.
+    csv
+        Print a CSV row for each policy.
+    report
+        Write a page with curves, animations and maps to this folder.
+    trace
+        Write each observation, mask and action to this file, as JSON Lines.
+    render
+        Show the episodes in a window, one at a time.
+    concurrency
+        How many episodes are stepped at once. Returns do not depend on it.
+    """
+    show_logs()
+    with needs("client"):
+        from actserve_cli.scoreboard import Plan, Scoreboard
+        from actserve_evaluation.scoring import seed_range
+        from actserve_evaluation.tasks import Variant
+
+        seeds = seed_range(seed, (3 if render else 100) if episodes is None else episodes)
+        plan = Plan(seeds, sample, concurrency, render, min_return, json, csv, report, trace, curves_from or models)
+        with open_source(models, connection, server_by_default=True) as source:
+            return Scoreboard(plan).run(source, policies, Variant(env, env_kwargs))

@@ -1,0 +1,106 @@
+"""The report: one HTML page that holds its own pictures, with a copy of each beside it."""
+
+import base64
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from actserve_cli import pictures, plots, scores
+from actserve_cli.tables import number
+from actserve_evaluation.episodes import Outcome
+from actserve_evaluation.grids import grid_map
+from actserve_evaluation.replays import film
+from actserve_evaluation.scoring import Evaluation
+from actserve_policy.errors import ActserveError
+from actserve_policy.interface import Policy
+from actserve_policy.manifest import History
+from actserve_policy.store import check_name
+
+PAGE = "report.html"
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Picture:
+    path: Path
+    caption: str
+
+    @property
+    def uri(self) -> str:
+        return f"data:image/{self.path.suffix[1:]};base64,{base64.b64encode(self.path.read_bytes()).decode()}"
+
+
+@dataclass
+class _Section:
+    label: str
+    evaluation: Evaluation
+    row: dict[str, str]
+    episodes: list[str]
+    charts: list[_Picture] = field(default_factory=list)
+    animations: list[_Picture] = field(default_factory=list)
+
+
+class Report:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._sections: list[_Section] = []
+        self._maps: dict[str, list[_Picture]] = {}
+
+    def add(self, policy: Policy, evaluation: Evaluation, summary: scores.Summary, history: History | None) -> None:
+        """Draws one policy's pictures. For a partial evaluation there are none, as they would look whole."""
+        label = f"{check_name(evaluation.info.name)}@{evaluation.info.version}"
+        section = _Section(label, evaluation, scores.table_row(summary), list(scores.episode_lines(evaluation)))
+        self._sections.append(section)
+        if evaluation.error:
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if history:
+            picture = self._picture(label, "training.png", "Returns while learning, with exploration.")
+            plots.save_training_curve(history, f"{label}: training", picture.path)
+            section.charts.append(picture)
+        for save, kind, caption in (
+            (plots.save_test_curve, "test", "The return of each test episode."),
+            (plots.save_distribution, "returns", "How the test episodes' returns are spread."),
+        ):
+            picture = self._picture(label, f"{kind}.png", caption)
+            save(evaluation.returns, f"{label}: {kind}", picture.path)
+            section.charts.append(picture)
+        try:
+            self._replay(policy, section)
+        except ActserveError as error:
+            logger.warning("%s: the report cannot show its episodes: %s", label, error)
+
+    def write(self, failures: Sequence[str]) -> Path:
+        source = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+        template = jinja2.Template(source, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+        text = template.render(sections=self._sections, maps=self._maps, failures=failures)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        page = self._folder / PAGE
+        page.write_text(text, "utf-8", "replace")
+        return page
+
+    def _replay(self, policy: Policy, section: _Section) -> None:
+        label, evaluation = section.label, section.evaluation
+        ranked = evaluation.ranked()
+        typical, worst = ranked[len(ranked) // 2], ranked[0]
+        if grid := grid_map(policy, evaluation, typical):
+            picture = self._picture(label, "map.png", f"A typical episode of {label}, {_told(grid.outcome)}")
+            pictures.save_grid_map(grid, f"{label}: return {number(grid.outcome.total)}", picture.path)
+            self._maps.setdefault(evaluation.env.id, []).append(picture)
+        for kind, title, episode in ("typical", "A typical", typical), ("worst", "The worst", worst):
+            if filmed := film(policy, evaluation, episode):
+                picture = self._picture(label, f"{kind}.gif", f"{title} episode, {_told(filmed.outcome)}")
+                pictures.save_animation(filmed, picture.path)
+                section.animations.append(picture)
+
+    def _picture(self, label: str, kind: str, caption: str) -> _Picture:
+        return _Picture(self._folder / f"{label}-{kind}", caption)
+
+
+def _told(outcome: Outcome) -> str:
+    return scores.told(outcome.seed, outcome.total, outcome.length, outcome.truncated) + "."

@@ -1,0 +1,178 @@
+"""One run of `actserve eval`: each policy in turn, so that one which fails does not cost the others' results."""
+
+import contextlib
+import itertools
+import math
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO
+
+from actserve_cli import scores
+from actserve_cli.options import DEFAULT_MODELS
+from actserve_cli.playing import playing
+from actserve_cli.sources import Source
+from actserve_cli.tables import one_line, print_table
+from actserve_cli.terminal import err, out, printable
+from actserve_evaluation.episodes import Outcome
+from actserve_evaluation.scoring import Evaluation, evaluate
+from actserve_evaluation.tasks import Variant
+from actserve_evaluation.traces import Trace
+from actserve_policy.errors import ActserveError, InvalidInput, NotFound
+from actserve_policy.interface import Policy
+from actserve_policy.manifest import History, PolicyInfo
+from actserve_policy.store import Store, parse_reference
+
+MAX_CONCURRENCY = 4096
+
+
+@dataclass(frozen=True)
+class Plan:
+    seeds: range
+    sample: bool
+    concurrency: int
+    render: bool
+    min_return: float | None
+    json: bool
+    csv: bool
+    report: Path | None
+    trace: Path | None
+    curves_from: Path | None
+    """The store to look for training curves in, which no server sends."""
+
+    def __post_init__(self) -> None:
+        if self.json and self.csv:
+            raise InvalidInput("give --json or --csv, not both")
+        if not 1 <= self.concurrency <= MAX_CONCURRENCY:
+            raise InvalidInput(f"concurrency is {self.concurrency}, but 1 to {MAX_CONCURRENCY} fit")
+        if self.min_return is not None and math.isnan(self.min_return):
+            raise InvalidInput("min-return is not a number")
+        if self.report and self.report.is_file():
+            raise InvalidInput(f"--report takes a folder, but {self.report} is a file")
+        screens = "DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"
+        if self.render and sys.platform == "linux" and not any(map(os.environ.get, screens)):
+            raise InvalidInput("--render needs a display, and there is none; --report DIR writes animations instead")
+
+
+class Scoreboard:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._summaries: list[scores.Summary] = []
+        self._episodes: list[str] = []
+        self._failures: list[tuple[str, ActserveError]] = []
+        self._files = contextlib.ExitStack()
+        self._trace: BinaryIO | None = None
+        self._report = None
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # pygame would look for a sound card, and complain
+        if not plan.render:
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        if plan.report:
+            from actserve_cli.report import Report
+
+            self._report = Report(plan.report)
+
+    def run(self, source: Source, references: Sequence[str], variant: Variant) -> int:
+        """Scores the named policies, or else all. Returns the exit status."""
+        # Every version is fixed before the first episode, so a release meanwhile changes nothing.
+        policies, wanted = [], [parse_reference(text) for text in references or source.names()]
+        if not wanted:
+            raise NotFound(f"{source.place} has no policies")
+        for name, version in wanted:
+            with self._apart(""):
+                policies.append(source.policy(name, version))
+        variants = [variant] * len(policies) if references else variant.among([policy.info for policy in policies])
+        skipping = not references and self._plan.min_return is None and any(policy.info.env for policy in policies)
+        try:
+            with self._files:
+                for policy, own in zip(policies, variants, strict=True):
+                    label = f"{policy.info.name}@{policy.info.version}"
+                    if skipping and not (policy.info.env or own.env):
+                        err.print(one_line(f"{label} is left out, as it records no environment"))
+                        continue
+                    with self._apart(f"{label}: "):
+                        self._score(label, policy, own)
+        finally:
+            self._show()
+        return self._status()
+
+    @contextlib.contextmanager
+    def _apart(self, prefix: str) -> Iterator[None]:
+        try:
+            yield
+        except ActserveError as error:
+            self._failures.append((f"{prefix}{error}", error))
+
+    def _score(self, label: str, policy: Policy, variant: Variant) -> None:
+        evaluation = self._play(label, policy, variant)
+        summary = scores.summarise(evaluation)
+        self._summaries.append(summary)
+        if self._plan.json:
+            print(scores.as_json(summary, evaluation), flush=True)
+        if lines := [f"  {one_line(line)}" for line in scores.episode_lines(evaluation)]:
+            self._episodes += ["", one_line(label), *lines]
+        if self._report:
+            with playing(f"drawing {label}"):
+                self._report.add(policy, evaluation, summary, self._history(policy.info))
+        if evaluation.error:
+            raise ActserveError(
+                f"stopped after {summary['episodes']} of {len(evaluation.seeds)} episodes: {evaluation.error}"
+            )
+
+    def _play(self, label: str, policy: Policy, variant: Variant) -> Evaluation:
+        plan, maker, finished = self._plan, variant.maker(policy.info), itertools.count(1)
+        env = replace(maker, kwargs={**maker.kwargs, "render_mode": "human"}) if plan.render else maker
+        trace = Trace(self._write_trace, policy.info, plan.seeds)
+        with playing(label) as show, contextlib.closing(trace):
+
+            def ended(outcome: Outcome) -> None:
+                show(next(finished), len(plan.seeds))
+                if plan.trace:
+                    trace.add(outcome)
+
+            show(0, len(plan.seeds))
+            concurrency, record = 1 if plan.render else plan.concurrency, plan.trace is not None
+            evaluation = evaluate(
+                policy, env, plan.seeds, sample=plan.sample, concurrency=concurrency, record=record, on_episode=ended
+            )
+        return replace(evaluation, env=maker)
+
+    def _write_trace(self, data: bytes) -> None:
+        """Opens the file at the first episode, so that a run which plays none leaves an earlier trace as it is."""
+        assert self._plan.trace
+        try:
+            self._trace = self._trace or self._files.enter_context(self._plan.trace.open("wb"))
+            self._trace.write(data)
+        except OSError as error:
+            raise ActserveError(f"cannot write to {self._plan.trace}: {error.strerror}") from None
+
+    def _history(self, info: PolicyInfo) -> History | None:
+        with contextlib.suppress(ActserveError):
+            bundle = Store(self._plan.curves_from or DEFAULT_MODELS).bundle(info.name, info.version)
+            if bundle.manifest.info(info.name, info.version) == info:  # and not a namesake of the server's
+                return bundle.history()
+        return None
+
+    def _show(self) -> None:
+        if self._summaries and self._plan.csv:
+            scores.print_csv(self._summaries)
+        elif self._summaries and not self._plan.json:
+            print_table([scores.table_row(summary) for summary in self._summaries])
+            for line in self._episodes:
+                out.print(line)
+        messages = list(dict.fromkeys(message for message, _ in self._failures))
+        for message in messages:
+            err.print(f"error: {printable(message)}")
+        if self._report and self._summaries:
+            err.print(one_line(f"report: {self._report.write(messages)}"))
+
+    def _status(self) -> int:
+        floor = -math.inf if self._plan.min_return is None else self._plan.min_return
+        below = [summary for summary in self._summaries if not summary["partial"] and summary["mean_return"] < floor]
+        for summary in below:
+            label = f"{summary['policy']}@{summary['version']}"
+            err.print(one_line(f"{label} has a mean return of {summary['mean_return']:.10g}, below {floor:.10g}"))
+        if self._failures:
+            return 2 if all(isinstance(error, InvalidInput | NotFound) for _, error in self._failures) else 1
+        return 3 if below else 0

@@ -1,0 +1,80 @@
+"""Where a command finds its policies: in a store, or behind a server."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeAlias
+
+from cyclopts import Parameter
+
+from actserve_cli.connection import Connection
+from actserve_cli.options import DEFAULT_MODELS
+from actserve_policy.errors import InvalidInput
+from actserve_policy.interface import Policy
+from actserve_policy.manifest import PolicyInfo
+from actserve_policy.releases import Canary
+from actserve_policy.store import Store
+
+if TYPE_CHECKING:
+    from actserve_client import Client
+
+Local: TypeAlias = Annotated[Path | None, Parameter(help="A store to use in this process, in place of a server.")]
+
+
+class Holding(NamedTuple):
+    """One version of a policy, and what else goes by its name."""
+
+    info: PolicyInfo
+    live: int
+    versions: list[int]
+    canary: Canary | None
+
+
+class StoreSource:
+    def __init__(self, store: Store) -> None:
+        self.store, self.place = store, str(store.root)
+
+    def names(self) -> list[str]:
+        return self.store.names()
+
+    def policy(self, name: str, version: int | None) -> Policy:
+        return self.store.load(name, version)
+
+    def holding(self, name: str, version: int | None) -> Holding:
+        _, release = self.store.releases(name).current()
+        info = self.policy(name, version).info
+        return Holding(info, release.live if version else info.version, self.store.versions(name), release.canary)
+
+
+class ServerSource:
+    def __init__(self, client: "Client", target: str) -> None:
+        self._client, self.place = client, f"the server at {target}"
+
+    def names(self) -> list[str]:
+        return [info.name for info in self._client.list_policies()]
+
+    def policy(self, name: str, version: int | None) -> Policy:
+        """Pinned, so that it stays on one version whatever is released meanwhile."""
+        return self._client.policy(f"{name}@{version or self._client.describe(name).info.version}")
+
+    def holding(self, name: str, version: int | None) -> Holding:
+        status = self._client.describe(name)
+        info = self.policy(name, version).info if version else status.info
+        return Holding(info, status.info.version, list(status.versions), status.canary)
+
+
+Source: TypeAlias = StoreSource | ServerSource
+
+
+@contextlib.contextmanager
+def open_source(models: Path | None, connection: Connection, *, server_by_default: bool = False) -> Iterator[Source]:
+    """A flag wins over the other option's ACTSERVE_ variable. Of two variables, the server's wins."""
+    store_flag = models is not None and models != Path(os.environ.get("ACTSERVE_MODELS", "\0"))
+    if store_flag and connection.server not in (None, os.environ.get("ACTSERVE_SERVER")):
+        raise InvalidInput("give --server or --models, not both")
+    if not store_flag and (connection.server or (server_by_default and models is None)):
+        with connection.connect() as client:
+            yield ServerSource(client, connection.target)
+    else:
+        yield StoreSource(Store(models or DEFAULT_MODELS))

@@ -1,0 +1,40 @@
+"""Comparisons as the commands take and tell them."""
+
+from pathlib import Path
+
+from actserve_cli.playing import playing
+from actserve_cli.tables import number, print_fields
+from actserve_evaluation.comparison import Comparison, Side, Terms, compare
+from actserve_policy.errors import InvalidInput
+
+_SENTENCES = {
+    "better": "{} is better than {}",
+    "within margin": "{} is no more than the margin below {}",
+    "worse": "{} is worse than {} by more than the margin",
+    "inconclusive": "{} may be worse than {} by more than the margin; more episodes may tell",
+}
+
+
+def play_comparison(candidate: Side, baseline: Side, terms: Terms) -> Comparison:
+    with playing("comparing") as show:
+        return compare(candidate, baseline, terms, show)
+
+
+def check_nothing_to_play(returns: Path | None, terms: Terms) -> None:
+    if returns and (terms.variant.kwargs or terms.episodes or terms.seed or terms.sample):
+        raise InvalidInput("--returns plays nothing, so --env-kwargs, --episodes, --seed and --sample do not fit it")
+
+
+def print_comparison(comparison: Comparison) -> None:
+    c, (low, high) = comparison, comparison.interval
+    source = f"on {c.conditions['env']}" if "env" in c.conditions else f"in {c.conditions['returns_file']}"
+    kwargs = c.conditions.get("env_kwargs")
+    print_fields(
+        {
+            "episodes": f"{c.episodes:,} each, on the same seeds, {source}" + (f" with {kwargs}" if kwargs else ""),
+            "mean return": f"{number(c.candidate_mean)} for {c.candidate}, {number(c.baseline_mean)} for {c.baseline}",
+            "difference": f"{number(c.difference, '+')}, 95% interval [{number(low, '+')}, {number(high, '+')}]",
+            "margin": number(c.margin),
+            "verdict": f"{c.verdict}: {_SENTENCES[c.verdict].format(c.candidate, c.baseline)}",
+        }
+    )

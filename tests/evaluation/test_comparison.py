@@ -1,0 +1,110 @@
+import gymnasium
+import numpy as np
+import pytest
+
+from actserve_evaluation.baselines import random_actor, rule_actor
+from actserve_evaluation.comparison import Terms, compare, judge, play_rounds
+from actserve_evaluation.episodes import Batch
+from actserve_policy.errors import ActserveError, InvalidInput
+from actserve_policy.manifest import EnvSpec
+from tests.bundles import cliff_bundle, table_bundle
+from tests.known_tasks import TASKS, pass_rate, solved
+
+LABELS = "new", "old"
+
+
+@pytest.mark.parametrize(
+    ("shift", "verdict"),
+    [(3, "better"), (1, "within margin"), (-1, "within margin"), (-3, "inconclusive"), (-6, "worse")],
+)
+def test_verdicts(shift, verdict):
+    baseline = np.array([100.0, -50, 7, 0, 900])
+    comparison = judge(LABELS, baseline + np.array([-2, -1, 0, 1, 2]) + shift, baseline, margin=3)
+    assert comparison.difference == shift
+    assert comparison.interval == pytest.approx((shift - 1.963, shift + 1.963), abs=1e-3)  # pairing cancels the spread
+    assert comparison.verdict == verdict
+    assert comparison.passed == (shift >= -1)
+
+
+def test_the_default_margin_follows_the_baselines_mean_or_spread():
+    assert judge(LABELS, np.zeros(3), np.full(3, -500.0)).margin == 10
+    assert judge(LABELS, np.zeros(3), np.array([-20.0, 0, 20])).margin == 2
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_gate_passes_an_equal_policy_and_refuses_one_two_margins_worse(task):
+    returns = solved(task).simulate(20_000)
+    assert pass_rate(returns, 0, trials=300) >= 0.9
+    assert pass_rate(returns, 2, trials=300) <= 0.01
+    assert pass_rate(returns, 2, failure=returns.min(), trials=300) <= 0.01
+
+
+def test_the_gate_notices_rare_falls_of_a_policy_that_is_otherwise_perfect():
+    assert pass_rate(np.array([500.0]), 2, failure=10) <= 0.01
+
+
+def test_rounds_use_each_seed_once_and_end_at_the_limit():
+    asked = []
+
+    def play(seeds):
+        asked.extend(seeds)
+        return np.array([np.array(seeds) % 2 - 0.5, np.zeros(len(seeds))])
+
+    assert play_rounds(LABELS, play, Terms(seed=5, margin=0)).verdict == "inconclusive"
+    assert asked == list(range(5, 20_005))
+    assert play_rounds(LABELS, play, Terms(episodes=300, margin=0)).episodes == 300
+
+
+def test_a_candidate_plays_on_the_baselines_environment_not_its_own_easier_one():
+    def lake(version, **kwargs):
+        env = EnvSpec(id="FrozenLake-v1", kwargs=kwargs, max_episode_steps=100)
+        return table_bundle(np.eye(4)[[1, 0, 0, 0, 1, 0, 0, 0, 2, 1, 0, 0, 0, 2, 2, 0]], env=env).open("lake", version)
+
+    comparison = compare(lake(2, is_slippery=False), lake(1), Terms(episodes=50))
+    assert comparison.candidate_mean == comparison.baseline_mean < 0.5
+    assert comparison.conditions["env_kwargs"] == {}
+
+
+def test_a_rule_and_chance_as_sides(tmp_path):
+    (tmp_path / "rule.py").write_text(
+        "def edge(state):\n    return 0 if state == 36 else 2 if state == 35 else 1\ndef crash(state):\n    1 / 0"
+    )
+    policy, terms = cliff_bundle().open("cliff", 1), Terms(episodes=10)
+    comparison = compare(policy, f"{tmp_path}/rule.py:edge", terms)
+    assert (comparison.difference, comparison.verdict) == (-2, "worse")
+    assert compare(policy, "random", terms).verdict == "better"
+    with pytest.raises(ActserveError, match="ZeroDivisionError"):
+        compare(policy, f"{tmp_path}/rule.py:crash", terms)
+
+
+def spaces_only(action_space):
+    env = gymnasium.Env()
+    env.observation_space, env.action_space = gymnasium.spaces.Discrete(1), action_space
+    return env
+
+
+def batch(rows, mask=None):
+    masks = None if mask is None else np.tile(np.array(mask, bool), (rows, 1))
+    return Batch(np.zeros(rows, int), masks, np.arange(rows, dtype=np.uint64), np.zeros(rows, np.uint64))
+
+
+def test_chance_is_uniform_over_what_is_allowed():
+    actions = random_actor(spaces_only(gymnasium.spaces.Discrete(4, start=-1)))(batch(3000, [0, 1, 1, 1]))
+    assert np.bincount(actions) / 3000 == pytest.approx([1 / 3] * 3, abs=0.03)
+    parts = random_actor(spaces_only(gymnasium.spaces.MultiDiscrete([2, 3])))(batch(100, [0, 1, 1, 0, 1]))
+    assert set(map(tuple, parts.tolist())) == {(1, 0), (1, 2)}
+    box = gymnasium.spaces.Box(np.float32([2, 0, -np.inf]), np.float32([4, np.inf, np.inf]))
+    draws = random_actor(spaces_only(box))(batch(3000))
+    assert all(map(box.contains, draws))
+    assert draws.mean(axis=0) == pytest.approx([3, 0.4, 0], abs=0.06)
+
+
+def test_a_rule_gets_the_mask_if_it_asks():
+    act = rule_actor(lambda _, mask: mask.argmax(), spaces_only(gymnasium.spaces.Discrete(3)))
+    assert act(batch(2, [0, 0, 1])).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("answer", [None, -1, 3, 0.5, "Up", [0, 1], np.nan])
+def test_a_rules_answer_must_be_an_action(answer):
+    with pytest.raises(InvalidInput, match="outside the action space"):
+        rule_actor(lambda _: answer, spaces_only(gymnasium.spaces.Discrete(3)))(batch(1))
