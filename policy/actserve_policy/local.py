@@ -25,7 +25,7 @@ class Model(Protocol):
 class LocalPolicy:
     """Implements `Policy`. It holds no state between calls, so threads may share it.
 
-    `decide` and `draw` are `predict` and `sample` for a caller that has been through `inputs` itself.
+    `decide` and `draw`, and their batch forms, are `predict` and `sample` for a caller that has been through `inputs`.
     """
 
     def __init__(self, name: str, version: int, manifest: Manifest, model: Model) -> None:
@@ -86,10 +86,12 @@ class LocalPolicy:
 
     def predict_batch(self, observations: Any, masks: Any = None, *, details: bool = False) -> Decisions:
         leaves = self.inputs.observations(observations)
-        allowed = self.inputs.masks(masks, leaves)
+        return self.decide_batch(leaves, self.inputs.masks(masks, leaves), details)
+
+    def decide_batch(self, leaves: list[Array], masks: Array | None, details: bool = False) -> Decisions:
         outputs = self.model(leaves)
-        actions = self._head.greedy(outputs, allowed)
-        return Decisions(actions, self._version, details=self._details(outputs, allowed, None) if details else None)
+        actions = self._head.greedy(outputs, masks)
+        return Decisions(actions, self._version, details=self._details(outputs, masks, None) if details else None)
 
     def sample_batch(
         self,
@@ -102,10 +104,15 @@ class LocalPolicy:
         details: bool = False,
     ) -> Decisions:
         leaves = self.inputs.observations(observations)
+        return self.draw_batch(leaves, self.inputs.masks(masks, leaves), seeds, steps, epsilon, details)
+
+    def draw_batch(
+        self, leaves: list[Array], masks: Array | None, seeds: Any, steps: Any, epsilon: float | None, details: bool
+    ) -> Decisions:
         rows = len(leaves[0])
         return self._draw(
             leaves,
-            self.inputs.masks(masks, leaves),
+            masks,
             None if seeds is None else counters(seeds, rows, "seeds"),
             np.zeros(rows, np.uint64) if steps is None else counters(steps, rows, "steps"),
             epsilon,

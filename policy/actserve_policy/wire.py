@@ -5,7 +5,7 @@ Decoding only unpacks. Whether a value fits its space is for `Inputs` to say.
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from actserve_policy.spaces import Array, Dict, Discrete, Space, Tuple, flatten,
 from actserve_policy.wire_spaces import DATA_TYPES, DTYPES, decode_space, encode_space
 
 _SMALL = 64  # larger arrays travel packed
-_MAX_AXES = 17  # a space's, and the batch's
+MAX_AXES = 17  # a space's, and the batch's
 
 
 def write_tensor(message: pb.Tensor, array: Array) -> None:
@@ -32,11 +32,15 @@ def read_tensor(message: pb.Tensor, field: str) -> Array:
     dtype = DTYPES.get(message.dtype)
     if dtype is None:
         raise InvalidInput(f"{field} is a tensor with no dtype; one such as DATA_TYPE_FLOAT32 is needed")
-    if len(message.shape) > _MAX_AXES:
-        raise InvalidInput(f"{field} has {len(message.shape)} axes, but at most {_MAX_AXES} fit")
-    shape, data = tuple(message.shape), message.data
+    return unpack(message.data, dtype, message.shape, field)
+
+
+def unpack(data: bytes, dtype: np.dtype[Any], axes: Sequence[int], field: str) -> Array:
+    if len(axes) > MAX_AXES:
+        raise InvalidInput(f"{field} has {len(axes)} axes, but at most {MAX_AXES} fit")
+    shape = tuple(axes)
     size = math.prod(shape) * dtype.itemsize
-    if size == 0:
+    if min(shape, default=1) < 1:
         raise InvalidInput(f"{field} is empty: its shape is {list(shape)}")
     if len(data) != size:
         raise InvalidInput(f"{field} has {len(data)} bytes, but shape {list(shape)} of {dtype.name} takes {size}")

@@ -1,0 +1,62 @@
+"""The options of every command that calls a server."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cyclopts import Parameter
+
+from actserve_cli.options import DEFAULT_ADDRESS
+
+if TYPE_CHECKING:
+    from actserve_client import Client
+
+
+@Parameter(name="*", group="Server")
+@dataclass(frozen=True, kw_only=True)
+class Connection:
+    server: str | None = None
+    """The server to call: HOST:PORT, several of those with commas between, or any gRPC target."""
+    timeout: float = 10
+    """Seconds that one call may take, with its retries."""
+    tls: bool = False
+    """Use TLS, trusting the usual public authorities. The next four options imply it."""
+    tls_ca: Path | None = None
+    """The authority that signed the server's certificate, in PEM."""
+    tls_server_name: str | None = None
+    """The name in the server's certificate, if that is not the one in --server."""
+    client_cert: Path | None = None
+    """This client's certificate, for mutual TLS."""
+    client_key: Path | None = None
+    """The private key of --client-cert."""
+    token_file: Path | None = None
+    """A file whose first line is a bearer token. ACTSERVE_TOKEN can hold one instead."""
+    plaintext: bool = False
+    """Send the token to another machine even without TLS."""
+
+    @property
+    def target(self) -> str:
+        return self.server or DEFAULT_ADDRESS
+
+    def client(self, *, with_token: bool = True) -> "Client":
+        """A client that has not called yet."""
+        from actserve_client import Client, Tls
+        from actserve_policy.tokens import read_tokens
+
+        tls = Tls(self.tls_ca, self.client_cert, self.client_key, self.tls_server_name)
+        return Client(
+            self.target,
+            timeout=self.timeout,
+            tls=tls if self.tls or tls != Tls() else False if self.plaintext else None,
+            token=next(iter(read_tokens(self.token_file)), None) if with_token else None,
+        )
+
+    def connect(self) -> "Client":
+        """A client of a server that is there. One that is down is an error at once, rather than at the deadline."""
+        client = self.client()
+        client.is_ready()
+        return client
+
+
+NO_CONNECTION = Connection()
+"""The default of a command's `connection` parameter: no option was given."""

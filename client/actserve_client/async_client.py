@@ -1,0 +1,197 @@
+"""The asyncio twin of the blocking client."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Generator, Sequence
+from typing import Any, Self
+
+import grpc
+
+from actserve.v1 import policy_pb2 as pb
+from actserve.v1.policy_pb2_grpc import PolicyServiceStub
+from actserve_client.channels import DEFAULT_TARGET, DEFAULT_TIMEOUT, Endpoint, Tls
+from actserve_client.errors import Unavailable, error_for, error_of
+from actserve_client.messages import Codec, PolicyStatus, Steps, get_request
+from actserve_client.retries import Attempts
+from actserve_policy.decisions import Decision, Decisions
+from actserve_policy.errors import ActserveError, InvalidInput
+from actserve_policy.manifest import PolicyInfo
+from actserve_policy.wire import decode_info
+
+
+class AsyncClient:
+    """As `Client`, with the same arguments. It belongs to the event loop that first uses it."""
+
+    def __init__(
+        self,
+        target: str | Sequence[str] = DEFAULT_TARGET,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        tls: Tls | bool | None = None,
+        token: str | None = None,
+    ) -> None:
+        self._endpoint = Endpoint(target, timeout, tls, token)
+        self._channel: Any = None
+
+    @functools.cached_property
+    def _stub(self) -> Any:
+        self._channel = self._endpoint.open(grpc.aio)
+        return PolicyServiceStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        if self._channel:
+            await self._channel.close()
+
+    def policy(self, reference: str, *, key: str | None = None) -> "AsyncPolicy":
+        """The policy asks the server about itself on its first call, or at once if it is awaited."""
+        return AsyncPolicy(self, get_request(reference, key))
+
+    async def describe(self, reference: str, *, key: str | None = None) -> PolicyStatus:
+        return PolicyStatus.read(await self._call(self._stub.GetPolicy, get_request(reference, key)))
+
+    async def list_policies(self) -> list[PolicyInfo]:
+        reply = await self._call(self._stub.ListPolicies, pb.ListPoliciesRequest())
+        return [decode_info(info) for info in reply.policies]
+
+    async def is_ready(self) -> bool:
+        return await asyncio.to_thread(self._endpoint.is_ready)
+
+    async def _call(self, method: Any, request: Any) -> Any:
+        endpoint = self._endpoint
+        attempts = Attempts(endpoint.timeout)
+        while True:
+            try:
+                return await method(request, timeout=attempts.seconds_left(), metadata=endpoint.metadata)
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.pause_after(error_of(error, endpoint.name)))
+
+
+class AsyncPolicy:
+    """`Policy`, with calls to await."""
+
+    def __init__(self, client: AsyncClient, choice: pb.GetPolicyRequest) -> None:
+        self._client, self._choice = client, choice
+        self._codec: Codec | None = None
+        self._asking = asyncio.Lock()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        yield from self._known().__await__()
+        return self
+
+    @property
+    def info(self) -> PolicyInfo:
+        if self._codec is None:
+            raise InvalidInput("info is not known before the first call: use `policy = await client.policy(...)`")
+        return self._codec.info
+
+    async def predict(self, observation: Any, mask: Any = None, *, details: bool = False) -> Decision:
+        codec = await self._known()
+        request = codec.predict(pb.PredictActionRequest(), observation, mask, details)
+        return codec.decision(await self._client._call(self._client._stub.PredictAction, request))
+
+    async def sample(
+        self,
+        observation: Any,
+        mask: Any = None,
+        *,
+        seed: int | None = None,
+        step: int = 0,
+        epsilon: float | None = None,
+        details: bool = False,
+    ) -> Decision:
+        codec = await self._known()
+        request = codec.sample(pb.SampleActionRequest(), observation, mask, seed, step, epsilon, details)
+        return codec.decision(await self._client._call(self._client._stub.SampleAction, request))
+
+    async def predict_batch(self, observations: Any, masks: Any = None, *, details: bool = False) -> Decisions:
+        codec = await self._known()
+        request = codec.predict_batch(observations, masks, details)
+        return codec.decisions(await self._client._call(self._client._stub.PredictActionBatch, request))
+
+    async def sample_batch(
+        self,
+        observations: Any,
+        masks: Any = None,
+        *,
+        seeds: Any = None,
+        steps: Any = None,
+        epsilon: float | None = None,
+        details: bool = False,
+    ) -> Decisions:
+        codec = await self._known()
+        request = codec.sample_batch(observations, masks, seeds, steps, epsilon, details)
+        return codec.decisions(await self._client._call(self._client._stub.SampleActionBatch, request))
+
+    @contextlib.asynccontextmanager
+    async def episode(self, seed: int | None = None, key: str | None = None) -> AsyncIterator["AsyncEpisode"]:
+        with contextlib.closing(AsyncEpisode(self._client, Steps(await self._known(), seed, key))) as episode:
+            yield episode
+
+    async def _known(self) -> Codec:
+        if self._codec is None:
+            async with self._asking:
+                if self._codec is None:
+                    reply = await self._client._call(self._client._stub.GetPolicy, self._choice)
+                    self._codec = Codec(decode_info(reply.policy), self._choice)
+        return self._codec
+
+
+class AsyncEpisode:
+    """`Episode`, with calls to await, on one stream that is opened again if it is lost. Its calls take turns."""
+
+    def __init__(self, client: AsyncClient, steps: Steps) -> None:
+        self._endpoint, self._method, self._steps = client._endpoint, client._stub.StreamActions, steps
+        self._call: Any = None
+        self._turn = asyncio.Lock()
+
+    def close(self) -> None:
+        if self._call:
+            self._call.cancel()
+            self._call = None
+
+    async def predict(self, observation: Any, mask: Any = None, *, details: bool = False) -> Decision:
+        async with self._turn:
+            return await self._step(self._steps.predict(observation, mask, details))
+
+    async def sample(
+        self, observation: Any, mask: Any = None, *, epsilon: float | None = None, details: bool = False
+    ) -> Decision:
+        async with self._turn:
+            return await self._step(self._steps.sample(observation, mask, epsilon, details))
+
+    async def _step(self, request: pb.StreamActionsRequest) -> Decision:
+        attempts = Attempts(self._endpoint.timeout)
+        while True:
+            try:
+                return self._steps.read(await self._exchange(request, attempts.seconds_left()), self._endpoint.name)
+            except ActserveError as error:
+                if isinstance(error, Unavailable):
+                    self.close()
+                await asyncio.sleep(attempts.pause_after(error))
+
+    async def _exchange(self, request: pb.StreamActionsRequest, seconds: float) -> Any:
+        """The stream is kept only once the reply is in, or a late one would be taken for the next request's."""
+        call, self._call = self._call or self._method(metadata=self._endpoint.metadata), None
+        try:
+            async with asyncio.timeout(seconds):
+                with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # the status below says why
+                    await call.write(request)
+                    if (reply := await call.read()) is not grpc.aio.EOF:
+                        self._call = call
+                        return reply
+                code, message = await call.code(), await call.details()
+        except TimeoutError:
+            code, message = grpc.StatusCode.DEADLINE_EXCEEDED, ""
+        finally:
+            if self._call is None:
+                call.cancel()
+        # grpc.aio makes INTERNAL of a write to a stream that has just ended, whatever the server's status was.
+        lost = code in (grpc.StatusCode.OK, grpc.StatusCode.INTERNAL)
+        raise error_for(grpc.StatusCode.UNAVAILABLE if lost else code, message, self._endpoint.name)

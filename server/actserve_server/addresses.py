@@ -1,0 +1,65 @@
+"""Claims the addresses that a server listens on, before any worker starts."""
+
+import contextlib
+import errno
+import socket
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from actserve_policy.errors import ActserveError, InvalidInput, brief
+
+
+class Address(NamedTuple):
+    host: str
+    """An IP address."""
+    port: int
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@contextlib.contextmanager
+def claimed(text: str, option: str, *, shared: bool = False) -> Iterator[Address]:
+    """The address, with a real port for port 0, once it is known to be free.
+
+    Workers share a port through SO_REUSEPORT, which would also let them join an unrelated server and take half of its
+    calls. So the first bind is without that option. A `shared` port then stays bound, and ours, while workers restart.
+    """
+    address = _resolve(text, option)
+    try:
+        with _bound(address, shared=False) as probe:
+            address = Address(address.host, probe.getsockname()[1])
+        holder = _bound(address, shared=True) if shared else contextlib.nullcontext()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ActserveError(f"{text} is already in use: stop what listens there, or change {option}") from None
+        raise ActserveError(f"cannot listen on {text}: {error.strerror}") from None
+    with holder:
+        yield address
+
+
+def _resolve(text: str, option: str) -> Address:
+    host, _, port = text.rpartition(":")
+    if not host or not port.isdecimal() or len(port) > 5 or int(port) > 65535:
+        raise InvalidInput(f"{option} is {brief(text)}, but HOST:PORT is needed, such as 127.0.0.1:50051")
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError):
+        raise InvalidInput(f"{option} is {brief(text)}, but there is no such host") from None
+    *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return Address(str(place[0]), int(port))
+
+
+def _bound(address: Address, *, shared: bool) -> socket.socket:
+    with contextlib.ExitStack() as cleanup:
+        bound = cleanup.enter_context(socket.socket(address.family))
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if shared:
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        bound.bind(address)
+        cleanup.pop_all()
+    return bound

@@ -1,0 +1,72 @@
+"""What an operator can set. The same fields are the options of `actserve serve`, and their help."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from actserve_policy.errors import InvalidInput
+
+MIB = 2**20
+_RANGES = {
+    "workers": (1, 1024),
+    "threads": (1, 1024),
+    "max_message_mib": (1, 2047),
+    "max_batch_rows": (1, 2**24),
+    "max_in_flight": (1, 2**20),
+    "max_streams": (1, 2**20),
+    "cached_versions": (0, 2**20),
+    "max_connection_age": (1, 10**6),
+    "drain": (0, 3600),
+    "grace": (0, 3600),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    models: Path = Path("models")
+    """The store: a folder of policies."""
+    address: str = "127.0.0.1:50051"
+    """HOST:PORT for gRPC. Port 0 picks a free one."""
+    http_address: str | None = None
+    """HOST:PORT for the JSON API. Default: none."""
+    metrics_address: str | None = None
+    """HOST:PORT for Prometheus's /metrics, and for /ready. Default: none."""
+    workers: int = 1
+    """Processes that share the port."""
+    threads: int | None = None
+    """Threads for one inference. Default: the CPU quota divided by the workers, at most 4."""
+
+    tls_cert: Path | None = None
+    """The server's certificate chain, in PEM. Turns TLS on."""
+    tls_key: Path | None = None
+    """The private key of --tls-cert, in PEM."""
+    tls_client_ca: Path | None = None
+    """Accept only clients with a certificate from this authority."""
+    token_file: Path | None = None
+    """A file of bearer tokens, one a line, of which a call needs one. ACTSERVE_TOKEN can hold a token instead."""
+
+    max_message_mib: int = 32
+    """The largest gRPC request, in MiB."""
+    max_batch_rows: int = 65536
+    """The most observations in one batch."""
+    max_in_flight: int = 64
+    """The most calls that a worker keeps waiting for their batch, a thread or a load."""
+    max_streams: int = 4096
+    """The most open streams on a worker."""
+    cached_versions: int = 8
+    """How many versions a worker keeps loaded besides the live ones and the canaries."""
+    max_connection_age: float = 60
+    """Seconds after which a client is asked to reconnect, which is when it finds new replicas."""
+    drain: float = 0.5
+    """Seconds between turning not-ready and taking no more calls, on SIGTERM."""
+    grace: float = 8
+    """Seconds that started calls then have to finish."""
+
+    def __post_init__(self) -> None:
+        for field, (low, high) in _RANGES.items():
+            value = getattr(self, field)
+            if value is not None and not low <= value <= high:
+                raise InvalidInput(f"--{field.replace('_', '-')} is {value}, but {low} to {high} fit")
+        if (self.tls_cert is None) != (self.tls_key is None) or (self.tls_client_ca and not self.tls_cert):
+            raise InvalidInput("TLS needs both --tls-cert and --tls-key")
+        if self.models.exists() and not self.models.is_dir():
+            raise InvalidInput(f"{self.models} is a file, but --models takes a folder of policies")
