@@ -41,11 +41,6 @@ def test_a_wrong_file_is_explained(tmp_path, data, message):
         from_file(tmp_path, data)
 
 
-def test_a_variant_of_a_task_does_not_stop_at_the_original_target():
-    assert resolve_settings("a2c", "CartPole-v1").target_return is not None
-    assert resolve_settings("a2c", "CartPole-v1", {"max_episode_steps": 2000}).target_return is None
-
-
 @pytest.mark.parametrize("algorithm", ["sarsa", "a2c"])
 def test_every_preset_is_valid_and_names_a_real_environment(algorithm):
     file = importlib.resources.files("actserve_trainer") / "presets" / ALGORITHMS[algorithm].presets

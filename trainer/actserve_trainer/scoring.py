@@ -12,7 +12,7 @@ from actserve_policy.bundle import make_probes
 from actserve_policy.heads import head_for
 from actserve_policy.inputs import Inputs
 from actserve_policy.manifest import OUTPUT_NAMES, Description, Probe, Score
-from actserve_policy.spaces import Array, flatten, leaves, stack, unflatten
+from actserve_policy.spaces import Array, Space, flatten, leaves, stack, unflatten
 from actserve_trainer.seeds import scoring_seeds
 
 Outputs: TypeAlias = Callable[[list[Array]], Mapping[str, Array]]
@@ -37,13 +37,18 @@ def greedy_actor(description: Description, outputs: Outputs) -> Actor:
     return act
 
 
+def probe_count(space: Space) -> int:
+    """Fewer for large observations, such as images, so that the manifest stays small."""
+    elements = sum(math.prod(leaf.shape) for _, leaf in leaves(space))
+    return min(_PROBES, max(2, _PROBE_ELEMENTS // elements))
+
+
 def score_and_sample(
     arena: Arena, description: Description, outputs: Outputs, episodes: int
 ) -> tuple[Score, list[Probe]]:
     """The score of greedy play, and probes drawn evenly from the steps of those episodes."""
     space = description.observation_space
-    elements = sum(math.prod(leaf.shape) for _, leaf in leaves(space))
-    room = min(_PROBES, max(2, _PROBE_ELEMENTS // elements))
+    room = probe_count(space)
     act, chance = greedy_actor(description, outputs), random.Random(0)
     kept: dict[int, tuple[Any, Array | None]] = {}
     seen = 0

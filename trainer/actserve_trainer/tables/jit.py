@@ -13,5 +13,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def jitable(function: F) -> F:
     """Leaves a function plain Python, and lets compiled CPU and CUDA code call it."""
-    register_jitable(forceinline=True)(function)
+    # These functions allocate nothing, and counting references to their arrays would take most of the time.
+    register_jitable(forceinline=True, _nrt=False)(function)
     return function

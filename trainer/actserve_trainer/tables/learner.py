@@ -94,7 +94,7 @@ class TableLearner:
         return TABLE, q_table.dumps(parameters["q"])
 
     def observation_ranges(self) -> dict[str, Range]:
-        (states,) = self._engine.get().updates.reshape(self._shape).any(axis=(0, 2)).nonzero()
+        (states,) = np.nonzero(self._engine.get().updates.reshape(self._shape).any(axis=(0, 2)))
         if not len(states):
             return {}
         index = self._index

@@ -34,7 +34,8 @@ class World(NamedTuple):
 def _thresholds(chances: Array) -> Array:
     """Cumulative chances that end in exactly 1, so a search can never run past them."""
     sums = chances.cumsum(axis=-1)
-    return np.divide(sums, sums[..., -1:], out=np.ones_like(sums), where=sums[..., -1:] > 0)
+    shares: Array = np.divide(sums, sums[..., -1:], out=np.ones_like(sums), where=sums[..., -1:] > 0)
+    return shares
 
 
 @jitable
@@ -43,7 +44,7 @@ def draw(counter: Any) -> tuple[Any, float]:
     counter += _GAMMA
     x = (counter ^ (counter >> _30)) * _FIRST
     x = (x ^ (x >> _27)) * _SECOND
-    return counter, np.int64((x ^ (x >> _31)) >> _11) * 2.0**-53  # type: ignore[return-value]
+    return counter, np.int64((x ^ (x >> _31)) >> _11) * 2.0**-53
 
 
 @jitable

@@ -106,7 +106,7 @@ def learn(
     epsilon: float,
     u: float,
 ) -> int:
-    """Q(s, a) += α (target - Q(s, a)) for `q[entry]`, and returns the action to take in s', whose values are at `row`."""
+    """Q(s, a) += α (target - Q(s, a)) for `q[entry]`, and returns the action for s', whose values are at `row`."""
     n, action, q_next = plan.actions, 0, 0.0
     if not terminated:
         if plan.rule == SARSA:  # it takes the very action that it bootstraps from

@@ -21,7 +21,7 @@ _MOST_REMEMBERED = 2**18
 
 
 class SteppedEngine:
-    """Learners take turns in one environment. Each episode has seeds of its own, so a run can resume between any two."""
+    """Learners take turns in one environment. Each episode has its own seeds, so a run can resume after any."""
 
     def __init__(self, plan: Plan, task: Task, population: Population, seed: int) -> None:
         self._plan, self._population, self._seed = plan, population, seed
