@@ -1,0 +1,97 @@
+"""A Q-table of a million states: importing it, loading it beside a busy thread, and answering beside a small one."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+
+from actserve_policy import load
+
+STATES, SMALL, ACTIONS = 1_000_000, 48, 4
+CALLS, ROUNDS = 20_000, 15
+
+
+def seconds(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def import_file(file, name, *options):
+    command = [sys.executable, "-m", "actserve_cli", "import", file.name, "--name", name, *options]
+    return seconds(lambda: subprocess.run(command, cwd=file.parent, check=True, stdout=subprocess.DEVNULL))
+
+
+def longest_stall(work):
+    """How long `work`, on another thread, keeps this one from waking."""
+    thread, stalls = threading.Thread(target=work), []
+    last = time.perf_counter()
+    thread.start()
+    while thread.is_alive():
+        time.sleep(0.001)
+        stalls.append(-last + (last := time.perf_counter()))
+    return max(stalls)
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def microseconds_a_call(policy, rng):
+    states = rng.integers(policy.info.observation_space.n, size=CALLS).tolist()
+    return seconds(lambda: [policy.predict(state).action for state in states]) / CALLS * 1e6
+
+
+def report(what, figure, target=None, met=True):
+    print(f"{what:<48} {figure:>22}" + (f"   target {target}: {'met' if met else 'MISSED'}" if target else ""))
+
+
+def main(folder):
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(STATES, ACTIONS))
+    np.save(folder / "large.npy", table)
+    np.save(folder / "small.npy", table[:SMALL])
+    keyed = {str(divmod(state, 1000)): row for state, row in enumerate(table.tolist())}
+    (folder / "keyed.json").write_text(json.dumps(keyed))
+    del keyed
+    import_file(folder / "small.npy", "small")
+    report("import from .npy", f"{import_file(folder / 'large.npy', 'large'):.1f} s")
+    took = import_file(folder / "keyed.json", "keyed", "--observation-space", "MultiDiscrete([1000, 1000])")
+    report("import from JSON keyed by state", f"{took:.1f} s")
+
+    bundle = folder / "models/large/1"
+    file = bundle / "q_table.json"
+    loaders = {
+        "actserve": lambda: load(bundle),
+        "json + numpy": lambda: np.array(json.loads(file.read_bytes())["q_values"]),
+    }
+    for name, loader in loaders.items():
+        took = statistics.median(seconds(loader) for _ in range(3))
+        report(f"{name}: load", f"{took:.2f} s", "under 5 s" if name == "actserve" else None, took < 5)
+        report(f"{name}: longest stall of another thread", f"{longest_stall(loader) * 1e3:.0f} ms")
+        report(f"{name}: peak memory", f"{peak_bytes(loader) / 1e6:.0f} MB")
+    report("the file, and the table in memory", f"{file.stat().st_size / 1e6:.0f} MB, {table.nbytes / 1e6:.0f} MB")
+
+    large, small = load(bundle), load(folder / "models/small")
+    assert np.array_equal(large.model.q_values, table)
+    assert np.array_equal(load(folder / "models/keyed").model.q_values, table)
+    rounds = [[microseconds_a_call(policy, rng) for policy in (large, small)] for _ in range(ROUNDS)]
+    slow, fast = np.median(rounds, axis=0)
+    report(f"predict at random states: {STATES:,} and {SMALL}", f"{slow:.2f} us, {fast:.2f} us")
+    report("their ratio", f"{slow / fast:.2f}", "at most 1.1", slow / fast <= 1.1)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

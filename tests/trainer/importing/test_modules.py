@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from actserve_policy import InvalidInput, Store
+from actserve_trainer.importing import import_policy
+
+X = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+FOUR = "Box(-inf, inf, (4,))"
+
+
+class Net(nn.Module):
+    def __init__(self, call, inputs=4):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second, self.call = nn.Linear(inputs, 2), nn.Linear(inputs, 2), call
+
+    def forward(self, observation):
+        return self.call(self, observation)
+
+
+@pytest.fixture
+def imported(tmp_path):
+    def load(module, **options):
+        import_policy(module, name="net", models=tmp_path, **options)
+        return Store(tmp_path).load("net")
+
+    return load
+
+
+def test_a_module_in_training_is_served_in_evaluation_mode_and_left_as_it_was(imported, tmp_path):
+    module = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 2), nn.Softmax(dim=-1))
+    module.saved_log_probs = [module(X).log()]
+    policy = imported(module, env="CartPole-v1", score_episodes=2)
+    assert module.training
+    assert module[0].weight.requires_grad
+    served = policy.predict_batch(X.numpy(), details=True).details.probabilities
+    np.testing.assert_allclose(served, module.eval()(X).detach(), atol=1e-6)
+    assert b".py" not in (tmp_path / "net/1/policy.onnx").read_bytes()
+
+
+def test_a_module_may_give_a_distribution(imported):
+    module = Net(lambda net, x: torch.distributions.Normal(net.first(x), nn.functional.softplus(net.second(x))))
+    policy = imported(module, observation_space=FOUR, action_space="Box(-1, 1, (2,))", output="gaussian")
+    drawn = policy.sample_batch(X.numpy(), seeds=range(len(X)))
+    expected = module(X).log_prob(torch.tensor(drawn.unclipped_actions)).sum(dim=1).detach()
+    np.testing.assert_allclose(drawn.log_probs, expected, atol=1e-4)
+
+
+def test_an_actor_critic_for_one_observation_answers_batches(imported):
+    module = Net(lambda net, x: (net.first(x.view(1, 4)), net.second(x).sum()))
+    policy = imported(module, observation_space=FOUR, action_space="Discrete(2)", output="logits")
+    assert policy.predict_batch(X.numpy()).actions.tolist() == module.first(X).argmax(dim=1).tolist()
+
+
+@pytest.mark.parametrize("module", [nn.Linear(5, 3, bias=False), nn.Embedding(5, 3)], ids=["one-hot", "index"])
+def test_a_discrete_observation_is_passed_as_the_module_takes_it(module, imported):
+    policy = imported(module, observation_space="Discrete(5)", output="q_values")
+    rows = module.weight.T if isinstance(module, nn.Linear) else module.weight
+    np.testing.assert_allclose(policy.predict_batch(np.arange(5), details=True).details.q_values, rows.detach())
+
+
+def test_a_dict_observation_is_passed_by_name(imported):
+    module = Net(lambda net, x: {"q_values": net.first(x["z"]) - net.second(x["a"])}, inputs=2)
+    policy = imported(module, observation_space="Dict(z=Box(-9, 9, (2,)), a=Box(-9, 9, (2,)))")
+    served = policy.predict_batch({"a": X[:, :2].numpy(), "z": X[:, 2:].numpy()}, details=True).details.q_values
+    np.testing.assert_allclose(served, module({"a": X[:, :2], "z": X[:, 2:]})["q_values"].detach(), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "message"),
+    [
+        (nn.Linear(4, 2), {}, "pass env, or observation_space"),
+        (nn.Linear(3, 2), {"env": "CartPole-v1"}, r"does not take a batch of observations .*1x4 and 3x2"),
+        (Net(lambda net, x: net.first(x).argmax().item()), {"env": "CartPole-v1"}, "but tensors"),
+        (Net(lambda net, x: net.first(x) if x.sum() > 0 else net.second(x)), {"env": "CartPole-v1"}, "cannot export"),
+        (Net(lambda net, x: net.first(x) + torch.randn(2)), {"env": "CartPole-v1"}, "draws random numbers"),
+        (Net(lambda net, x: net.first(x) + np.random.normal()), {"env": "CartPole-v1"}, "answers differently"),
+    ],
+)
+def test_a_module_that_would_be_served_wrongly_is_refused(module, options, message, imported, tmp_path):
+    with pytest.raises(InvalidInput, match=message):
+        imported(module, output="logits", **options)
+    assert not list(tmp_path.iterdir())

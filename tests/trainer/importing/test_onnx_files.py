@@ -1,0 +1,238 @@
+import gymnasium
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+from onnx import numpy_helper
+from scipy.special import softmax
+from scipy.stats import norm
+
+from actserve_policy import InvalidInput, Store
+from actserve_trainer.importing import import_policy
+
+RNG = np.random.default_rng(0)
+W, X = np.float32(RNG.normal(size=(4, 2))), np.float32(RNG.normal(size=(50, 4)))
+BOUNDED = "Box([-1, 0], [3, 0.5])"
+LINEAR = "(float[N, 4] x) => (float[N, 2] y) { y = MatMul(x, w) }"
+
+
+def network(text, opset=17, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}, "own": 1]> net {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in {"w": W, **weights}.items())
+    return model
+
+
+@pytest.fixture
+def imported(tmp_path):
+    def load(model, **options):
+        if model is not None:
+            onnx.save(model, tmp_path / "net.onnx")
+        version = import_policy(tmp_path / "net.onnx", name="net", models=tmp_path / "models", **options).version
+        return Store(tmp_path / "models").load("net", version)
+
+    return load
+
+
+def operators(tmp_path):
+    return {node.op_type for node in onnx.load(tmp_path / "models/net/1/policy.onnx").graph.node}
+
+
+def test_a_controller_is_scored_in_its_environment(imported):
+    gains = np.float32([[0, 0.5], [0, 1], [0, 10], [0, 2]])
+    policy = imported(network(LINEAR, w=gains), env="CartPole-v1", output="q_values", score_episodes=2)
+    assert policy.info.score.mean_return == 500
+    assert policy.predict([0, 0, 0.1, 0]).action_name == "Right"
+
+
+@pytest.mark.parametrize("opset", [8, 9, 13, 21])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[N, 4] x) => (float[N, 2] y) { z = MatMul(x, w) y = Softmax(z) }",
+        "(float[N, 4] logits) => (float[N, 2] value) { z = MatMul(logits, w) value = LogSoftmax(z) }",
+        "(float[1, 4] x, float[4, 2] w) => (float[1, 2] other, float[1, 2] logits)"
+        " { logits = MatMul(x, w) other = Neg(logits) }",
+    ],
+)
+def test_a_certain_meaning_and_the_spaces_need_not_be_given(text, opset, imported):
+    details = imported(network(text, opset)).predict_batch(X, details=True).details
+    np.testing.assert_allclose(details.probabilities, softmax(X @ W, axis=1), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "row_by_row"),
+    [
+        ("(float[1, 4] x) => (float[1, 2] y) { y = MatMul(x, w) }", False),
+        ("(float[1, 4] x) => (float[1, 2] y) <int64[2] s = {1, -1}> { f = Reshape(x, s) y = MatMul(f, w) }", False),
+        ("(double[1, 1, 4] x) => (float[1, 1, 2] y) { f = Cast<to=1>(x) y = MatMul(f, w) }", False),
+        ("(float[4] x) => (float[2] y) { y = MatMul(x, w) }", True),
+        ("(float[1, 4] x) => (float[2] y) <int64[1] s = {4}> { f = Reshape(x, s) y = MatMul(f, w) }", True),
+        # This one runs on a batch, and gives every row the same answer.
+        (
+            "(float[1, 4] x) => (float[1, 2] y)"
+            " { m = ReduceMean<axes=[0]>(x) s = Shape(x) e = Expand(m, s) y = MatMul(e, w) }",
+            True,
+        ),
+    ],
+)
+def test_a_graph_for_one_observation_answers_batches(text, row_by_row, imported, tmp_path):
+    policy = imported(network(text), output="q_values", observation_space="Box(-inf, inf, (4,))")
+    np.testing.assert_allclose(policy.predict_batch(X, details=True).details.q_values, X @ W, atol=1e-5)
+    assert ("Scan" in operators(tmp_path)) == row_by_row
+
+
+def test_weights_in_a_side_file_move_into_the_bundle(imported, tmp_path):
+    onnx.save(network(LINEAR), tmp_path / "net.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    imported(None, output="logits")
+    (tmp_path / "w.bin").write_bytes(b"cut")
+    with pytest.raises(InvalidInput, match="side file"):
+        imported(None, output="logits")
+    (tmp_path / "w.bin").unlink()
+    with pytest.raises(InvalidInput, match=r"side file.*w\.bin"):
+        imported(None, output="logits")
+    assert np.array_equal(Store(tmp_path / "models").load("net").predict_batch(X).actions, (X @ W).argmax(axis=1))
+
+
+def test_the_exporters_notes_and_newest_format_stay_behind(imported, tmp_path):
+    model = network(LINEAR)
+    model.ir_version, model.graph.node[0].doc_string = 99, "/home/private/train.py"
+    imported(model, output="logits")
+    assert b"private" not in (tmp_path / "models/net/1/policy.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options"),
+    [(("b", "a"), {}), (("first", "second"), {"graph_inputs": ["b", "a"]})],
+)
+def test_dict_entries_reach_the_right_inputs(inputs, options, imported):
+    text = "(float[N, 2] {0}, float[N, 2] {1}) => (float[N, 2] q_values) {{ q_values = Sub({0}, {1}) }}"
+    space = "Dict(a=Box(-9, 9, (2,)), b=Box(-9, 9, (2,)))"
+    policy = imported(network(text.format(*inputs)), observation_space=space, **options)
+    assert policy.predict({"a": [1, 2], "b": [5, 3]}, details=True).details.q_values.tolist() == [4, 1]
+
+
+def test_inputs_with_any_names_are_matched_by_shape(imported):
+    text = "(float[N, 4] u, int64[N] v) => (float[N, 2] y) { a = MatMul(u, w) b = Gather(w, v) y = Add(a, b) }"
+    space = "Dict(day=Discrete(3), stock=Box(-9, 9, (4,), float64))"
+    policy = imported(network(text), observation_space=space, output="q_values")
+    served = policy.predict({"day": 2, "stock": X[0]}, details=True).details.q_values
+    np.testing.assert_allclose(served, X[0] @ W + W[2], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        gymnasium.spaces.Discrete(4, start=-1),
+        gymnasium.spaces.MultiDiscrete([2, 2], start=[1, 5]),
+        gymnasium.spaces.MultiBinary((2, 2)),
+        gymnasium.spaces.Box(0, 255, (2, 2), np.uint8),
+        gymnasium.spaces.Tuple([gymnasium.spaces.Discrete(3), gymnasium.spaces.Box(-1, 1, (1,))]),
+        gymnasium.spaces.Dict(z=gymnasium.spaces.Discrete(2), a=gymnasium.spaces.Box(-1, 1, (2,))),
+    ],
+    ids=lambda space: type(space).__name__,
+)
+def test_one_flat_input_gets_what_gymnasium_would_flatten_to(space, imported):
+    policy = imported(network(LINEAR), observation_space=space, output="q_values")
+    space.seed(0)
+    for observation in (space.sample() for _ in range(10)):
+        served = policy.predict(observation, details=True).details.q_values
+        np.testing.assert_allclose(served, gymnasium.spaces.flatten(space, observation) @ W, rtol=1e-5, atol=1e-5)
+
+
+def test_a_discrete_action_is_served_as_it_is_and_one_outside_the_space_is_refused(imported):
+    text = "(float[N, 1] x) => (int64[N, 1] y) { y = Cast<to=7>(x) }"
+    policy = imported(network(text), observation_space="Box(2, 4.9, (1,))", action_space="Discrete(3, start=2)")
+    assert policy.predict_batch([[2], [4], [3]]).actions.tolist() == [2, 4, 3]
+    assert {policy.sample([4], seed=seed).action for seed in range(20)} == {4}
+    with pytest.raises(InvalidInput, match="not finite"):
+        policy.predict([5])
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        ("action", np.clip(np.tanh(X @ W), [-1, 0], [3, 0.5])),
+        ("normalized_action", np.tanh(X @ W) * [2, 0.25] + [1, 0.25]),
+    ],
+)
+def test_continuous_actions_keep_to_uneven_bounds(output, expected, imported):
+    text = "(float[N, 4] x) => (float[N, 2] y) { z = MatMul(x, w) y = Tanh(z) }"
+    policy = imported(network(text), action_space=BOUNDED, output=output)
+    np.testing.assert_allclose(policy.predict_batch(X).actions, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "body", "options"),
+    [
+        ("float[N, 2] m, float[2] s", "s = Log(c)", {}),
+        ("float[2] std, float[N, 2] mu", "std = Identity(c) mu = Identity(m)", {}),
+        ("float[N, 2] m, float[2] s", "s = Identity(c)", {"spread": "std"}),
+        ("float[N, 4] y", "l = Log(c) d = Shape(m) s = Expand(l, d) y = Concat<axis=1>(m, s)", {}),
+    ],
+)
+def test_a_gaussian_has_the_density_of_its_mean_and_spread(outputs, body, options, imported):
+    model = network(f"(float[N, 4] x) => ({outputs}) {{ m = MatMul(x, w) {body} }}", c=np.float32([0.5, 2]))
+    drawn = imported(model, action_space=BOUNDED, output="gaussian", **options).sample_batch(X, seeds=range(50))
+    expected = norm.logpdf(drawn.unclipped_actions, X @ W, [0.5, 2]).sum(axis=1)
+    np.testing.assert_allclose(drawn.log_probs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (LINEAR, {}, "not certain: pass --output"),
+        (LINEAR, {"output": "logits", "env": "Acrobot-v1"}, r"'x' of shape \[N, 4\] does not fit .*shape \[6\]"),
+        (LINEAR, {"output": "logits", "action_space": "Discrete(3)"}, r"gives 'y' \(2 of float32\).* has 3 values"),
+        (LINEAR, {"output": "logits", "action_space": BOUNDED}, "does not fit the action space"),
+        (LINEAR, {"output": "probabilities"}, "not probabilities"),
+        (LINEAR, {"output": "action"}, "pass --env, or --action-space"),
+        (LINEAR, {"output": "action", "action_space": "MultiDiscrete([2, 2])"}, "which is no action"),
+        (LINEAR, {"output": "normalized_action", "action_space": "Box(0, inf, (2,))"}, "finite action bounds"),
+        (LINEAR, {"output": "gaussian", "action_space": BOUNDED}, "a mean and a spread"),
+        (LINEAR, {"graph_outputs": ["z"]}, "no output 'z'"),
+        (LINEAR, {"output": "softmax"}, "one of logits, probabilities"),
+        ("(float[N, 4] x) => (float[N, 4] y) { y = Softmax(x) }", {"output": "logits"}, "probabilities, not logits"),
+        ("(float[N, 4] x) => (float[N, 4] y) { y = own.Swizzle(x) }", {}, r"unknown operator own\.Swizzle"),
+        ("(float[N, 4] x) => (float[N, 4] y) { y = Swizzle(x) }", {}, r"unknown operator ai\.onnx\.Swizzle"),
+        ("(float[N, 4] x) => (int32[N, 1] y) { y = Multinomial(x) }", {"env": "CartPole-v1"}, "draws random numbers"),
+        ("(float[N, 4] x) => (float[N, 4] logits) { logits = Log(x) }", {}, "not finite"),
+        ("(float[8, 4] x) => (float[8, 2] logits) { logits = MatMul(x, w) }", {"env": "CartPole-v1"}, "first axis"),
+        (
+            "(float[N, 4] x) => (float[N, 4] y, float[N, 4] z) { y = Neg(x) z = Abs(x) }",
+            {"output": "logits"},
+            "--graph-outputs",
+        ),
+        (
+            "(float[N, 2] x) => (float[N, 2] y, float[N, 2] z) { y = Neg(x) z = Exp(x) }",
+            {"output": "gaussian", "action_space": BOUNDED},
+            "--spread std",
+        ),
+        ("(float[N, 4] x, float[N, 4] h) => (float[N, 4] y) { y = Add(x, h) }", {"env": "CartPole-v1"}, "recurrent"),
+        (
+            "(float[N, 4] x, float[N, 4] h) => (float[N, 4] y) { y = Sub(x, h) }",
+            {"observation_space": "Dict(a=Box(0, 1, (4,)), b=Box(0, 1, (4,)))"},
+            "--graph-inputs",
+        ),
+        (
+            "(float[N, 3, 8, 8] x) => (float[N, 192] logits) { logits = Flatten(x) }",
+            {"observation_space": "Box(0, 255, (8, 8, 3), uint8)"},
+            "does not fit the observation",
+        ),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_a_bad_network_is_refused_with_the_cause(text, options, message, imported, tmp_path):
+    with pytest.raises(InvalidInput, match=message):
+        imported(network(text), **options)
+    assert not (tmp_path / "models").exists()
+
+
+def test_a_file_that_is_cut_anywhere_is_refused(imported, tmp_path):
+    model = network(LINEAR)
+    del model.opset_import[1]
+    data = model.SerializeToString()
+    for length in range(len(data)):
+        (tmp_path / "net.onnx").write_bytes(data[:length])
+        with pytest.raises(InvalidInput, match="cut short"):
+            imported(None, output="logits")
+    assert not (tmp_path / "models").exists()

@@ -1,0 +1,182 @@
+"""What the outputs of a network mean, and how they become the outputs that a bundle has."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+import onnx
+
+from actserve_policy.errors import InvalidInput, listed
+from actserve_policy.manifest import OUTPUT_NAMES, Output
+from actserve_policy.spaces import ActionSpace, Array, Box, Discrete, choices, mask_size
+from actserve_trainer.importing.conversion import Given, Kind
+from actserve_trainer.importing.graphs import Nodes, one_hot_columns
+
+_TINY = np.float32(1e-30)  # stands in for 0 under a logarithm
+_NEVER = np.float32(-1000)  # a logit whose probability is exactly 0 beside a logit of 0
+
+_NAMES: dict[Kind, tuple[str, ...]] = {
+    "logits": ("logits",),
+    "probabilities": ("probabilities", "probs"),
+    "q_values": ("q_values",),
+    "action": ("action", "actions"),
+}
+_MEAN_NAMES, _STD_NAMES = ("mean", "mu", "loc"), ("std", "sigma", "scale", "stddev")
+_LAST_OPERATORS: dict[str, Kind] = {"Softmax": "probabilities", "LogSoftmax": "logits"}
+_RESHAPING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Cast")
+
+
+@dataclass(frozen=True)
+class Meaning:
+    kind: Kind
+    sources: tuple[str, ...]
+    """The network's outputs that are used."""
+    space: ActionSpace
+    logarithm: bool = False
+    """Whether the last of them is probabilities or a standard deviation, whose logarithm is needed."""
+
+    @property
+    def output(self) -> Output:
+        match self.kind:
+            case "action" | "normalized_action":
+                return "action" if isinstance(self.space, Box) else "logits"
+            case "probabilities":
+                return "logits"
+        return self.kind
+
+    @property
+    def width(self) -> int:
+        """Of each of the bundle's outputs."""
+        return mask_size(self.space) or math.prod(self.space.shape)
+
+    def values(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The bundle's outputs, from the network's [N, size] ones."""
+        arrays = [outputs[name].astype(np.float64) for name in self.sources]
+        if len(arrays) < len(OUTPUT_NAMES[self.output]):
+            arrays = np.hsplit(arrays[0], 2)
+        if self.logarithm:
+            arrays[-1] = np.log(np.maximum(arrays[-1], _TINY))
+        if self.kind == "normalized_action":
+            middle, reach = self._middle_and_reach()
+            arrays = [middle + reach * arrays[0]]
+        if self.kind == "action" and self.output == "logits":
+            counts, starts = choices(self.space)
+            chosen = np.repeat(arrays[0], counts, axis=1) == one_hot_columns(counts, starts)
+            if len(wrong := arrays[0][chosen.sum(axis=1) < len(counts)]):
+                raise InvalidInput(f"the network gives {wrong[0].tolist()}, which is no action ({self.space})")
+            arrays = [np.where(chosen, 0, _NEVER)]
+        return dict(zip(OUTPUT_NAMES[self.output], np.broadcast_arrays(*arrays), strict=True))
+
+    def build(self, graph: Nodes, sources: Sequence[str], sizes: Sequence[int]) -> list[str]:
+        """The same as `values`, in ONNX."""
+        tensors = [graph.reshape(name, -1, size) for name, size in zip(sources, sizes, strict=True)]
+        if self.kind == "action" and self.output == "logits":
+            chosen = graph.cast(graph.one_hot(tensors[0], *choices(self.space)), np.float32)
+            # Where the network gives no action of the space, this divides by 0, and the call is refused.
+            found = graph.add("MatMul", chosen, np.ones((self.width, 1), np.float32))
+            valid = graph.add("Floor", graph.add("Div", found, np.float32(sizes[0])))
+            return [graph.add("Div", graph.add("Mul", graph.add("Sub", np.float32(1), chosen), _NEVER), valid)]
+        tensors = [graph.cast(tensor, np.float32) for tensor in tensors]
+        if len(tensors) < len(OUTPUT_NAMES[self.output]):
+            tensors = [graph.add("Gather", tensors[0], half, axis=1) for half in np.arange(sizes[0]).reshape(2, -1)]
+        if self.logarithm:
+            tensors[-1] = graph.add("Log", graph.add("Max", tensors[-1], _TINY))
+        if self.kind == "normalized_action":
+            middle, reach = self._middle_and_reach()
+            return [graph.add("Add", graph.add("Mul", tensors[0], reach), middle)]
+        return tensors[:1] + [graph.add("Expand", spread, graph.add("Shape", tensors[0])) for spread in tensors[1:]]
+
+    def _middle_and_reach(self) -> tuple[Array, Array]:
+        assert isinstance(self.space, Box)
+        low, high = (bound.ravel() for bound in self.space.bounds())
+        if not np.isfinite([low, high]).all():
+            raise InvalidInput("normalized_action needs finite action bounds to be scaled to")
+        return ((high + low) / 2).astype(np.float32), ((high - low) / 2).astype(np.float32)
+
+
+def find_meaning(graph: onnx.GraphProto, outputs: Mapping[str, Array], given: Given) -> Meaning:
+    """`outputs` holds each output's [N, size] values on some observations."""
+    shown = listed([f"{name!r} ({values.shape[1]} of {values.dtype})" for name, values in outputs.items()])
+    if unknown := set(given.graph_outputs) - outputs.keys():
+        raise InvalidInput(f"the network has no output {min(unknown)!r}; it has {shown}")
+    outputs = {name: outputs[name] for name in given.graph_outputs or outputs}
+    evident = {name: _evident_kind(graph, name, values) for name, values in outputs.items()}
+    kind = given.output or _certain_kind(evident, shown)
+    space = given.action_space
+    if space is None and kind not in ("logits", "probabilities", "q_values"):
+        raise InvalidInput("the network does not say which actions there are: pass --env, or --action-space")
+    if space is not None and kind != "action" and isinstance(space, Box) == (kind in _NAMES):
+        raise InvalidInput(f"an output of {kind} does not fit the action space ({space})")
+    if kind in ("gaussian", "squashed_gaussian"):
+        assert space is not None
+        return _gaussian(kind, outputs, space, given, shown)
+    size = None if space is None else mask_size(space) if kind != "action" else 0
+    size = math.prod(space.shape) if space is not None and not size else size
+    fitting = [name for name, values in outputs.items() if size in (None, values.shape[1])]
+    if not fitting:
+        raise InvalidInput(f"the network gives {shown}, but {kind} for the action space ({space}) has {size} values")
+    fitting = [name for name in fitting if evident[name] == kind] or fitting
+    if len(fitting) > 1:
+        raise InvalidInput(f"which of the outputs {shown} is the {kind}? Name it with --graph-outputs")
+    name = fitting[0]
+    space = space or Discrete(outputs[name].shape[1])
+    if kind == "logits" and _last_operator(graph, name) == "Softmax":
+        raise InvalidInput(f"the output {name!r} comes from a softmax, so it is probabilities, not logits")
+    if kind == "probabilities":
+        sums = np.add.reduceat(outputs[name], np.cumsum((0, *choices(space)[0][:-1])), axis=1)
+        if outputs[name].min() < 0 or not np.allclose(sums, 1, atol=1e-2):
+            raise InvalidInput(f"the output {name!r} is not probabilities: it is negative, or does not sum to 1")
+    return Meaning(kind, (name,), space, logarithm=kind == "probabilities")
+
+
+def _last_operator(graph: onnx.GraphProto, name: str) -> str:
+    for node in reversed(graph.node):
+        if name in node.output:
+            if node.op_type not in _RESHAPING:
+                return str(node.op_type)
+            name = node.input[0]
+    return ""
+
+
+def _evident_kind(graph: onnx.GraphProto, name: str, values: Array) -> Kind | None:
+    if values.dtype.kind != "f":
+        return "action"
+    by_name = next((kind for kind, names in _NAMES.items() if name.lower() in names), None)
+    return _LAST_OPERATORS.get(_last_operator(graph, name), by_name)
+
+
+def _certain_kind(evident: Mapping[str, Kind | None], shown: str) -> Kind:
+    kinds = {kind for kind in evident.values() if kind}
+    if len(kinds) != 1:
+        raise InvalidInput(
+            f"the network gives {shown}, and what that means is not certain:"
+            f" pass --output with one of {', '.join(get_args(Kind))}"
+        )
+    return kinds.pop()
+
+
+def _gaussian(kind: Kind, outputs: Mapping[str, Array], space: ActionSpace, given: Given, shown: str) -> Meaning:
+    """The mean and the spread are two outputs, or the halves of one."""
+    size = math.prod(space.shape)
+    names = list(outputs)
+    means = [name for name in names if name.lower() in _MEAN_NAMES]
+    spreads = [name for name in names if name.lower().removeprefix("log").lstrip("_") in _STD_NAMES]
+    if len(means) == len(spreads) == 1:
+        names = means + spreads
+    if [outputs[name].shape[1] for name in names] not in ([size, size], [size, 1], [2 * size]):
+        raise InvalidInput(
+            f"the network gives {shown}, but a Gaussian for the action space ({space}) is a mean and a spread of"
+            f" {size} values each. If two of the outputs are those, name them with --graph-outputs"
+        )
+    label, positive = names[-1].lower(), outputs[names[-1]][:, -size:].min() > 0
+    spread = given.spread or ("log_std" if "log" in label or not positive else "std" if label in _STD_NAMES else None)
+    if spread is None:
+        raise InvalidInput(
+            f"the spread in {names[-1]!r} is always positive, so it may be a standard deviation or its logarithm:"
+            " pass --spread std, or --spread log_std"
+        )
+    if spread == "std" and not positive:
+        raise InvalidInput(f"the spread in {names[-1]!r} is not always positive, so it is no standard deviation")
+    return Meaning(kind, tuple(names), space, logarithm=spread == "std")

@@ -1,0 +1,171 @@
+"""From a source to a published version: convert it, play it, take probes from it, and publish."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from actserve_evaluation.environments import EnvMaker, Source
+from actserve_evaluation.episodes import Arena, Batch, row_of
+from actserve_policy.bundle import TABLE, Bundle, make_probes
+from actserve_policy.errors import BrokenBundle, InvalidInput, brief
+from actserve_policy.inputs import Inputs
+from actserve_policy.manifest import Description, Probe, Score
+from actserve_policy.spaces import ActionSpace, Array, Space, stack, unflatten
+from actserve_policy.store import Store, check_name
+from actserve_trainer.importing.conversion import Converted, Given, Kind, Spread
+from actserve_trainer.importing.given_spaces import SpaceLike, mismatch, random_leaves, read_space
+from actserve_trainer.importing.sources import convert
+from actserve_trainer.scoring import CONCURRENCY, Outputs, greedy_actor, probe_count, score_and_sample
+from actserve_trainer.seeds import selection_seeds
+from actserve_trainer.task import Task
+
+_MASK_EPISODES = 50
+
+
+@dataclass(frozen=True)
+class Imported:
+    name: str
+    version: int
+    description: Description
+
+
+def import_policy(
+    source: Any,
+    *,
+    name: str,
+    models: str | os.PathLike[str] = "models",
+    env: Source | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    max_episode_steps: int | None = None,
+    observation_space: SpaceLike | None = None,
+    action_space: SpaceLike | None = None,
+    output: Kind | None = None,
+    spread: Spread | None = None,
+    graph_inputs: Sequence[str] = (),
+    graph_outputs: Sequence[str] = (),
+    vec_normalize: Any = None,
+    masks: bool | None = None,
+    epsilon: float | None = None,
+    score_episodes: int = 100,
+    trust_pickle: bool = False,
+) -> Imported:
+    """Publishes a file, a Q-table, a torch module or a Stable-Baselines3 model as the next version of `name`.
+
+    Args:
+        env: Gives the spaces, names, a score, and real observations for the probes.
+        observation_space, action_space: For use without `env`: gymnasium spaces, or text such as "Discrete(4)".
+        output: What a network's output means, unless that is certain.
+        spread: Whether a Gaussian's second output is the standard deviation or its logarithm, unless that is certain.
+        graph_inputs: The observation's entries, in the order of an ONNX file's inputs.
+        graph_outputs: Which of a network's outputs to use.
+        vec_normalize: A VecNormalize or its file, or False if the model's observations were not normalised.
+        masks: Whether the policy was trained with action masks, and so needs one with every call.
+        epsilon: How often `sample` explores, for Q-values. Default: a DQN's last rate, and otherwise 0.
+        trust_pickle: Open files that hold pickles, and so can run any code.
+    """
+    store = Store(models)
+    check_name(name)
+    for option, value, fitting in (("output", output, get_args(Kind)), ("spread", spread, get_args(Spread))):
+        if value not in (None, *fitting):
+            raise InvalidInput(f"{option} is {brief(value)}, but one of {', '.join(fitting)} is needed")
+    if score_episodes < 1:
+        raise InvalidInput(f"score_episodes is {score_episodes}, but at least 1 is needed")
+    if env is None and (env_kwargs or max_episode_steps is not None):
+        raise InvalidInput("--env-kwargs and --max-episode-steps need --env")
+    task = None if env is None else Task.inspect(EnvMaker(env, env_kwargs or {}, max_episode_steps), masks is not False)
+    observations = _space("observation", observation_space, task.observation_space if task else None)
+    actions = _space("action", action_space, task.action_space if task else None)
+    if not isinstance(actions, ActionSpace | None):
+        raise InvalidInput(f"the action space ({actions}) is not supported: Discrete, MultiDiscrete and Box are")
+    given = Given(task, observations, actions, output, spread, graph_inputs, graph_outputs, vec_normalize, trust_pickle)
+    converted = convert(source, given)
+    store.check_spaces(name, converted.observation_space, converted.action_space)
+
+    masked = converted.masked if masks is None else masks
+    chosen: dict[str, Any] = {"needs_mask": bool(masked)} | ({} if epsilon is None else {"epsilon": epsilon})
+    settings = dict(converted.settings) | ({"file": Path(source).name} if isinstance(source, str | os.PathLike) else {})
+    try:
+        if task is None:
+            description = converted.describe(**chosen)
+            probes = _random_probes(converted, description)
+        else:
+            chosen |= {"env": task.spec, "action_names": task.action_names, "observation_names": task.observation_names}
+            score, probes = _play(converted, converted.describe(**chosen), task, masked, score_episodes)
+            description = converted.describe(**chosen, score=score)
+        bundle = Bundle.build(description, converted.model, probes, settings=settings)
+        return Imported(name, store.publish(name, bundle), description)
+    except BrokenBundle as error:
+        raise InvalidInput(f"the policy cannot be served as it is: {error}") from None
+
+
+def _space(kind: str, direct: SpaceLike | None, of_env: Space | None) -> Space | None:
+    space = of_env if direct is None else read_space(direct)
+    if space is not None and of_env is not None and space != of_env:
+        raise mismatch(kind, of_env, "the environment", space)
+    return of_env or space
+
+
+def _play(
+    converted: Converted, description: Description, task: Task, masked: bool | None, episodes: int
+) -> tuple[Score, list[Probe]]:
+    if masked and not task.masked:
+        raise InvalidInput(
+            f"the policy needs action masks, but {task.spec.id} gives none: name an environment that does,"
+            " or pass --no-masks if it was trained without"
+        )
+    outputs = _served(converted, description)
+    with Arena(task.make_env, CONCURRENCY) as arena:
+        if masked is None and task.masked:
+            _check_masks_are_not_missed(arena, description, outputs)
+        score, seen = score_and_sample(arena, description, outputs, episodes)
+    masks = [probe.mask for probe in seen] if masked else None
+    return score, _probes(converted, description, [probe.observation for probe in seen], masks)
+
+
+def _served(converted: Converted, description: Description) -> Outputs:
+    """Episodes are played by the conversion, which takes whole batches where its source may not."""
+    file, data = converted.model
+    if file == TABLE:
+        return converted.forward
+    from actserve_policy.network import Network
+
+    network = Network(data, description)
+    return lambda observations: dict(zip(network.names, network(observations), strict=True))
+
+
+def _check_masks_are_not_missed(arena: Arena, description: Description, outputs: Outputs) -> None:
+    """A policy that learnt with masks never learnt to avoid what they forbid, and fails without them."""
+    free = greedy_actor(description, outputs)
+    masked = greedy_actor(description.model_copy(update={"needs_mask": True}), outputs)
+    straying: set[int] = set()
+
+    def act(batch: Batch) -> Array:
+        actions = masked(batch)
+        straying.update(batch.seeds[(free(batch) != actions).reshape(len(actions), -1).any(axis=1)].tolist())
+        return actions
+
+    arena.returns(act, selection_seeds(_MASK_EPISODES))
+    if len(straying) > _MASK_EPISODES // 10:
+        raise InvalidInput(
+            f"in {len(straying)} of {_MASK_EPISODES} episodes the policy's best action was one that the environment's"
+            " mask forbids. Pass --masks if it was trained with masks, or --no-masks to serve it without"
+        )
+
+
+def _random_probes(converted: Converted, description: Description) -> list[Probe]:
+    space = description.observation_space
+    count = probe_count(space)
+    batch = unflatten(space, iter(random_leaves(space, count)))
+    masks = [np.ones(description.output_width)] * count if description.needs_mask else None
+    return _probes(converted, description, [row_of(space, batch, i) for i in range(count)], masks)
+
+
+def _probes(
+    converted: Converted, description: Description, observations: Sequence[Any], masks: Sequence[Any] | None
+) -> list[Probe]:
+    batch = Inputs("the policy", description).observations(stack(description.observation_space, observations))
+    return make_probes(description, observations, masks, converted.forward(batch))
