@@ -18,7 +18,7 @@ def example_request(info: PolicyInfo, version: int | None) -> dict[str, Any]:
     """A `PredictActionRequest` in protobuf's JSON form, with an observation from a real episode."""
     encoded = encode_info(info)
     request = pb.PredictActionRequest(
-        policy=info.name, version=version, observation=encoded.example_observation, mask=encoded.example_mask
+        policy=info.name, version=version or 0, observation=encoded.example_observation, mask=encoded.example_mask
     )
     return MessageToDict(request)
 

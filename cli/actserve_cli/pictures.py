@@ -1,10 +1,10 @@
 """Pictures of what a policy does: the map of a grid world, and an episode as an animation."""
 
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib import patheffects
 from matplotlib.colors import ListedColormap
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
@@ -14,13 +14,15 @@ from actserve_evaluation.grids import GridMap
 from actserve_evaluation.replays import Film
 
 _LARGEST_FRAME = 420, 300
-_INK, _HOLE, _GOAL, _UNKNOWN = "#1c2530", "#3a3f47", "#bfe6c3", "#f1f1f1"
+_ARROWS: dict[str, Any] = dict.fromkeys(("angles", "scale_units", "units"), "xy")  # in cells
+_ARROWS |= {"pivot": "middle", "scale": 1, "width": 0.055, "headwidth": 4.5}
+_INK, _HOLE, _GOAL, _UNKNOWN, _PATH = "#1c2530", "#3a3f47", "#bfe6c3", "#f1f1f1", "#ffc48f"
 
 
 def save_grid_map(grid: GridMap, title: str, path: Path) -> None:
     """Greedy arrows over the value of each cell, and the path of one episode."""
     rows, columns = grid.layout.shape
-    with chart(title, path, (5.2, min(4.2 * rows / columns, 4.2) + 0.55)) as axes:
+    with chart(title, path, (5.2, min(4.2 * rows / columns, 3.0) + 0.55)) as axes:
         kinds = (grid.layout == "H") + 2 * (grid.layout == "G")
         axes.imshow(kinds, cmap=ListedColormap([_UNKNOWN, _HOLE, _GOAL]), vmin=0, vmax=2)
         if not np.isnan(grid.values).all():
@@ -30,16 +32,17 @@ def save_grid_map(grid: GridMap, title: str, path: Path) -> None:
             axes.figure.colorbar(shading, cax=scale, label="value", ticks=MaxNLocator(4)).outline.set_visible(False)
         axes.hlines(np.arange(rows) + 0.5, -0.5, columns - 0.5, color="white", linewidth=0.8)
         axes.vlines(np.arange(columns) + 0.5, -0.5, rows - 0.5, color="white", linewidth=0.8)
-        cell = 300 / max(rows, columns)  # in points
-        outline = [patheffects.withStroke(linewidth=min(cell / 2.6, 14), foreground=ORANGE)]
-        axes.plot(*grid.path.T[::-1], color="#ffc48f", linewidth=min(cell / 3.4, 11), path_effects=outline)
+        cell = min(300 / columns, 215 / rows)  # in points
+        jumps = np.flatnonzero(np.abs(np.diff(grid.path, axis=0)).max(axis=1) > 1)  # such as back to the start
+        walked = np.insert(grid.path.astype(float), jumps + 1, np.nan, axis=0)
+        for color, width in (ORANGE, min(cell / 2.4, 14)), (_PATH, min(cell / 3.1, 11)):
+            axes.plot(walked[:, 1], walked[:, 0], color=color, linewidth=width, solid_capstyle="round")
         y, x = np.nonzero(grid.moves.any(axis=2))
         down, right = 0.55 * grid.moves[y, x].T
-        arrows = {"angles": "xy", "scale_units": "xy", "units": "xy", "pivot": "middle", "headaxislength": 4.5}
-        axes.quiver(x, y, right, down, scale=1, width=0.055, headwidth=4.5, color=_INK, zorder=3, **arrows)
+        axes.quiver(x, y, right, down, color=_INK, zorder=3, **_ARROWS)
         for row, column in np.argwhere(np.isin(grid.layout, ("S", "G"))):
-            size = min(cell / 2.8, 13)
-            axes.text(column - 0.44, row + 0.44, grid.layout[row, column], size=size, weight="bold", color=_INK)
+            size = min(cell / 3.2, 13)
+            axes.text(column - 0.47, row + 0.44, grid.layout[row, column], size=size, weight="bold", color=_INK)
         axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
         axes.set_axis_off()
 

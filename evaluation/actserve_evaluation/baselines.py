@@ -22,7 +22,8 @@ def random_actor(env: Env) -> Actor:
     def choose(batch: Batch) -> Array:
         draws = noise.uniform(batch.seeds, batch.steps, sum(counts))
         parts = np.split(draws if batch.masks is None else draws * batch.masks, np.cumsum(counts)[:-1], axis=1)
-        return (np.stack([part.argmax(axis=1) for part in parts], axis=1) + starts).reshape(-1, *space.shape)
+        actions: Array = np.stack([part.argmax(axis=1) for part in parts], axis=1) + starts
+        return actions.reshape(-1, *space.shape)
 
     if not isinstance(space, Box):
         return choose
