@@ -1,0 +1,69 @@
+"""`actserve demo`: the whole way from environment to served action, by the same code as the other commands."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from actserve_cli.connection import Connection
+from actserve_cli.extras import needs
+from actserve_cli.options import DEFAULT_MODELS, Models
+from actserve_cli.terminal import err
+from actserve_policy.errors import ActserveError
+
+POLICIES = {
+    "cliffwalking-sarsa": ("sarsa", "CliffWalking-v1"),
+    "cliffwalking-q-learning": ("q-learning", "CliffWalking-v1"),
+    "cartpole-a2c": ("a2c", "CartPole-v1"),
+}
+
+
+def demo(*, models: Models = DEFAULT_MODELS, report: Path = Path("reports/demo")) -> int:
+    """Train Sarsa and Q-learning on CliffWalking and A2C on CartPole, serve them, and evaluate them over gRPC.
+
+    Parameters
+    ----------
+    report
+        The folder for the page of curves, maps and animations.
+    """
+    with needs("all"):
+        import actserve_server.serving  # noqa: F401, so that a missing extra is found before the training
+        from actserve_cli.commands.evaluate import evaluate
+        from actserve_cli.commands.train import train
+
+    for name, (algorithm, env) in POLICIES.items():
+        if status := train(algorithm, env, name=name, models=models, if_missing=True, promote=True):
+            return status
+    with _server(models) as address:
+        err.print(f"\nserving on {address}, and playing episodes against it\n")
+        return evaluate(*POLICIES, connection=Connection(server=address), report=report, curves_from=models)
+
+
+@contextlib.contextmanager
+def _server(models: Path) -> Iterator[str]:
+    """`actserve serve` on a free port of the loopback, free of the options that the environment sets for a real one."""
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "actserve_cli",
+        "serve",
+        f"--models={models}",
+        "--address=127.0.0.1:0",
+        "--drain=0",
+    ]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("ACTSERVE_")}
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        try:
+            if not process.stdout or not (line := process.stdout.readline()):
+                log.seek(0)
+                raise ActserveError(f"the server did not start: {log.read().strip()}")
+            yield line.split()[-1]
+        finally:
+            process.terminate()
