@@ -66,4 +66,6 @@ def folder_to_resume(runs: Path, job: dict[str, Any]) -> Path | None:
         return None
     saved = Checkpoint.load(folders[0]).job
     changes = [f"{key} was {saved.get(key)}, and is {value}" for key, value in job.items() if saved.get(key) != value]
-    raise InvalidInput(f"cannot resume {folders[0]} with other settings: {'; '.join(changes)}")
+    raise InvalidInput(
+        f"cannot resume {folders[0]} with other settings ({'; '.join(changes)}): repeat them, or delete that folder"
+    )

@@ -3,7 +3,7 @@
 Users' evaluations count up from 0. Everything here fits 31 bits, which some simulators need.
 """
 
-_SCORING, _SELECTION, _TRAINING = 1_000_000_000, 1_020_000_000, 2**30
+_SCORING, _SELECTION, _RESCORING, _TRAINING = 1_000_000_000, 1_020_000_000, 1_050_000_000, 2**30
 _STRIDE = 663_608_943  # odd, so its multiples visit all 2^30 training seeds; 2^30 / φ, so runs start far apart
 
 
@@ -13,6 +13,11 @@ def scoring_seeds(episodes: int) -> range:
 
 def selection_seeds(episodes: int) -> range:
     return range(_SELECTION, _SELECTION + episodes)
+
+
+def rescoring_seeds(episodes: int) -> range:
+    """For a policy that was chosen by its score."""
+    return range(_RESCORING, _RESCORING + episodes)
 
 
 def training_seed(run_seed: int, episode: int) -> int:

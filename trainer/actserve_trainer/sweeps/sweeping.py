@@ -1,0 +1,167 @@
+"""`sweep`: run what is not yet done, rank, and publish the winner."""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from actserve_evaluation.environments import EnvMaker
+from actserve_evaluation.episodes import Arena, actor_of
+from actserve_evaluation.statistics import Interval, interquartile_mean, interquartile_mean_interval
+from actserve_policy.bundle import Bundle
+from actserve_policy.errors import ActserveError, InvalidInput
+from actserve_policy.manifest import Score
+from actserve_policy.store import Store, check_name
+from actserve_trainer.scoring import CONCURRENCY
+from actserve_trainer.seeds import rescoring_seeds
+from actserve_trainer.sweeps.plan import Plan, Trial
+from actserve_trainer.sweeps.sources import fingerprint, own_files
+from actserve_trainer.sweeps.trial import Failure, Runner
+from actserve_trainer.task import Task
+from actserve_trainer.training import default_name
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """One combination of settings."""
+
+    settings: dict[str, Any]
+    scores: dict[int, float]
+    """By seed."""
+    failures: dict[int, str]
+    interquartile_mean: float | None
+    interval: Interval | None
+
+
+@dataclass(frozen=True)
+class Swept:
+    name: str
+    version: int
+    env: str
+    ranking: list[Ranked]
+    """Best first. A combination with failed trials comes after those with fewer."""
+    seed: int
+    """The published trial's: the best of the first combination."""
+    score: Score
+    """Of the published policy, on episodes that had no part in the ranking."""
+    folder: Path
+    """Holds `results.json`."""
+
+
+def sweep(
+    file: str | os.PathLike[str],
+    *,
+    models: str | os.PathLike[str] = "models",
+    workers: int | None = None,
+    ray: str | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> Swept:
+    """Runs a sweep's file, keeping each finished trial so that the same call goes on after an interruption.
+
+    `workers` is the number of local processes, and `ray` the address of a cluster to use instead.
+    `on_progress` gets the number of trials that have ended, and of all.
+    """
+    plan, store = Plan.read(Path(file)), Store(models)
+    trials = plan.trials()
+    name = default_name(plan.algorithm, plan.env) if plan.name is None else check_name(plan.name)
+    make_env = EnvMaker(plan.env, trials[0].settings.env_kwargs, trials[0].settings.max_episode_steps)
+    task = Task.inspect(make_env)
+    store.check_spaces(name, task.observation_space, task.action_space)
+    files = own_files(plan, trials)
+    runner = _runner(trials, workers, ray, files)
+    sweeps, key = store.root / name / "sweeps", fingerprint(trials, files)
+    finished = Store(sweeps / f"unfinished-{key}")
+
+    outcomes = _run(trials, finished, runner, on_progress or (lambda done, total: None))
+    combinations = [
+        (number * plan.seeds, _ranked(settings, outcomes[number * plan.seeds : (number + 1) * plan.seeds]))
+        for number, settings in enumerate(plan.combinations())
+    ]
+    combinations.sort(key=lambda pair: (len(pair[1].failures), -(pair[1].interquartile_mean or 0)))
+    first, winner = combinations[0]
+    if not winner.scores:
+        raise ActserveError(f"every trial failed; the first: {winner.failures[0]}")
+
+    seed = max(winner.scores, key=winner.scores.__getitem__)
+    bundle, score = _rescored(finished.bundle(str(first + seed), 1), make_env, trials[first].settings.score_episodes)
+    folder = sweeps / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
+    swept = Swept(name, store.publish(name, bundle), plan.env, [row for _, row in combinations], seed, score, folder)
+    folder.mkdir()
+    results = {
+        "version": swept.version,
+        "seed": seed,
+        "score": dict(score),
+        "ranking": list(map(asdict, swept.ranking)),
+    }
+    (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n", "utf-8")
+    shutil.rmtree(finished.root)
+    return swept
+
+
+def _runner(trials: list[Trial], workers: int | None, ray: str | None, files: list[Path]) -> Runner:
+    if workers is not None and (ray or workers < 1):
+        raise InvalidInput("--workers takes a number of local processes from 1, and does not go with --ray")
+    if ray:
+        from actserve_trainer.sweeps.cluster import run_on_ray
+
+        return partial(run_on_ray, address=ray, files=files)
+    from actserve_trainer.sweeps.local import run_locally
+
+    on_gpu = any(trial.settings.device == "cuda" for trial in trials)
+    return partial(run_locally, workers=workers or (1 if on_gpu else os.cpu_count() or 1))
+
+
+def _run(
+    trials: list[Trial], finished: Store, runner: Runner, on_progress: Callable[[int, int], None]
+) -> list[float | Failure]:
+    """Each trial's score. `finished` is a store in which each trial's bundle has its number for a name."""
+    outcomes: dict[int, float | Failure] = {}
+    for name in finished.names():
+        outcomes[int(name)] = _score(finished.bundle(name, 1))
+    if outcomes:
+        logger.info("%d of %d trials are done already", len(outcomes), len(trials))
+    on_progress(len(outcomes), len(trials))
+    waiting = {number: trial for number, trial in enumerate(trials) if number not in outcomes}
+    with runner(waiting) if waiting else contextlib.nullcontext(()) as results:
+        for number, result in results:
+            if isinstance(result, Failure):
+                logger.warning(
+                    "trial %d, with seed %d, failed: %s", number, trials[number].settings.seed, result.reason
+                )
+                outcomes[number] = result
+            else:
+                finished.publish(str(number), result)
+                outcomes[number] = _score(result)
+            on_progress(len(outcomes), len(trials))
+    return [outcomes[number] for number in range(len(trials))]
+
+
+def _score(bundle: Bundle) -> float:
+    assert bundle.manifest.score is not None
+    return bundle.manifest.score.mean_return
+
+
+def _ranked(settings: dict[str, Any], outcomes: list[float | Failure]) -> Ranked:
+    scores = {seed: outcome for seed, outcome in enumerate(outcomes) if not isinstance(outcome, Failure)}
+    failures = {seed: outcome.reason for seed, outcome in enumerate(outcomes) if isinstance(outcome, Failure)}
+    values = list(scores.values())
+    if not values:
+        return Ranked(settings, scores, failures, None, None)
+    return Ranked(settings, scores, failures, interquartile_mean(values), interquartile_mean_interval(values))
+
+
+def _rescored(bundle: Bundle, make_env: EnvMaker, episodes: int) -> tuple[Bundle, Score]:
+    """The winner's own score is the best of many, and so too high."""
+    with Arena(make_env, CONCURRENCY) as arena:
+        returns = arena.returns(actor_of(bundle.open("winner", 1)), rescoring_seeds(episodes))
+    score = Score(mean_return=float(returns.mean()), episodes=episodes)
+    return Bundle(bundle.manifest.model_copy(update={"score": score}), bundle.files), score
