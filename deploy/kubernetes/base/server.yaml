@@ -1,0 +1,97 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: actserve
+spec:
+  selector:
+    matchLabels: { app.kubernetes.io/name: actserve, app.kubernetes.io/component: server }
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+  template:
+    metadata:
+      labels: { app.kubernetes.io/name: actserve, app.kubernetes.io/component: server }
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9090" }
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false # they would arrive as ACTSERVE_* variables, which are options
+      terminationGracePeriodSeconds: 20
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        seccompProfile: { type: RuntimeDefault }
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: { app.kubernetes.io/name: actserve, app.kubernetes.io/component: server }
+      containers:
+        - name: server
+          image: actserve-server
+          # The drain gives the cluster time to stop sending calls to a pod that is ending.
+          args: [serve, --address, "0.0.0.0:50051", --metrics-address, "0.0.0.0:9090", --drain, "5"]
+          ports:
+            - { name: grpc, containerPort: 50051 }
+            - { name: metrics, containerPort: 9090 }
+          startupProbe:
+            grpc: { port: 50051, service: liveness }
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            grpc: { port: 50051, service: liveness }
+            timeoutSeconds: 5
+          readinessProbe:
+            grpc: { port: 50051 }
+            periodSeconds: 2
+            timeoutSeconds: 2
+          resources:
+            requests: { cpu: "1", memory: 256Mi }
+            limits: { cpu: "1", memory: 1Gi }
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: models, mountPath: /models, readOnly: true }
+            - { name: tmp, mountPath: /tmp }
+      volumes:
+        - name: models
+          persistentVolumeClaim: { claimName: actserve-models }
+        - name: tmp
+          emptyDir: {}
+---
+# Headless, so that its name resolves to every ready pod. A cluster IP balances connections, and gRPC keeps only one.
+apiVersion: v1
+kind: Service
+metadata:
+  name: actserve
+spec:
+  clusterIP: None
+  selector: { app.kubernetes.io/name: actserve, app.kubernetes.io/component: server }
+  ports:
+    - { name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: actserve
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: { app.kubernetes.io/name: actserve, app.kubernetes.io/component: server }
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: actserve
+spec:
+  scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: actserve }
+  minReplicas: 2
+  maxReplicas: 10
+  metrics:
+    - type: Resource
+      resource:
+        name: cpu
+        target: { type: Utilization, averageUtilization: 60 }

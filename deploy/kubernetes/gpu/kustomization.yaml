@@ -1,0 +1,16 @@
+# kubectl apply -k deploy/kubernetes/gpu, once `images` names the images that you pushed.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../base
+images:
+  - { name: actserve-server, newName: registry.example/actserve-server, newTag: 0.1.0 }
+  - { name: actserve-trainer, newName: registry.example/actserve-trainer, newTag: 0.1.0-cuda }
+patches:
+  - target: { kind: Job, name: actserve-train }
+    patch: |
+      - { op: add, path: /spec/template/spec/containers/0/args/-, value: --device=cuda }
+      - { op: add, path: /spec/template/spec/containers/0/resources/limits/nvidia.com~1gpu, value: 1 }
+      - op: add
+        path: /spec/template/spec/tolerations
+        value: [{ key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }]

@@ -1,0 +1,133 @@
+"""Builds the three images with buildah, and runs the compose file on them. Needs root, and no engine or registry."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from actserve_client import Client
+from tests.commands import ROOT
+from tests.deploy.compose import Project, config
+from tests.programs import program
+
+pytestmark = [pytest.mark.images, pytest.mark.timeout(3600)]
+
+OWN_ENVIRONMENT = """
+import gymnasium
+import humanize  # only requirements.txt brings it
+
+def make():
+    return gymnasium.make("FrozenLake-v1", desc=["SFG"], is_slippery=False)
+"""
+
+
+class Buildah:
+    def __init__(self, folder):
+        self._folder = folder
+        self.command = [program("buildah"), "--storage-driver=vfs", f"--root={folder}/root", f"--runroot={folder}/run"]
+
+    def __call__(self, *arguments):
+        return subprocess.check_output([*self.command, *map(str, arguments)], text=True).strip()
+
+    def make_base(self):
+        """A stand-in for the Python image: Debian's Python, which reaches packages as this machine's pip does."""
+        tree = self._folder / "debian"
+        packages = "--include=python3-venv,python3-pip,ca-certificates"
+        subprocess.run([program("debootstrap"), "--variant=minbase", packages, "bookworm", tree], check=True)
+        shutil.copyfile("/etc/ssl/certs/ca-certificates.crt", tree / "etc/ssl/certs/ca-certificates.crt")
+        listed = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True)
+        settings = dict(re.findall(r"^global\.(index-url|find-links|cert)='(.*)'$", listed, re.MULTILINE))
+        (tree / "etc/pip.conf").write_text("[global]\n" + "".join(f"{k} = {v}\n" for k, v in settings.items()))
+        self.wheels = [f"--volume={p}:{p}:ro" for p in settings.get("find-links", "").split() if Path(p).is_dir()]
+        container = self("from", "scratch")
+        self("add", "--quiet", container, tree, "/")
+        self("config", "--env=PATH=/usr/local/bin:/usr/bin:/bin", container)
+        self("commit", "--quiet", "--rm", container, "base")
+
+    def build(self, build):
+        """A container of the image that a service's `build` describes."""
+        options = [f"--build-arg={key}={value}" for key, value in build.get("args", {}).items()]
+        options += [f"--build-context={key}={value}" for key, value in build.get("additional_contexts", {}).items()]
+        options += ["--isolation=chroot", "--pull-never", "--build-arg=BASE=localhost/base", *self.wheels]
+        self("bud", *options, f"--target={build['target']}", f"--tag={build['target']}", build["context"])
+        return self("from", "--pull-never", build["target"])
+
+    def inspect(self, container, field):
+        return self("inspect", f"--format={{{{.OCIv1.Config.{field}}}}}", container)
+
+
+class ImageProject(Project):
+    def __init__(self, services, volumes, buildah, containers):
+        super().__init__(services, volumes)
+        self._buildah, self._containers = buildah, containers
+
+    def start(self, name, arguments):
+        service = self.services[name]
+        options = [f"--env={key}={value}" for key, value in self.variables(name).items()]
+        for mount in service["volumes"]:
+            target = mount["target"]
+            options.append(f"--volume={self.mounts(name)[target]}:{target}:{'ro' if mount.get('read_only') else 'rw'}")
+        container = self._containers[service["build"]["target"]]
+        assert self._buildah.inspect(container, "User") == service["user"]
+        entrypoint = self._buildah.inspect(container, "Entrypoint").strip("[]")
+        command = [*self._buildah.command, "run", "--isolation=chroot", *options, container, entrypoint, *arguments]
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
+
+
+@pytest.fixture(scope="module")
+def code(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("code")
+    folder.chmod(0o755)
+    (folder / "pond.py").write_text(OWN_ENVIRONMENT)
+    (folder / "requirements.txt").write_text("humanize\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory, code):
+    folder = tmp_path_factory.mktemp("images")
+    buildah, services = Buildah(folder), config(ACTSERVE_CODE=str(code))
+    buildah.make_base()
+    builds = [services[name]["build"] for name in ("server", "eval", "trainer")]
+    yield buildah, {build["target"]: buildah.build(build) for build in builds}
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def volumes(tmp_path):
+    """Docker gives a new volume the owner of the image's folder."""
+    (tmp_path / "models").mkdir()
+    os.chown(tmp_path / "models", 10001, 10001)
+    return tmp_path
+
+
+def test_the_images_train_serve_and_evaluate(images, volumes):
+    project = ImageProject(config(), volumes, *images)
+    with project.up() as printed, Client(project.address) as client:
+        assert re.search(r"cliffwalking-sarsa@1 +CliffWalking-v1 +100 +-1[35] ", printed["eval"])
+        assert re.search(r"cartpole-a2c@1 +CartPole-v1 +100 +(500|49[5-9])", printed["eval"])
+        assert client.policy("cliffwalking-sarsa").predict(36).action_name == "Up"
+        assert "; it is live" not in project.run("trainer", ["train", "sarsa", "CliffWalking-v1", "--promote"])[0]
+    assert {path.stat().st_uid for path in (volumes / "models").rglob("*")} == {10001}
+    assert (volumes / "models/cliffwalking-sarsa/releases/1.json").exists()
+
+
+def test_the_images_run_an_own_environment_with_its_requirements(images, volumes, code):
+    services = config(ACTSERVE_CODE=str(code), ACTSERVE_ENV="pond.py:make", ACTSERVE_ALGORITHM="q-learning")
+    with ImageProject(services, volumes, *images).up() as printed:
+        assert re.search(r"pond-q-learning@1 +pond.py:make +100 +1 ", printed["eval"])
+
+
+def test_only_the_trainer_has_torch_and_the_server_is_small(images):
+    buildah, containers = images
+    roots = {target: Path(buildah("mount", container)) for target, container in containers.items()}
+    assert [target for target, root in roots.items() if list(root.glob("opt/actserve/lib/*/*/torch"))] == ["trainer"]
+    assert not list(roots["server"].glob("opt/actserve/lib/*/*/gymnasium"))
+    assert roots["trainer"].joinpath("models").stat().st_uid == 10001
+    size = int(subprocess.check_output(["du", "-sB1", roots["server"] / "opt/actserve"], cwd=ROOT).split()[0])
+    print(f"the server's Python environment takes {size / 1e6:.0f} MB")
+    assert size < 275e6

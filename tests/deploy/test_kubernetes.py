@@ -1,0 +1,56 @@
+import subprocess
+
+import grpc
+import kubernetes_validate
+import pytest
+import yaml
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tests.commands import ROOT, actserve
+from tests.programs import program
+from tests.servers import Server, wait_until
+
+
+def built(folder=""):
+    text = subprocess.check_output([program("kustomize"), "build", ROOT / "deploy" / "kubernetes" / folder])
+    return {resource["kind"]: resource for resource in yaml.safe_load_all(text)}
+
+
+def container(resource):
+    (only,) = resource["spec"]["template"]["spec"]["containers"]
+    return only
+
+
+@pytest.mark.parametrize("folder", ["", "gpu"])
+def test_every_resource_fits_its_schema(folder):
+    resources = built(folder)
+    assert len(resources) == 6
+    for resource in resources.values():
+        kubernetes_validate.validate(resource, kubernetes_validate.latest_version(), strict=True)
+    container(resources["Deployment"])["readinesProbe"] = {}
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(resources["Deployment"], kubernetes_validate.latest_version(), strict=True)
+
+
+def test_the_gpu_overlay_gives_the_job_a_gpu_and_tells_it_so():
+    trainer = container(built("gpu")["Job"])
+    assert (trainer["resources"]["limits"]["nvidia.com/gpu"], trainer["args"][-1]) == (1, "--device=cuda")
+
+
+def test_the_probes_say_alive_at_once_and_ready_after_the_job(tmp_path):
+    resources = built()
+    server = container(resources["Deployment"])
+    options = [argument.replace("0.0.0.0:9090", "127.0.0.1:0") for argument in server["args"]]
+    assert options[:3] == ["serve", "--address", "0.0.0.0:50051"]
+    assert options[-2] == "--drain"
+    assert int(options[-1]) + 8 < resources["Deployment"]["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+
+    with Server(tmp_path, *options[3:-2]) as running, grpc.insecure_channel(running.address) as channel:
+
+        def passes(probe):
+            request = health_pb2.HealthCheckRequest(service=server[probe]["grpc"].get("service", ""))
+            return health_pb2_grpc.HealthStub(channel).Check(request).status == health_pb2.HealthCheckResponse.SERVING
+
+        assert (passes("startupProbe"), passes("livenessProbe"), passes("readinessProbe")) == (True, True, False)
+        actserve(*container(resources["Job"])["args"], env={"ACTSERVE_MODELS": str(tmp_path)})
+        wait_until(lambda: passes("readinessProbe"))
