@@ -48,6 +48,18 @@ def test_a_module_may_give_a_distribution(imported):
     np.testing.assert_allclose(drawn.log_probs, expected, atol=1e-4)
 
 
+class TwoArguments(Net):
+    def forward(self, position, day):
+        return torch.distributions.Categorical(logits=self.first(position) * day[:, None])
+
+
+def test_a_tuple_may_be_separate_arguments_and_a_categorical_speaks_for_itself(imported):
+    module, days = TwoArguments(None), torch.arange(len(X)) % 3
+    policy = imported(module, observation_space=f"Tuple({FOUR}, Discrete(3))")
+    served = policy.predict_batch((X.numpy(), days.numpy()), details=True).details.probabilities
+    np.testing.assert_allclose(served, module(X, days).probs.detach(), atol=1e-6)
+
+
 def test_an_actor_critic_for_one_observation_answers_batches(imported):
     module = Net(lambda net, x: (net.first(x.view(1, 4)), net.second(x).sum()))
     policy = imported(module, observation_space=FOUR, action_space="Discrete(2)", output="logits")

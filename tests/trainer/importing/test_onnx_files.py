@@ -227,6 +227,14 @@ def test_a_bad_network_is_refused_with_the_cause(text, options, message, importe
     assert not (tmp_path / "models").exists()
 
 
+def test_a_squashed_gaussian_is_greedy_at_its_squashed_mean(imported):
+    model = network(
+        "(float[N, 4] x) => (float[N, 2] mean, float[N, 2] log_std) { mean = MatMul(x, w) log_std = Abs(mean) }"
+    )
+    actions = imported(model, action_space=BOUNDED, output="squashed_gaussian").predict_batch(X).actions
+    np.testing.assert_allclose(actions, np.tanh(X @ W) * [2, 0.25] + [1, 0.25], atol=1e-5)
+
+
 def test_a_file_that_is_cut_anywhere_is_refused(imported, tmp_path):
     model = network(LINEAR)
     del model.opset_import[1]

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import importlib
+import sys
 
 import gymnasium
 import numpy as np
@@ -44,6 +46,10 @@ class Noise(gymnasium.Env):
 class MaskedNoise(Noise):
     def action_masks(self):
         return random_masks(self.action_space, 1, self.np_random)[0]
+
+
+def noise(observations, actions):
+    return functools.partial(Noise, observations, actions)
 
 
 def random_masks(space, count, rng):
@@ -146,6 +152,7 @@ CASES = {
     "sac-normalised": (SAC, VECTOR, UNEVEN, {"normalize": {}}),
     "sac-sde": (SAC, MultiDiscrete([4, 5]), UNEVEN, {"use_sde": True}),
     "td3-normalised": (TD3, VECTOR, UNEVEN, {"normalize": {}}),
+    "td3": (TD3, MultiBinary(6), UNEVEN, {}),
     "maskable": (MaskablePPO, VECTOR, Discrete(5), {"normalize": {}}),
     "maskable-multi": (MaskablePPO, UNIT, MultiDiscrete([3, 4]), {}),
 }
@@ -181,7 +188,7 @@ def test_a_saved_model_is_served_as_it_predicts_on_10000_observations(case, impo
 def test_a_live_model_takes_images_as_the_environment_gives_them(
     observations, policy, settings, named, count, imported
 ):
-    env = functools.partial(Noise, observations, UNEVEN)
+    env = noise(observations, UNEVEN)
     model = trained(PPO, env, policy, **settings)
     check_agreement(model, imported(model, env=env if named else None), observations, count)
 
@@ -201,17 +208,13 @@ def test_statistics_are_asked_for_exactly_when_the_model_had_them(algorithm, env
 
 
 def test_a_model_whose_rewards_alone_were_normalised_needs_no_statistics(imported, tmp_path):
-    model = trained(A2C, functools.partial(Noise, UNIT, Discrete(3)), normalize={"norm_obs": False})
+    model = trained(A2C, noise(UNIT, Discrete(3)), normalize={"norm_obs": False})
     check_agreement(model, imported(saved(model, tmp_path), vec_normalize=False, trust_pickle=True), UNIT, 100)
 
 
 class Contrary(ActorCriticPolicy):
     def _predict(self, observation, deterministic=False):
         return 1 - super()._predict(observation, deterministic)
-
-
-def noise(observations, actions):
-    return functools.partial(Noise, observations, actions)
 
 
 def stacked_after_normalising():
@@ -253,6 +256,28 @@ def test_statistics_that_are_not_the_models_are_refused(imported):
         imported(stacked_after_normalising())
     with pytest.raises(InvalidInput, match="not trained under VecNormalize"):
         imported(trained(A2C, "CartPole-v1"), vec_normalize=VecNormalize(make_vec_env("CartPole-v1")))
+
+
+def test_a_new_vec_normalize_does_not_pass_for_the_one_trained_under(imported, tmp_path):
+    file = saved(trained(A2C, "CartPole-v1", normalize={}), tmp_path)
+    with pytest.raises(InvalidInput, match="has seen no observation"):
+        imported(A2C.load(file, VecNormalize(make_vec_env("CartPole-v1"))))
+
+
+def test_a_class_of_the_users_own_is_found_or_missed_aloud(imported, tmp_path, monkeypatch):
+    (tmp_path / "own_layers.py").write_text("import torch\nclass Bend(torch.nn.Softsign): pass")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        settings = {"activation_fn": importlib.import_module("own_layers").Bend}
+        model = trained(A2C, noise(UNIT, UNEVEN), policy_kwargs=settings)
+        file = saved(model, tmp_path)
+    del sys.modules["own_layers"]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder])
+    check_agreement(model, imported(file, trust_pickle=True), UNIT, 100)
+    del sys.modules["own_layers"].Bend
+    with pytest.raises(InvalidInput, match=r"policy_kwargs.*Bend"):
+        imported(file, trust_pickle=True)
 
 
 def test_a_truncated_file_is_refused(imported, tmp_path):

@@ -78,7 +78,7 @@ def plan_feeds(ports: Sequence[Port], space: Space, order: Sequence[str]) -> lis
                 f"--graph-inputs must name one of {listed(names)} for each of the inputs {listed(ports)}, in that order"
             )
         options = [[names.index(name)] for name in order]
-    elif len(ports) == 1:
+    elif len(ports) == 1 and (ports[0].name not in names or _fitting(ports[0], parts)):
         return [_feed(ports[0], parts, space)]
     elif all(port.name in names for port in ports):
         options = [[names.index(port.name)] for port in ports]

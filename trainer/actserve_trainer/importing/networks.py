@@ -83,7 +83,8 @@ def _rewritten(
     graph = Nodes()
     for feed in feeds:
         feed.build(graph, [info.name for info in (rows if row_by_row else inputs)], _SOURCE + feed.name)
-    if not row_by_row:
+    first_axes = [axis.dim_value for info in source.graph.input for axis in info.type.tensor_type.shape.dim[:1]]
+    if 1 in first_axes and not row_by_row:
         _free_batch_axis(graph, nodes, weights)
     graph.nodes += nodes
     results = meaning.build(graph, used, sizes)

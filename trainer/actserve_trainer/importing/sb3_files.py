@@ -1,6 +1,7 @@
 """Opens the files of Stable-Baselines3, which are pickles: the caller has checked that the user trusts them."""
 
 import pickle
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -45,11 +46,15 @@ _UNUSED: dict[str, Any] = {
 
 
 def load_model(path: Path) -> BaseAlgorithm:
+    if str(Path.cwd()) not in sys.path:  # a model may name classes of the user's own
+        sys.path.append(str(Path.cwd()))
     problem = f"{path} is damaged, cut short, or no Stable-Baselines3 model that loads here"
     with explaining(problem), warnings.catch_warnings(action="ignore"):
+        # The library carries on without what it cannot unpickle, and would build the network with other activations.
+        warnings.filterwarnings("error", "Could not deserialize object policy_")
         data = load_from_zip_file(path, custom_objects=_UNUSED, device="cpu")[0]
         if not data or "policy_class" not in data:
-            raise ValueError("it holds no policy, or the policy's class cannot be found")
+            raise ValueError("it holds no policy")
         for policy, setting, algorithm in _ALGORITHMS:
             if issubclass(data["policy_class"], policy) and setting in data:
                 return algorithm.load(path, custom_objects=_UNUSED, device="cpu")

@@ -25,9 +25,9 @@ class Preparation(torch.nn.Module):
         self._own = own
         self._statistics = statistics if statistics is not None and statistics.norm_obs else None
         self._moments = {}
-        raw = _by_key(own)
+        raw = by_key(own)
         if (scaling := self._statistics) is not None:
-            for key, rms in _by_key(scaling.obs_rms).items():
+            for key, rms in by_key(scaling.obs_rms).items():
                 if key not in raw or rms.mean.shape != raw[key].shape:
                     raise InvalidInput(
                         f"the statistics have shape {list(rms.mean.shape)}, which does not fit the model's observations"
@@ -36,33 +36,33 @@ class Preparation(torch.nn.Module):
                 self._moments[key] = torch.tensor(rms.mean), torch.tensor(np.sqrt(rms.var + scaling.epsilon))
                 # VecNormalize replaces the space of an image by that of its scaled values.
                 if raw[key] == Box.of(-scaling.clip_obs, scaling.clip_obs, raw[key].shape) and len(rms.mean.shape) == 3:
-                    seen = _by_key(vars(scaling).get("old_obs")).get(key)
+                    seen = by_key(vars(scaling).get("old_obs")).get(key)
                     if seen is None or seen.dtype == np.uint8:
                         raw[key] = _image(rms.mean.shape)
         self.space = _served_space(model, raw, wanted)
-        served = _by_key(self.space)
+        served = by_key(self.space)
         self._turned = {key for key, leaf in raw.items() if served[key] != leaf}
 
     def forward(self, observations: Sequence[torch.Tensor]) -> Any:
-        parts = _by_key(unflatten(self.space, iter(observations)))
+        parts = by_key(unflatten(self.space, iter(observations)))
         for key in self._turned:
             parts[key] = parts[key].permute(0, 3, 1, 2)
         for key, (mean, std) in self._moments.items():
             assert self._statistics is not None
             limit = float(self._statistics.clip_obs)
             parts[key] = ((parts[key].double() - mean) / std).float().clamp(-limit, limit)
-        return unflatten(self._own, (parts[key] for key in _by_key(self._own)))
+        return unflatten(self._own, (parts[key] for key in by_key(self._own)))
 
     def by_sb3(self, observations: list[Array]) -> Any:
         """The same as `forward`, by the library's own code."""
-        parts = _by_key(unflatten(self.space, iter(observations)))
+        parts = by_key(unflatten(self.space, iter(observations)))
         for key in self._turned:
             parts[key] = VecTransposeImage.transpose_image(parts[key])
-        batch = unflatten(self._own, (parts[key] for key in _by_key(self._own)))
+        batch = unflatten(self._own, (parts[key] for key in by_key(self._own)))
         return batch if self._statistics is None else self._statistics.normalize_obs(batch)
 
 
-def _by_key(value: Any) -> dict[Any, Any]:
+def by_key(value: Any) -> dict[Any, Any]:
     """Stable-Baselines3 takes one leaf, here keyed None, or a flat dict of them."""
     parts = value.entries if isinstance(value, Dict) else value
     return dict(parts) if isinstance(parts, dict) else {None: parts}
@@ -84,10 +84,10 @@ def _served_space(model: BaseAlgorithm, raw: dict[Any, Leaf], wanted: Space | No
     if wanted is None:
         if turned and model.env is None:
             logger.info("images are taken as the model holds them (%s); pass --env if yours have channels last", native)
-        outer = _by_key(from_gymnasium(turner.venv.observation_space)) if turner else {}
+        outer = by_key(from_gymnasium(turner.venv.observation_space)) if turner else {}
         parts = (turned[key] if key in turned and outer.get(key) == turned[key] else leaf for key, leaf in raw.items())
         return Dict(dict(zip(raw, parts, strict=True))) if isinstance(native, Dict) else next(parts)
-    offered = _by_key(wanted)
+    offered = by_key(wanted)
     if offered.keys() != raw.keys() or any(offered[key] not in (leaf, turned.get(key)) for key, leaf in raw.items()):
         raise mismatch("observation", native, "the model", wanted)
     return wanted

@@ -1,7 +1,9 @@
 """Whether two observations look like one step of an environment, or like one observation before and after scaling."""
 
 import math
+import time
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,9 @@ from actserve_policy.spaces import Array, Space, flatten, stack
 from actserve_trainer.seeds import selection_seeds, training_seed
 from actserve_trainer.task import Task
 
-_STEPS, _MOST_EPISODES, _RESETS, _MOST_COLUMNS = 8000, 400, 1000, 32
-_EPISODES_AT_ONCE = 8
+_STEPS, _MOST_EPISODES, _EPISODES_AT_ONCE = 8000, 400, 8
+_RESETS, _RESET_SECONDS = 8000, 10
+_MOST_COLUMNS = 32
 
 
 def is_one_step(
@@ -35,9 +38,14 @@ def is_one_step(
         return bool(change.max() < 0.35 and np.quantile(change, 0.5, method="lower") < 0.04)
     with Arena(task.make_env, _EPISODES_AT_ONCE) as arena:
         steps = np.vstack([np.hstack([seen[:-1], np.diff(seen, axis=0)]) for seen in map(rows, _explore(model, arena))])
-        starts = np.vstack([rows([arena.env.reset(seed=training_seed(0, i))[0]]) for i in range(_RESETS)])
-    # Where the last step ended an episode, `y` is the start of the next.
-    return bool((_among(np.hstack([x, y - x]), steps) | _among(y, starts)).all())
+        stepped = _among(np.hstack([x, y - x]), steps)
+        if stepped.all():
+            return True
+        # Where the last step ended an episode, `y` is the start of the next.
+        deadline = time.monotonic() + _RESET_SECONDS
+        seeds = takewhile(lambda _: time.monotonic() < deadline, (training_seed(0, i) for i in range(_RESETS)))
+        starts = np.vstack([rows([arena.env.reset(seed=seed)[0]]) for seed in seeds])
+    return bool(_among(y[~stepped], starts).all())
 
 
 def _explore(model: BaseAlgorithm, arena: Arena) -> list[list[Any]]:

@@ -1,5 +1,6 @@
 """Finds the VecNormalize statistics of a model, and refuses one that was trained with some that are not at hand."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -12,22 +13,28 @@ from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.spaces import Array, Box, Space, flatten, leaves
 from actserve_trainer.importing.conversion import Given, pickle_refusal
 from actserve_trainer.importing.sb3_files import load_statistics
+from actserve_trainer.importing.sb3_observations import by_key
 from actserve_trainer.importing.transitions import is_one_step
 
 _GIVE = "pass the file that VecNormalize.save wrote with --vec-normalize"
+
+logger = logging.getLogger(__name__)
 
 
 def find_statistics(model: BaseAlgorithm, space: Space, given: Given) -> VecNormalize | None:
     """`space` is the model's own observation space."""
     statistics = given.vec_normalize
+    attached = model.get_vec_normalize_env()
     if statistics is False:
+        if attached is not None and attached.norm_obs:
+            raise InvalidInput("vec_normalize is False, but the model's own environment normalises observations")
         return None
     if isinstance(statistics, str | os.PathLike):
         if not given.trust_pickle:
             raise pickle_refusal(statistics)
         statistics = load_statistics(Path(statistics))
     if statistics is None:
-        statistics = model.get_vec_normalize_env()
+        statistics = attached
     if statistics is None:
         _check_none_are_needed(model, space, given)
         return None
@@ -35,6 +42,9 @@ def find_statistics(model: BaseAlgorithm, space: Space, given: Given) -> VecNorm
         raise InvalidInput(f"the statistics are {brief(statistics)}, but a VecNormalize is needed")
     if model.num_timesteps and model._last_original_obs is None:
         raise InvalidInput("the model was not trained under VecNormalize, so these statistics would change its answers")
+    moments = by_key(statistics.obs_rms).values() if statistics.norm_obs else ()
+    if model.num_timesteps and any(moment.count < 1 for moment in moments):
+        raise InvalidInput(f"this VecNormalize has seen no observation, so the model was not trained under it: {_GIVE}")
     return statistics
 
 
@@ -77,7 +87,10 @@ def _off_policy_verdict(model: BaseAlgorithm, space: Space, given: Given) -> boo
             floats.append(i)
     if all(np.array_equal(before[i], after[i]) for i in floats):
         return False
-    return False if is_one_step(model, space, given.task, floats, before, after) else None
+    if not is_one_step(model, space, given.task, floats, before, after):
+        return None
+    logger.info("judging by its last observations, the model was not trained under VecNormalize. If it was, %s", _GIVE)
+    return False
 
 
 def _inside(box: Box, values: Array) -> bool:
