@@ -1,11 +1,15 @@
 """Starts `actserve serve` as a process of its own, on free ports of the loopback."""
 
+import contextlib
 import json
+import os
 import signal
+import socket
 import subprocess
 import tempfile
 import time
 import urllib.request
+from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -83,3 +87,38 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def http(server, path, body=None, headers=None, tls=None):
+    """The status and the JSON of a GET or, with a body, a POST. Needs the option --http-address."""
+    address = server.http_address
+    with contextlib.closing(HTTPSConnection(address, context=tls) if tls else HTTPConnection(address)) as connection:
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        reply = connection.getresponse()
+        return reply.status, json.load(reply) if reply.headers.get_content_subtype() == "json" else None
+
+
+def free_address():
+    """For a program that cannot pick a port itself."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def running(command, **options):
+    process = subprocess.Popen(command, **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def resident_mb(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")

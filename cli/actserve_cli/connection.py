@@ -38,8 +38,7 @@ class Connection:
     def target(self) -> str:
         return self.server or DEFAULT_ADDRESS
 
-    def client(self, *, with_token: bool = True) -> "Client":
-        """A client that has not called yet."""
+    def _client(self, with_token: bool) -> "Client":
         from actserve_client import Client, Tls
         from actserve_policy.tokens import read_tokens
 
@@ -51,10 +50,13 @@ class Connection:
             token=next(iter(read_tokens(self.token_file)), None) if with_token else None,
         )
 
-    def connect(self) -> "Client":
-        """A client of a server that is there. One that is down is an error at once, rather than at the deadline."""
-        client = self.client()
-        client.is_ready()
+    def connect(self, *, with_token: bool = True) -> "Client":
+        """A client of a server that is ready. One that is not is an error at once, rather than at the deadline."""
+        from actserve_client.errors import NOT_READY, Unavailable
+
+        client = self._client(with_token)
+        if not client.is_ready():
+            raise Unavailable(f"the server at {self.target} {NOT_READY}")
         return client
 
 

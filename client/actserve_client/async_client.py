@@ -7,11 +7,13 @@ from collections.abc import AsyncIterator, Generator, Sequence
 from typing import Any, Self
 
 import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from actserve.v1 import policy_pb2 as pb
 from actserve.v1.policy_pb2_grpc import PolicyServiceStub
 from actserve_client.channels import DEFAULT_TARGET, DEFAULT_TIMEOUT, Endpoint, Tls
-from actserve_client.errors import Unavailable, error_for, error_of
+from actserve_client.errors import Unavailable, error_for, error_of, unready
 from actserve_client.messages import Codec, PolicyStatus, Steps, get_request
 from actserve_client.retries import Attempts
 from actserve_policy.decisions import Decision, Decisions
@@ -32,11 +34,13 @@ class AsyncClient:
         token: str | None = None,
     ) -> None:
         self._endpoint = Endpoint(target, timeout, tls, token)
-        self._channel: Any = None
+
+    @functools.cached_property
+    def _channel(self) -> Any:
+        return self._endpoint.open(grpc.aio)
 
     @functools.cached_property
     def _stub(self) -> Any:
-        self._channel = self._endpoint.open(grpc.aio)
         return PolicyServiceStub(self._channel)
 
     async def __aenter__(self) -> Self:
@@ -46,8 +50,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        if self._channel:
-            await self._channel.close()
+        await self._channel.close()
 
     def policy(self, reference: str, *, key: str | None = None) -> "AsyncPolicy":
         """The policy asks the server about itself on its first call, or at once if it is awaited."""
@@ -61,7 +64,11 @@ class AsyncClient:
         return [decode_info(info) for info in reply.policies]
 
     async def is_ready(self) -> bool:
-        return await asyncio.to_thread(self._endpoint.is_ready)
+        try:
+            reply = await HealthStub(self._channel).Check(HealthCheckRequest(), timeout=self._endpoint.timeout)
+        except grpc.RpcError as failure:
+            return unready(failure, self._endpoint.name)
+        return bool(reply.status == HealthCheckResponse.SERVING)
 
     async def _call(self, method: Any, request: Any) -> Any:
         endpoint = self._endpoint

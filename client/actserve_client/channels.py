@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from actserve_client.errors import Unavailable, error_of
+from actserve_client.errors import Unavailable
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.tokens import check_token
 
@@ -55,7 +54,7 @@ def _pem(path: str | os.PathLike[str] | None) -> bytes | None:
 
 
 class Endpoint:
-    """The checked arguments of a client, from which it opens its channels."""
+    """The checked arguments of a client, from which it opens its channel."""
 
     def __init__(self, target: str | Sequence[str], timeout: float, tls: Tls | bool | None, token: str | None) -> None:
         if not isinstance(timeout, int | float) or not 0 < timeout <= 10**6:
@@ -73,6 +72,7 @@ class Endpoint:
         tls = Tls() if tls is True else tls
         self._credentials = tls.credentials() if tls else None
         self._options: list[tuple[str, Any]] = [
+            ("grpc.service_config", json.dumps(_BALANCING)),
             ("grpc.max_receive_message_length", -1),
             ("grpc.use_local_subchannel_pool", 1),  # each client has its own connection, and so maybe its own worker
             ("grpc.enable_http_proxy", int(not local)),
@@ -88,20 +88,11 @@ class Endpoint:
         if tls and tls.server_name:
             self._options.append(("grpc.ssl_target_name_override", tls.server_name))
 
-    def open(self, api: Any, *, balanced: bool = True) -> Any:
-        """A channel of `grpc` or `grpc.aio`. A balanced one goes round the replicas that are ready, and no others."""
-        options = self._options + ([("grpc.service_config", json.dumps(_BALANCING))] if balanced else [])
+    def open(self, api: Any) -> Any:
+        """A channel of `grpc` or `grpc.aio`. It goes round the replicas that are ready, and no others."""
         if self._credentials:
-            return api.secure_channel(self._target, self._credentials, options)
-        return api.insecure_channel(self._target, options)
-
-    def is_ready(self) -> bool:
-        with self.open(grpc, balanced=False) as channel:
-            try:
-                reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), self.timeout)
-            except grpc.RpcError as error:
-                raise error_of(error, self.name) from None
-        return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
+            return api.secure_channel(self._target, self._credentials, self._options)
+        return api.insecure_channel(self._target, self._options)
 
 
 def _grpc_target(text: str) -> tuple[str, list[str]]:

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from actserve.v1 import policy_pb2 as pb
 from actserve.v1.policy_pb2_grpc import PolicyServiceStub
 from actserve_client.channels import DEFAULT_TARGET, DEFAULT_TIMEOUT, Endpoint, Tls
-from actserve_client.errors import Unavailable, error_of
+from actserve_client.errors import Unavailable, error_of, unready
 from actserve_client.messages import Codec, PolicyStatus, Steps, get_request
 from actserve_client.retries import Attempts
 from actserve_client.stream import Stream
@@ -60,8 +62,12 @@ class Client:
         return [decode_info(info) for info in self._call(self._stub.ListPolicies, pb.ListPoliciesRequest()).policies]
 
     def is_ready(self) -> bool:
-        """Asks once, with no retry. A server that cannot be reached raises `Unavailable`."""
-        return self._endpoint.is_ready()
+        """Whether any replica is ready, with no retry. If none can be reached, raises `Unavailable`."""
+        try:
+            reply = HealthStub(self._channel).Check(HealthCheckRequest(), timeout=self._endpoint.timeout)
+        except grpc.RpcError as failure:
+            return unready(failure, self._endpoint.name)
+        return bool(reply.status == HealthCheckResponse.SERVING)
 
     def _call(self, method: Any, request: Any) -> Any:
         endpoint = self._endpoint

@@ -34,6 +34,7 @@ _EXPLAINED = {
     StatusCode.UNAUTHENTICATED: Unauthenticated,
 }
 CODES = {code.value[0]: code for code in StatusCode}
+_UNHEALTHY = "backend unhealthy"  # gRPC's words for a server whose health is NOT_SERVING
 NOT_READY = "is not ready: its store has no policy that loads, or it is stopping"
 
 
@@ -47,7 +48,7 @@ def error_for(code: StatusCode, message: str, target: str) -> ActserveError:
         return Overloaded(f"{target}: {message}")
     if code == StatusCode.DEADLINE_EXCEEDED:
         return DeadlineExceeded(f"{target} did not answer before the deadline")
-    if "backend unhealthy" in message:
+    if _UNHEALTHY in message:
         return Unavailable(f"the server at {target} {NOT_READY}")
     # A call that races a stop is CANCELLED as often as UNAVAILABLE, and a proxy that loses its server resets it.
     if code in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED) or "RST_STREAM" in message:
@@ -61,3 +62,10 @@ def error_for(code: StatusCode, message: str, target: str) -> ActserveError:
 def error_of(failure: Any, target: str) -> ActserveError:
     """The error for a failed call of `grpc` or `grpc.aio`."""
     return error_for(failure.code(), failure.details() or "", target)
+
+
+def unready(failure: Any, target: str) -> bool:
+    """False for a health check that failed because no server is ready. Any other failure is raised."""
+    if _UNHEALTHY in (failure.details() or ""):
+        return False
+    raise error_of(failure, target) from None

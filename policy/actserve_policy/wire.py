@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from pydantic_core import to_jsonable_python
 
 from actserve.v1 import policy_pb2 as pb
 from actserve_policy.errors import InvalidInput, brief
@@ -78,7 +79,8 @@ def read_value(message: pb.Value, space: Space | None, field: str) -> Any:
     """
     kind = message.WhichOneof("kind")
     if kind == "array":
-        values = np.array(message.array.values)
+        numbers = message.array.values
+        values = np.array(numbers[:] if len(numbers) <= _SMALL else numbers)  # numpy reads a list sooner
         shape = getattr(space, "shape", values.shape)
         return values.reshape(shape) if len(shape) != 1 and values.size == math.prod(shape) else values
     if kind == "discrete":
@@ -126,7 +128,7 @@ def encode_info(info: PolicyInfo) -> pb.PolicyInfo:
 
 def decode_info(message: pb.PolicyInfo) -> PolicyInfo:
     space, env = decode_space(message.observation_space), message.env
-    example = plain(space, read_value(message.example_observation, space, "example_observation"))
+    example = to_jsonable_python(plain(space, read_value(message.example_observation, space, "example_observation")))
     return PolicyInfo.model_validate(
         {
             "name": message.name,

@@ -45,14 +45,14 @@ class Choice(NamedTuple):
 class Dispatcher:
     """For the event loop alone."""
 
-    def __init__(self, registry: Registry, tally: Tally, settings: Settings, cores: int) -> None:
+    def __init__(self, registry: Registry, tally: Tally, settings: Settings, threads: int) -> None:
         self.registry = registry
         self.in_flight = 0
         self._tally = tally
         self._max_in_flight = settings.max_in_flight
         self._spare_bytes = _WAITING_MESSAGES * settings.max_message_mib * MIB
         self._rested_at = 0.0
-        self._computing = ThreadPoolExecutor(max(2, cores), "compute")
+        self._computing = ThreadPoolExecutor(max(2, threads), "compute")
         self._loading = ThreadPoolExecutor(1, "load")  # one, so that many calls for a version load it once
 
     async def answer(

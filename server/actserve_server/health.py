@@ -8,25 +8,26 @@ from grpc_health.v1 import health_pb2 as pb
 
 from actserve_policy.errors import InvalidInput
 from actserve_server import policy_service
-from actserve_server.rpc import Context, Handler, Streams, parse
+from actserve_server.rpc import Context, Handler, Streams, parse, stopping
 from actserve_server.statuses import Refusal, refusal_for
 
 NAME = pb.DESCRIPTOR.services_by_name["Health"].full_name
 LIVENESS = "liveness"
+_LAST_WATCH_SECONDS = 0.1
 _Status = pb.HealthCheckResponse
 
 
 class Health:
     """The services "" and PolicyService are readiness. LIVENESS is SERVING for as long as the event loop answers."""
 
-    def __init__(self, watches: Streams) -> None:
-        self.ready = False
-        self._watches = watches
+    def __init__(self, max_watches: int) -> None:
+        self.ready = self._stopping = False
+        self._watches = Streams(max_watches)
         self._changed = asyncio.Event()
 
-    def set_ready(self, ready: bool) -> None:
-        if ready != self.ready:
-            self.ready = ready
+    def update(self, has_policy: bool, stopping: bool) -> None:
+        if (state := (has_policy and not stopping, stopping)) != (self.ready, self._stopping):
+            self.ready, self._stopping = state
             self._changed.set()
             self._changed = asyncio.Event()
 
@@ -54,10 +55,15 @@ class Health:
     async def _watch(self, data: bytes, context: Context) -> None:
         try:
             with self._watches.opened():
-                while True:
+                while not self._stopping:
                     changed = self._changed
                     await context.write(self._status(data).SerializeToString())
-                    await self._watches.idle(changed.wait)
+                    await changed.wait()
+                # Behind a proxy, a watcher takes this server's health for that of all. So the watch ends soon, and the
+                # next one reaches another replica.
+                await context.write(self._status(data).SerializeToString())
+                await asyncio.sleep(_LAST_WATCH_SECONDS)
+                raise stopping()
         except (Refusal, InvalidInput) as error:
             refusal = refusal_for(error)
             await context.abort(refusal.code, refusal.message)

@@ -11,9 +11,10 @@ from actserve_server.served import Served
 
 
 def predict(served: Served, request: pb.PredictActionRequest) -> bytes:
+    if served.shortcut and (reply := served.shortcut.predict(request)):
+        return reply
     observation = read_value(request.observation, served.space, "observation")
-    mask = request.mask
-    decision = served.predict(observation, np.array(mask) if mask else None, request.details)
+    decision = served.predict(observation, np.array(request.mask) if request.mask else None, request.details)
     return _one(pb.PredictActionResponse(), served, decision)
 
 

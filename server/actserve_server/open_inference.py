@@ -16,6 +16,7 @@ from actserve_server.served import Served
 from actserve_server.statuses import Refusal
 
 NAME = "inference.GRPCInferenceService"
+METHODS = ("ServerLive", "ServerReady", "ServerMetadata", "ModelReady", "ModelMetadata", "ModelInfer")
 HEALTH_PATHS = (f"/{NAME}/ServerLive", f"/{NAME}/ServerReady")
 
 
@@ -30,17 +31,17 @@ class InferenceService:
         self._dispatcher, self._health = dispatcher, health
 
     def handlers(self) -> dict[str, Handler]:
-        answers: dict[str, Any] = {
-            "ServerLive": self._server_live,
-            "ServerReady": self._server_ready,
-            "ServerMetadata": self._server_metadata,
-            "ModelReady": self._model_ready,
-            "ModelMetadata": self._model_metadata,
-            "ModelInfer": self._model_infer,
-        }
+        answers: tuple[Any, ...] = (
+            self._server_live,
+            self._server_ready,
+            self._server_metadata,
+            self._model_ready,
+            self._model_metadata,
+            self._model_infer,
+        )
         return {
             method: unary(self._dispatcher, method, getattr(pb, f"{method}Request"), answer, large="Infer" in method)
-            for method, answer in answers.items()
+            for method, answer in zip(METHODS, answers, strict=True)
         }
 
     async def _server_live(self, *_: Any) -> bytes:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -103,14 +103,14 @@ class Streams:
     async def idle(self, wait: Callable[[], Awaitable[T]]) -> T:
         """Waits for a stream's next event."""
         if self._ended:
-            _stopping()
+            raise stopping()
         task = asyncio.current_task()
         self._idle[task] = True
         try:
             return await wait()
         except asyncio.CancelledError:
             if self._ended:
-                _stopping()
+                raise stopping() from None
             raise
         finally:
             self._idle[task] = False
@@ -122,5 +122,5 @@ class Streams:
                 task.cancel()
 
 
-def _stopping() -> NoReturn:
-    raise Refusal(grpc.StatusCode.UNAVAILABLE, "the server is stopping: open the stream again")
+def stopping() -> Refusal:
+    return Refusal(grpc.StatusCode.UNAVAILABLE, "the server is stopping: open the stream again")

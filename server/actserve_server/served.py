@@ -11,6 +11,7 @@ from actserve_policy.errors import InvalidInput
 from actserve_policy.local import LocalPolicy
 from actserve_policy.spaces import Array, leaves, stack
 from actserve_policy.wire import encode_info
+from actserve_server.shortcut import Shortcut
 from actserve_server.tally import Tally
 
 _TIMED_ROWS = 64
@@ -27,6 +28,7 @@ class Served:
         self.version = policy.info.version
         self.info = encode_info(policy.info)
         self.usage = tally.usage(policy)
+        self.shortcut = Shortcut.of(policy, self.usage)
         self._max_rows = max(1, min(max_rows, _MAX_OUTPUT_VALUES // policy.info.output_width))
         self.base_seconds = self._time(1)
         """With `seconds_per_byte` of the request, an estimate of the CPU time that a call will take."""

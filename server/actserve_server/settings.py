@@ -33,7 +33,7 @@ class Settings:
     workers: int = 1
     """Processes that share the port."""
     threads: int | None = None
-    """Threads for one inference. Default: the CPU quota divided by the workers, at most 4."""
+    """Threads that a worker computes on. Default: the CPU quota divided by the workers."""
 
     tls_cert: Path | None = None
     """The server's certificate chain, in PEM. Turns TLS on."""

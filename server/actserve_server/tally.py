@@ -69,8 +69,9 @@ class Usage:
         self._tally, self._policy, self._version = tally, info.name, str(info.version)
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
         """How long each answered call took, by method. Only the event loop touches it."""
-        self._singles: deque[tuple[list[Array], Any]] = deque()
+        self._singles: deque[tuple[list[Any], Any]] = deque()
         parts = leaves(info.observation_space)
+        self._dtypes = [leaf.dtype for _, leaf in parts]
         self._keeps_singles = sum(math.prod(leaf.shape) for _, leaf in parts) <= _MAX_KEPT_ELEMENTS
         ranges = policy.manifest.observation_ranges
         self._seen = [
@@ -86,7 +87,8 @@ class Usage:
     def add(self, metric: str, labels: tuple[str, ...] = (), amount: float = 1) -> None:
         self._tally.add(Series(metric, self._policy, self._version, labels), amount)
 
-    def one(self, observation: list[Array], action: Any) -> None:
+    def one(self, observation: list[Any], action: Any) -> None:
+        """The leaves are contiguous arrays or, for a small observation, their bytes."""
         if self._keeps_singles:
             self._singles.append((observation, action))
         else:
@@ -103,7 +105,8 @@ class Usage:
             self._observe("call_seconds", (method,), seconds)
         if self._singles:
             observations, actions = zip(*[self._singles.popleft() for _ in range(len(self._singles))], strict=True)
-            self._count([np.concatenate(part) for part in zip(*observations, strict=True)], np.array(actions))
+            columns = zip(zip(*observations, strict=True), self._dtypes, strict=True)
+            self._count([np.frombuffer(b"".join(column), dtype) for column, dtype in columns], np.array(actions))
 
     def _observe(self, metric: str, labels: tuple[str, ...], values: Sequence[float]) -> None:
         self.add(metric, (*labels, SUM), sum(values))

@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 import grpc
-from grpc_reflection.v1alpha import reflection
 
 from actserve_policy.errors import ActserveError
 from actserve_policy.store import Store
@@ -19,6 +18,7 @@ from actserve_server.addresses import Address
 from actserve_server.dispatch import Dispatcher
 from actserve_server.metrics import READY, Report
 from actserve_server.quota import usable_cores
+from actserve_server.reflection import enable_reflection
 from actserve_server.registry import Registry
 from actserve_server.rpc import Streams, TokenCheck
 from actserve_server.security import Tokens, grpc_credentials, tls_context
@@ -28,7 +28,6 @@ from actserve_server.versions import Versions
 
 POLL_SECONDS = 0.25
 MAX_PENDING_CALLS = 4096
-_MAX_THREADS = 4  # each loaded network has its own
 _OPEN_PATHS = {f"/{health.NAME}/Check", f"/{health.NAME}/Watch", *open_inference.HEALTH_PATHS}
 
 logger = logging.getLogger(__name__)
@@ -63,14 +62,14 @@ class Worker:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         settings = self._settings = plan.settings
-        cores = max(1, int(usable_cores() / settings.workers))
+        threads = settings.threads or max(1, int(usable_cores() / settings.workers))
         self._tally = Tally()
         store = Store(settings.models)
-        versions = Versions(store, settings, settings.threads or min(cores, _MAX_THREADS), self._tally)
+        versions = Versions(store, settings, threads, self._tally)
         self._registry = Registry(store, versions)
-        self._dispatcher = Dispatcher(self._registry, self._tally, settings, cores)
-        self._streams, self._watches = Streams(settings.max_streams), Streams(settings.max_streams)
-        self._health = health.Health(self._watches)
+        self._dispatcher = Dispatcher(self._registry, self._tally, settings, threads)
+        self._streams = Streams(settings.max_streams)
+        self._health = health.Health(settings.max_streams)
         self._tokens = Tokens(settings.token_file)
         self.stopping = asyncio.Event()
 
@@ -98,7 +97,6 @@ class Worker:
         stopped = asyncio.gather(server.stop(self._settings.grace), *([stop_http()] if stop_http else []))
         await asyncio.sleep(0)  # the streams end once their callers have been told to go elsewhere
         self._streams.end()
-        self._watches.end()
         await stopped
         done.set()
         self._dispatcher.close()
@@ -117,7 +115,7 @@ class Worker:
         return [Report(self._tally.take(), gauges)]
 
     def _update_health(self) -> None:
-        self._health.set_ready(bool(self._registry.routes) and not self.stopping.is_set())
+        self._health.update(bool(self._registry.routes), self.stopping.is_set())
 
     def _follow_store(self, loop: asyncio.AbstractEventLoop, done: threading.Event) -> None:
         while not done.wait(POLL_SECONDS):
@@ -139,7 +137,7 @@ class Worker:
             interceptors=[TokenCheck(self._tokens, self._dispatcher, _OPEN_PATHS)] if self._tokens.required else None,
             options=grpc_options(self._settings),
         )
-        reflection.enable_server_reflection([policy_service.NAME, health.NAME, reflection.SERVICE_NAME], server)
+        enable_reflection(server)
         address, credentials = str(self._plan.address), grpc_credentials(self._settings)
         try:
             server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)

@@ -1,0 +1,3 @@
+from tests.server.conftest import catalogue_client, catalogue_server, catalogue_store, store
+
+__all__ = ["catalogue_client", "catalogue_server", "catalogue_store", "store"]

@@ -1,0 +1,98 @@
+"""Deadlines, retries and restarts."""
+
+import asyncio
+import contextlib
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from actserve_client import AsyncClient, Client, DeadlineExceeded, InvalidInput, Unavailable
+from tests.bundles import cliff_bundle
+from tests.server.load import checked_version, telltale_bundle
+from tests.servers import Server, free_address
+
+
+@contextlib.contextmanager
+def frozen(server):
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
+def test_a_server_that_is_down_is_named_and_not_retried_for_ever():
+    address = free_address()
+    with Client(address, timeout=1) as client, pytest.raises(Unavailable, match=f"no server is listening at {address}"):
+        client.policy("p")
+
+
+@pytest.mark.parametrize("target", ["", "localhost", "http://localhost:50051", "localhost:99999", "127.0.0.1:1,", []])
+def test_a_malformed_target_is_refused(target):
+    with pytest.raises(InvalidInput, match="HOST:PORT is needed"):
+        Client(target)
+
+
+def test_a_late_reply_is_not_taken_for_the_next_one(store):
+    store.publish("cliff", cliff_bundle())
+    with Server(store.root) as server, Client(server.address, timeout=1.5) as client:
+        policy = client.policy("cliff")
+        with policy.episode() as episode:
+            episode.predict(36)
+            with frozen(server):
+                for caller in (policy, episode):
+                    with pytest.raises(DeadlineExceeded, match=server.address):
+                        caller.predict(36)
+            assert episode.predict(12).action_name == "Right"
+
+
+def test_a_late_reply_is_not_taken_for_the_next_one_after_a_cancelled_await(store):
+    store.publish("cliff", cliff_bundle())
+
+    async def main(server):
+        async with AsyncClient(server.address, timeout=1.5) as client, client.policy("cliff").episode() as episode:
+            for patience, error in ((0.1, TimeoutError), (60, DeadlineExceeded)):
+                await episode.predict(36)
+                with frozen(server), pytest.raises(error):
+                    await asyncio.wait_for(episode.predict(36), patience)
+                assert (await episode.predict(12)).action_name == "Right"
+
+    with Server(store.root) as server:
+        asyncio.run(main(server))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_calls_ride_out_a_restart_and_episodes_keep_their_version_and_step(store, number):
+    store.publish("p", telltale_bundle(2))
+    expected = [store.load("p", 1).sample(0, seed=5, step=step, epsilon=1) for step in range(6)]
+
+    async def main(server, client, threads):
+        async with AsyncClient(server.address, timeout=60) as twin, twin.policy("p").episode(seed=5) as streamed:
+            policy = client.policy("p")
+            with policy.episode(seed=5) as episode:
+                assert episode.sample(0, epsilon=1) == await streamed.sample(0, epsilon=1) == expected[0]
+                server.stop(number)
+                store.promote("p", 2)
+                unary = threads.submit(policy.predict, 0)
+                rest = threads.submit(lambda: [episode.sample(0, epsilon=1) for _ in expected[1:]])
+                started = threads.submit(server.start)
+                assert [await streamed.sample(0, epsilon=1) for _ in expected[1:]] == rest.result() == expected[1:]
+                assert checked_version(unary.result()) == 2
+                started.result()
+
+    with Server(store.root) as server, Client(server.address, timeout=60) as client, ThreadPoolExecutor(3) as threads:
+        asyncio.run(main(server, client, threads))
+
+
+def test_a_script_that_closes_nothing_exits_quietly_and_needs_no_runtime(catalogue_server):
+    script = f"""
+import sys
+from actserve_client import Client
+episode = Client({catalogue_server.address!r}).policy("cliffwalking-sarsa").episode()
+print(episode.predict(36).action_name, {{"torch", "gymnasium", "onnxruntime"}} & set(sys.modules))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "Up set()\n", "")

@@ -1,0 +1,111 @@
+"""Past each limit comes a refusal, and the server goes on."""
+
+import collections
+
+import grpc
+import numpy as np
+import pytest
+
+from actserve.v1 import policy_pb2 as pb
+from actserve.v1.policy_pb2_grpc import PolicyServiceStub
+from actserve_client import Client, InvalidInput, Overloaded
+from actserve_policy import Store
+from tests.server.load import heavy_bundle, heavy_request, telltale_bundle
+from tests.servers import ANY_PORT, Server, resident_mb, wait_until
+
+IN_FLIGHT = 8
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    store = Store(tmp_path_factory.mktemp("models"))
+    store.publish("p", telltale_bundle(1))
+    store.publish("heavy", heavy_bundle())
+    limits = "--max-in-flight", IN_FLIGHT, "--max-streams", 2, "--max-message-mib", 1, "--max-batch-rows", 20_000
+    with Server(store.root, *limits, "--threads", 1, "--metrics-address", ANY_PORT) as server:
+        yield server
+        assert "Traceback" not in server.log()
+
+
+@pytest.fixture
+def client(server):
+    wait_until(lambda: server.metric("in_flight") == server.metric("open_streams") == 0)
+    with Client(server.address, timeout=60) as client:
+        yield client
+
+
+@pytest.fixture
+def bare(server):
+    with grpc.insecure_channel(server.address) as channel:
+        yield PolicyServiceStub(channel)
+
+
+def test_rows_and_bytes(client):
+    policy = client.policy("p")
+    assert len(policy.predict_batch(np.zeros(20_000, int)).actions) == 20_000
+    with pytest.raises(InvalidInput, match="20001 rows, but this server takes 20000"):
+        policy.predict_batch(np.zeros(20_001, int))
+    with pytest.raises(InvalidInput, match="too large"):
+        policy.predict_batch(np.zeros(200_000, int))
+
+
+def test_the_defaults_take_more_than_grpcs_four_megabytes_both_ways(catalogue_client):
+    assert (
+        len(catalogue_client.policy("image").predict_batch(np.zeros((12_000, 12, 12, 3), np.uint8)).actions) == 12_000
+    )
+    assert catalogue_client.policy("steady").predict_batch(np.zeros(20_000)).actions.nbytes > 2**22
+
+
+def test_open_streams(server, client):
+    policy = client.policy("p")
+    with Client(server.address, timeout=1) as impatient, policy.episode() as first, policy.episode() as second:
+        first.predict(0), second.predict(0)
+        with impatient.policy("p").episode() as third:
+            with pytest.raises(Overloaded, match="limit of 2 streams"):
+                third.predict(0)
+            first.close()
+            assert third.predict(0).action == 1
+
+
+def test_ten_times_the_in_flight_limit_is_refused_while_light_calls_and_health_are_answered(server, client, bare):
+    policy, request = client.policy("p"), heavy_request(8192)
+    bare.PredictActionBatch(request)
+    before = resident_mb(server.process.pid)
+    calls = [bare.PredictActionBatch.future(request) for _ in range(10 * IN_FLIGHT)]
+    assert client.is_ready()
+    assert policy.predict(0).action == 1
+    assert not all(call.done() for call in calls)  # those two did not wait for the batches
+    assert server.metric("in_flight") <= IN_FLIGHT
+    codes = collections.Counter(call.code() for call in calls)
+    assert set(codes) == {grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED}
+    assert codes[grpc.StatusCode.RESOURCE_EXHAUSTED] > 5 * IN_FLIGHT
+    assert resident_mb(server.process.pid) < before + 60
+    assert server.metric("in_flight") == 0
+    calls = [bare.PredictActionBatch.future(heavy_request(256)) for _ in range(IN_FLIGHT)]
+    assert {call.code() for call in calls} == {grpc.StatusCode.OK}
+
+
+def test_a_flood_of_light_calls_is_answered_and_so_is_health(client, bare):
+    request = pb.PredictActionRequest(policy="p", observation={"discrete": 0})
+    calls = [bare.PredictAction.future(request) for _ in range(2000)]
+    assert client.is_ready()
+    assert {call.code() for call in calls} == {grpc.StatusCode.OK}
+
+
+def test_work_whose_deadline_passed_in_the_queue_is_not_done(server, client, bare):
+    before = server.metric("observations_total", policy="heavy")
+    slow = [bare.PredictActionBatch.future(heavy_request(20_000)) for _ in range(6)]
+    wait_until(lambda: server.metric("in_flight") >= 4)
+    late = bare.PredictActionBatch.future(heavy_request(1001), timeout=0.05)
+    assert late.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    assert {call.code() for call in slow} == {grpc.StatusCode.OK}
+    assert server.metric("observations_total", policy="heavy") == before + 6 * 20_000
+
+
+def test_a_stream_that_is_never_read_holds_up_no_one(server, client, bare):
+    request = pb.StreamActionsRequest(predict={"policy": "x" * 60})  # each reply is a long error
+    stream = bare.StreamActions(iter([request] * 3000))
+    wait_until(lambda: server.metric("calls_total", status="NOT_FOUND") > 100)
+    assert client.policy("p").predict(0).action == 1
+    stream.cancel()
+    wait_until(lambda: server.metric("open_streams") == 0)

@@ -1,0 +1,114 @@
+"""TLS, mutual TLS and tokens, on every protocol."""
+
+import ssl
+import subprocess
+
+import grpc
+import pytest
+
+from actserve_client import Client, InvalidInput, Tls, Unauthenticated, Unavailable
+from actserve_policy.tokens import read_tokens
+from tests.commands import actserve
+from tests.server.load import program
+from tests.servers import ANY_PORT, Server, http
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    """Self-signed certificates, each its own authority."""
+    folder = tmp_path_factory.mktemp("pem")
+    for name in ("server", "client", "stranger"):
+        request = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN={name}"
+        files = f"-keyout {name}.key -out {name}.crt -addext subjectAltName=IP:127.0.0.1,DNS:{name}.test"
+        subprocess.run(
+            [program("openssl"), *request.split(), *files.split()], cwd=folder, check=True, capture_output=True
+        )
+    return folder
+
+
+def answers(address, **options):
+    with Client(address, **options) as client:
+        return client.is_ready() and client.policy("p").predict(0).action == 1
+
+
+def test_tls(store, pem):
+    with Server(store.root, "--tls-cert", pem / "server.crt", "--tls-key", pem / "server.key") as server:
+        assert answers(server.address, tls=Tls(pem / "server.crt"))
+        assert answers(server.address, tls=Tls(pem / "server.crt", server_name="server.test"))
+        for tls in (None, True, Tls(pem / "stranger.crt"), Tls(pem / "server.crt", server_name="other.test")):
+            with pytest.raises(Unavailable, match="TLS"):
+                answers(server.address, tls=tls)
+
+
+def test_mutual_tls_covers_http_too(store, pem):
+    files = "--tls-cert", pem / "server.crt", "--tls-key", pem / "server.key", "--tls-client-ca", pem / "client.crt"
+    with Server(store.root, *files, "--http-address", ANY_PORT) as server:
+        identity = "--client-cert", pem / "client.crt", "--client-key", pem / "client.key"
+        actserve("health", "--server", server.address, "--tls-ca", pem / "server.crt", *identity)
+        for identity in ((), (pem / "stranger.crt", pem / "stranger.key")):
+            with pytest.raises(Unavailable):
+                answers(server.address, tls=Tls(pem / "server.crt", *identity))
+        context = ssl.create_default_context(cafile=pem / "server.crt")
+        with pytest.raises((ssl.SSLError, ConnectionError)):
+            http(server, "/v1/health", tls=context)
+        context.load_cert_chain(pem / "client.crt", pem / "client.key")
+        assert http(server, "/v1/health", tls=context) == (200, {"ready": True})
+
+
+def test_a_key_that_does_not_fit_is_named(store, pem):
+    files = "--tls-cert", pem / "server.crt", "--tls-key", pem / "client.key"
+    done = actserve("serve", "--models", store.root, "--address", ANY_PORT, *files, status=2)
+    assert "must be a PEM certificate and its unencrypted key" in done.stderr
+
+
+def test_every_call_but_a_health_check_needs_a_token_and_none_is_logged(store, tmp_path):
+    (tmp_path / "tokens").write_text("old-secret\nnew-secret\n")
+    options = "--token-file", tmp_path / "tokens", "--http-address", ANY_PORT, "--metrics-address", ANY_PORT
+    with Server(store.root, *options) as server, grpc.insecure_channel(server.address) as channel:
+        assert answers(server.address, token="old-secret")
+        with Client(server.address, token="new-secret") as client, client.policy("p").episode() as episode:
+            assert episode.predict(0).action == 1
+        for token in (None, "wrong-secret"):
+            with pytest.raises(Unauthenticated, match="token"):
+                answers(server.address, token=token)
+        for path in (
+            "actserve.v1.PolicyService/StreamActions",
+            "actserve.v1.PolicyService/PredictActionBatch",
+            "inference.GRPCInferenceService/ModelInfer",
+            "inference.GRPCInferenceService/ModelMetadata",
+            "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+        ):
+            assert channel.unary_unary(f"/{path}").future(b"").code() == grpc.StatusCode.UNAUTHENTICATED
+        assert channel.unary_unary("/inference.GRPCInferenceService/ServerReady")(b"") == b"\x08\x01"
+        assert http(server, "/v1/health")[0] == 200
+        assert http(server, "/v1/policies")[0] == 401
+        for token, status in (("new-secret", 200), ("wrong-secret", 401), ("wrong-secret\x01", 400)):
+            headers = {"Authorization": f"Bearer {token}"}
+            assert http(server, "/v1/policies/p/predict", {"observation": 0}, headers)[0] == status
+        assert server.metric("calls_total", status="UNAUTHENTICATED") == 9
+        assert "secret" not in server.log()
+
+
+def test_a_token_from_the_environment_reaches_every_worker(store):
+    with Server(store.root, "--workers", 2, env={"ACTSERVE_TOKEN": "secret"}) as server:
+        assert "p " in actserve("list", "--server", server.address, env={"ACTSERVE_TOKEN": "secret"}).stdout
+        assert "a token is needed" in actserve("list", "--server", server.address, status=1).stderr
+
+
+def test_a_token_does_not_leave_the_machine_unencrypted_by_default():
+    with pytest.raises(InvalidInput, match="unencrypted"):
+        Client("replica.test:50051", token="secret")
+
+
+@pytest.mark.parametrize("data", [b"one\ntwo", b"\xef\xbb\xbfone\r\ntwo\r\n", b"\n one \n\ntwo\n\n"])
+def test_a_token_file_reads_the_same_however_it_was_saved(tmp_path, data):
+    (tmp_path / "tokens").write_bytes(data)
+    assert read_tokens(tmp_path / "tokens") == ["one", "two"]
+
+
+@pytest.mark.parametrize("data", [b"", b"\n\n", b"two secrets", "secret".encode("utf-16")])
+def test_a_file_with_no_usable_token_is_an_error_that_does_not_quote_it(tmp_path, data):
+    (tmp_path / "tokens").write_bytes(data)
+    with pytest.raises(InvalidInput) as caught:
+        read_tokens(tmp_path / "tokens")
+    assert "secret" not in str(caught.value).replace(str(tmp_path), "")
