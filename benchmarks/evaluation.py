@@ -18,11 +18,12 @@ from actserve_client import Client
 from actserve_evaluation.environments import EnvMaker
 from actserve_evaluation.scoring import evaluate
 from actserve_policy import Store
+from benchmarks.targets import report
 from tests.bundles import cartpole_bundle, table_bundle
 from tests.known_tasks import TASKS, coverage, pass_rate, solved
 from tests.servers import Server
 
-WOBBLY = (0, 0, 1, 0.03)
+WOBBLY = (0, 0, 1, 0.01)
 """A controller that falls sooner or later, so that equal returns are not just the step limit."""
 
 PEAK_MEMORY = """
@@ -31,10 +32,6 @@ from actserve_cli.main import main
 assert main(sys.argv[1:]) == 0
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
-
-
-def report(what, figure, target, met):
-    print(f"{what}: {figure} (target {target}: {'met' if met else 'MISSED'})", flush=True)
 
 
 @contextmanager

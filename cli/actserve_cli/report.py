@@ -15,6 +15,7 @@ from actserve_evaluation.episodes import Outcome
 from actserve_evaluation.grids import grid_map
 from actserve_evaluation.replays import film
 from actserve_evaluation.scoring import Evaluation
+from actserve_evaluation.tasks import running_user_code
 from actserve_policy.errors import ActserveError
 from actserve_policy.interface import Policy
 from actserve_policy.manifest import History
@@ -47,6 +48,7 @@ class _Section:
 
 class Report:
     def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         self._sections: list[_Section] = []
         self._maps: dict[str, list[_Picture]] = {}
@@ -58,7 +60,6 @@ class Report:
         self._sections.append(section)
         if evaluation.error:
             return
-        self._folder.mkdir(parents=True, exist_ok=True)
         if history:
             picture = self._picture(label, "training.png", "Returns while learning, with exploration.")
             plots.save_training_curve(history, f"{label}: training", picture.path)
@@ -71,7 +72,8 @@ class Report:
             save(evaluation.returns, f"{label}: {kind}", picture.path)
             section.charts.append(picture)
         try:
-            self._replay(policy, section)
+            with running_user_code():
+                self._replay(policy, section)
         except ActserveError as error:
             logger.warning("%s: the report cannot show its episodes: %s", label, error)
 
@@ -79,7 +81,6 @@ class Report:
         source = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
         template = jinja2.Template(source, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
         text = template.render(sections=self._sections, maps=self._maps, failures=failures)
-        self._folder.mkdir(parents=True, exist_ok=True)
         page = self._folder / PAGE
         page.write_text(text, "utf-8", "replace")
         return page

@@ -51,6 +51,8 @@ class Plan:
             raise InvalidInput("min-return is not a number")
         if self.report and self.report.is_file():
             raise InvalidInput(f"--report takes a folder, but {self.report} is a file")
+        if self.trace and (self.trace.is_dir() or not self.trace.parent.is_dir()):
+            raise InvalidInput(f"--trace takes a file in a folder that exists, but got {self.trace}")
         screens = "DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"
         if self.render and sys.platform == "linux" and not any(map(os.environ.get, screens)):
             raise InvalidInput("--render needs a display, and there is none; --report DIR writes animations instead")
@@ -92,6 +94,8 @@ class Scoreboard:
                         err.print(one_line(f"{label} is left out, as it records no environment"))
                         continue
                     with self._apart(f"{label}: "):
+                        if self._failures:
+                            source.check()
                         self._score(label, policy, own)
         finally:
             self._show()

@@ -38,6 +38,9 @@ class StoreSource:
     def names(self) -> list[str]:
         return self.store.names()
 
+    def check(self) -> None:
+        """A folder cannot go down."""
+
     def policy(self, name: str, version: int | None) -> Policy:
         return self.store.load(name, version)
 
@@ -53,6 +56,10 @@ class ServerSource:
 
     def names(self) -> list[str]:
         return [info.name for info in self._client.list_policies()]
+
+    def check(self) -> None:
+        """Raises at once if the server is down, where a call would retry until its deadline."""
+        self._client.is_ready()
 
     def policy(self, name: str, version: int | None) -> Policy:
         """Pinned, so that it stays on one version whatever is released meanwhile."""

@@ -1,11 +1,8 @@
 """Comparisons as the commands take and tell them."""
 
-from pathlib import Path
-
 from actserve_cli.playing import playing
 from actserve_cli.tables import number, print_fields
 from actserve_evaluation.comparison import Comparison, Side, Terms, compare
-from actserve_policy.errors import InvalidInput
 
 _SENTENCES = {
     "better": "{} is better than {}",
@@ -18,11 +15,6 @@ _SENTENCES = {
 def play_comparison(candidate: Side, baseline: Side, terms: Terms) -> Comparison:
     with playing("comparing") as show:
         return compare(candidate, baseline, terms, show)
-
-
-def check_nothing_to_play(returns: Path | None, terms: Terms) -> None:
-    if returns and (terms.variant.kwargs or terms.episodes or terms.seed or terms.sample):
-        raise InvalidInput("--returns plays nothing, so --env-kwargs, --episodes, --seed and --sample do not fit it")
 
 
 def print_comparison(comparison: Comparison) -> None:

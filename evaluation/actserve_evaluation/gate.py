@@ -43,7 +43,8 @@ def promote(
         comparison = judge(candidate, store.load(name))
     except ActserveError as error:
         if not force:
-            raise type(error)(f"cannot compare {name}@{version} with the live version: {error}") from error
+            refusal = f"{name}@{version} needs a comparison with the live version, or --force"
+            raise type(error)(f"{refusal}: {error}") from error
         logger.warning("no comparison with the live version: %s", error)
         evidence["error"] = str(error)
     else:

@@ -8,7 +8,6 @@ from actserve_evaluation.environments import Env
 from actserve_evaluation.episodes import Arena, Outcome, actor_of
 from actserve_evaluation.names import is_plain_builtin, names_of
 from actserve_evaluation.scoring import Evaluation
-from actserve_evaluation.tasks import running_user_code
 from actserve_policy.interface import Policy
 from actserve_policy.spaces import Array, Discrete
 
@@ -37,7 +36,7 @@ def grid_map(policy: Policy, evaluation: Evaluation, episode: Array) -> GridMap 
         return None
     if info.needs_mask:  # only the environment knows a cell's mask
         return None
-    with running_user_code(), Arena(evaluation.env, 1) as arena:
+    with Arena(evaluation.env, 1) as arena:
         layout, names = _layout(arena.env), names_of(arena.env)[0] or info.action_names
         directions = np.array([_MOVES.get(name.lower(), (0, 0)) for name in names])
         if layout is None or layout.size != space.n or len(names) != info.action_space.n or not directions.any():

@@ -7,7 +7,6 @@ import numpy as np
 
 from actserve_evaluation.episodes import Arena, Batch, Outcome, actor_of
 from actserve_evaluation.scoring import Evaluation
-from actserve_evaluation.tasks import running_user_code
 from actserve_policy.interface import Policy
 from actserve_policy.spaces import Array
 
@@ -24,23 +23,22 @@ class Film(NamedTuple):
 
 def film(policy: Policy, evaluation: Evaluation, episode: Array) -> Film | None:
     """One of the evaluation's episodes as its environment draws it, if it can."""
-    with running_user_code():
-        with evaluation.env() as env:
-            if "rgb_array" not in env.metadata.get("render_modes", ()):
-                return None
-        decide = actor_of(policy, sample=evaluation.sample)
-        stride = math.ceil(episode["length"] / MOST_FRAMES)
-        frames: list[Array] = []
-        with Arena(lambda: evaluation.env(render_mode="rgb_array"), 1) as arena:
+    with evaluation.env() as env:
+        if "rgb_array" not in env.metadata.get("render_modes", ()):
+            return None
+    decide = actor_of(policy, sample=evaluation.sample)
+    stride = math.ceil(episode["length"] / MOST_FRAMES)
+    frames: list[Array] = []
+    with Arena(lambda: evaluation.env(render_mode="rgb_array"), 1) as arena:
 
-            def draw() -> None:
-                frames.append(np.array(arena.env.render(), np.uint8))
+        def draw() -> None:
+            frames.append(np.array(arena.env.render(), np.uint8))
 
-            def act(batch: Batch) -> Array:
-                if batch.steps[0] % stride == 0 and len(frames) < MOST_FRAMES:
-                    draw()
-                return decide(batch)
+        def act(batch: Batch) -> Array:
+            if batch.steps[0] % stride == 0 and len(frames) < MOST_FRAMES:
+                draw()
+            return decide(batch)
 
-            (outcome,) = arena.play(act, [int(episode["seed"])])
-            draw()
-            return Film(outcome, frames, stride, arena.env.metadata.get("render_fps") or 10)
+        (outcome,) = arena.play(act, [int(episode["seed"])])
+        draw()
+        return Film(outcome, frames, stride, arena.env.metadata.get("render_fps") or 10)

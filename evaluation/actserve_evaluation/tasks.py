@@ -22,17 +22,17 @@ class Variant:
 
     def is_recorded_by(self, info: PolicyInfo) -> bool:
         """Whether the policy was trained on `env`. Code may have moved to another folder since."""
-        return self.env is not None and info.env is not None and _key(source_id(self.env)) == _key(info.env.id)
+        return bool(self.env and info.env and _key(source_id(self.env)) == _key(info.env.id))
 
     def maker(self, *infos: PolicyInfo) -> EnvMaker:
         """One environment for all these policies, with the arguments and step limit of the first that records it."""
         for info in infos:
-            if info.env and self.env is None:
+            if info.env and not self.env:
                 return EnvMaker.from_spec(info.env, None, self.kwargs)
-            if info.env and self.env is not None and self.is_recorded_by(info):
+            if info.env and self.env and self.is_recorded_by(info):
                 spec = info.env.model_copy(update={"id": source_id(self.env)})
                 return EnvMaker.from_spec(spec, self.env, self.kwargs)
-        if self.env is None:
+        if not self.env:
             raise InvalidInput("no environment is recorded: name one with --env")
         return EnvMaker(self.env, self.kwargs or {})
 
@@ -67,7 +67,7 @@ def running_user_code() -> Iterator[None]:
     """An environment or a rule can raise anything, or ask to exit."""
     try:
         yield
-    except (ActserveError, BrokenPipeError):
+    except ActserveError:
         raise
     except (Exception, SystemExit) as error:
         raise ActserveError(f"an episode failed with {type(error).__name__}: {error}") from error

@@ -10,13 +10,14 @@ from actserve_cli.connection import NO_CONNECTION, Connection
 from actserve_cli.extras import needs
 from actserve_cli.options import EnvKwargs
 from actserve_cli.playing import Env, Margin, PairedEpisodes, Returns, Sample, Seed
-from actserve_cli.sources import Local, open_source
+from actserve_cli.sources import Local, Source, open_source
 from actserve_cli.terminal import show_logs
+from actserve_policy.errors import InvalidInput
 from actserve_policy.store import parse_reference
 
 with needs("client"):
     from actserve_cli import verdicts
-    from actserve_evaluation.comparison import RANDOM, Terms
+    from actserve_evaluation.comparison import RANDOM, Side, Terms
     from actserve_evaluation.returns_file import compare_file
     from actserve_evaluation.tasks import Variant
 
@@ -40,19 +41,20 @@ def compare(
     """Play two policies on the same seeds. Exits with 3 unless the first is better, or within the margin."""
     show_logs()
     terms = Terms(Variant(env, env_kwargs), margin, episodes, seed, sample)
-    verdicts.check_nothing_to_play(returns, terms)
     with needs("client"):
         if returns:
             comparison = compare_file(returns, candidate, baseline, margin)
         else:
             with open_source(models, connection) as source:
-                first, second = (
-                    side if side == RANDOM or ".py" in side else source.policy(*parse_reference(side))
-                    for side in (candidate, baseline)
-                )
-                comparison = verdicts.play_comparison(first, second, terms)
+                comparison = verdicts.play_comparison(_side(source, candidate), _side(source, baseline), terms)
     if json:
         print(jsonlib.dumps(dataclasses.asdict(comparison)))
     else:
         verdicts.print_comparison(comparison)
     return 0 if comparison.passed else 3
+
+
+def _side(source: Source, text: str) -> Side:
+    if text.endswith(".py"):
+        raise InvalidInput(f"{text} is a file: name the function that chooses an action, as {text}:NAME")
+    return text if text == RANDOM or ".py:" in text else source.policy(*parse_reference(text))

@@ -42,13 +42,12 @@ def promote(
         from actserve_evaluation.tasks import Variant
 
         terms = Terms(Variant(env, env_kwargs), margin, episodes, seed, sample)
-        verdicts.check_nothing_to_play(returns, terms)
 
         def judge(candidate: LocalPolicy, live: LocalPolicy) -> Comparison:
             if returns:
                 return compare_file(returns, policy, f"{name}@{live.info.version}", margin)
             if not (env or candidate.info.env or live.info.env):
-                raise InvalidInput("neither records an environment: give --env or --returns, or else --force")
+                raise InvalidInput("neither records an environment: give --env or --returns")
             return verdicts.play_comparison(candidate, live, terms)
 
         promotion = gate.promote(Store(models), name, version, judge, force=force, reason=reason)
