@@ -10,7 +10,7 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from actserve_evaluation.episodes import Arena, Batch
-from actserve_policy.spaces import Array, Space, flatten, stack
+from actserve_policy.spaces import Array, flatten, stack
 from actserve_trainer.seeds import selection_seeds, training_seed
 from actserve_trainer.task import Task
 
@@ -19,10 +19,9 @@ _RESETS, _RESET_SECONDS = 8000, 10
 _MOST_COLUMNS = 32
 
 
-def is_one_step(
-    model: BaseAlgorithm, space: Space, task: Task | None, used: list[int], before: list[Array], after: list[Array]
-) -> bool:
+def is_one_step(model: BaseAlgorithm, task: Task, used: list[int], before: list[Array], after: list[Array]) -> bool:
     """`before` and `after` are leaves with a row for each training environment. Only those in `used` count."""
+    space = task.observation_space
 
     def columns(parts: list[Array]) -> Array:
         flat = np.hstack([parts[i].reshape(len(parts[i]), -1) for i in used])
@@ -32,10 +31,6 @@ def is_one_step(
         return columns(flatten(space, stack(space, observations)))
 
     x, y = columns(before), columns(after)
-    if task is None or task.observation_space != space:
-        # A normalised element is about 1 in size, so it is seldom that all of them stay this close to the raw ones.
-        change = np.abs(y - x)
-        return bool(change.max() < 0.35 and np.quantile(change, 0.5, method="lower") < 0.04)
     with Arena(task.make_env, _EPISODES_AT_ONCE) as arena:
         steps = np.vstack([np.hstack([seen[:-1], np.diff(seen, axis=0)]) for seen in map(rows, _explore(model, arena))])
         stepped = _among(np.hstack([x, y - x]), steps)

@@ -87,7 +87,8 @@ def _off_policy_verdict(model: BaseAlgorithm, space: Space, given: Given) -> boo
             floats.append(i)
     if all(np.array_equal(before[i], after[i]) for i in floats):
         return False
-    if not is_one_step(model, space, given.task, floats, before, after):
+    task = given.task
+    if task is None or task.observation_space != space or not is_one_step(model, task, floats, before, after):
         return None
     logger.info("judging by its last observations, the model was not trained under VecNormalize. If it was, %s", _GIVE)
     return False
