@@ -1,6 +1,7 @@
 """`actserve train ALGORITHM ENV`. Each algorithm's flags are the fields of its settings."""
 
 import contextlib
+import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import cyclopts
-import pydantic
 import rich.progress
 from cyclopts import Parameter
 
@@ -22,6 +22,7 @@ with needs("trainer"):
     import actserve_trainer
     from actserve_trainer import Interrupted, Progress, Published
     from actserve_trainer.algorithms import ALGORITHMS
+    from actserve_trainer.settings import RunSettings
     from actserve_trainer.training import default_name, finished_version
 
 
@@ -127,7 +128,7 @@ def _command(algorithm: str) -> Callable[..., int]:
         resume
             Go on from the checkpoint of an unfinished run with the same settings.
         """
-        given = settings.model_dump(exclude_unset=True) if settings else {}
+        given = {key: value for key, value in vars(settings).items() if value is not None} if settings else {}
         return train(
             algorithm,
             env,
@@ -142,9 +143,22 @@ def _command(algorithm: str) -> Callable[..., int]:
 
     group = cyclopts.Group("Settings (an environment's preset replaces these defaults)")
     flags = Parameter(name="*", group=group, negative=None, negative_iterable=())
-    fields = pydantic.create_model("Flags", __base__=ALGORITHMS[algorithm].settings, env_kwargs=(EnvKwargs, None))
-    command.__annotations__["settings"] = Annotated[fields | None, flags]
+    command.__annotations__["settings"] = Annotated[_flags(ALGORITHMS[algorithm].settings) | None, flags]
     return command
+
+
+def _flags(settings: type[RunSettings]) -> type:
+    """The settings' fields with None for "not given". They are checked together with the preset and the file."""
+    fields: list[Any] = []
+    for name, field in settings.model_fields.items():
+        default = " ".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+        described = Parameter(
+            help=f"{field.description}" + ("" if default is None else f" [default: {default}]"),
+            consume_multiple=isinstance(field.default, tuple),
+        )
+        kind: Any = field.annotation
+        fields.append((name, EnvKwargs if name == "env_kwargs" else Annotated[kind | None, described], None))
+    return dataclasses.make_dataclass("Flags", fields, namespace={"__module__": __name__})
 
 
 app = cyclopts.App(name="train", help="Train a policy and publish it to the store.")
