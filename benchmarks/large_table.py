@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from actserve_policy import load
+from benchmarks.targets import report
 
 STATES, SMALL, ACTIONS = 1_000_000, 48, 4
 CALLS, ROUNDS = 20_000, 15
@@ -51,10 +52,6 @@ def peak_bytes(work):
 def microseconds_a_call(policy, rng):
     states = rng.integers(policy.info.observation_space.n, size=CALLS).tolist()
     return seconds(lambda: [policy.predict(state).action for state in states]) / CALLS * 1e6
-
-
-def report(what, figure, target=None, met=True):
-    print(f"{what:<48} {figure:>22}" + (f"   target {target}: {'met' if met else 'MISSED'}" if target else ""))
 
 
 def main(folder):

@@ -1,7 +1,7 @@
 """Scores, speed and memory of the table learners.
 
-python benchmarks/tables.py [scores] [speed] [memory]    the default is all three
-python benchmarks/tables.py gpu
+python -m benchmarks.tables [scores] [speed] [memory]    the default is all three
+python -m benchmarks.tables gpu
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from actserve_trainer import train
 from actserve_trainer.config import resolve_settings
 from actserve_trainer.tables.learner import TableLearner
 from actserve_trainer.task import Task
+from benchmarks.targets import report
 
 TARGETS = {
     "Taxi-v4": 7.85,
@@ -29,10 +30,6 @@ TARGETS = {
     "Blackjack-v1": -0.055,
 }
 CLIFF = "CliffWalking-v1"
-
-
-def report(what, figure, target, met):
-    print(f"{what}: {figure} (target {target}: {'met' if met else 'MISSED'})", flush=True)
 
 
 def scores(*envs):
