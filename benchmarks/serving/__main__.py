@@ -1,6 +1,6 @@
 """Serves a 4-256-256-2 network from one process, beside MLServer and an empty gRPC handler. It needs Linux and h2load.
 
-python -m benchmarks.serving [speed] [start] [memory]    the default is all three
+python -m benchmarks.serving [speed] [start] [promotions] [overload] [memory]    the default is all
 """
 
 import sys
@@ -11,7 +11,13 @@ from actserve_policy import Store
 from benchmarks.serving import footprint, speed
 from benchmarks.serving.figures import bundle
 
-PARTS = {"speed": speed.run, "start": footprint.start_and_idle, "memory": footprint.memory}
+PARTS = {
+    "speed": speed.run,
+    "start": footprint.start_and_idle,
+    "promotions": footprint.promotions,
+    "overload": footprint.overload,
+    "memory": footprint.memory,
+}
 
 for part in sys.argv[1:] or PARTS:
     with tempfile.TemporaryDirectory() as folder:

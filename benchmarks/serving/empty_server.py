@@ -14,8 +14,16 @@ async def answer(request, context):
     return b"\x18\x01"
 
 
+async def answer_each(requests, context):
+    while isinstance(await context.read(), bytes):
+        await context.write(b"\x18\x01")
+
+
 async def main(address):
-    methods = {"PredictAction": grpc.unary_unary_rpc_method_handler(answer)}
+    methods = {
+        "PredictAction": grpc.unary_unary_rpc_method_handler(answer),
+        "StreamActions": grpc.stream_stream_rpc_method_handler(answer_each),
+    }
     service = grpc.method_handlers_generic_handler("actserve.v1.PolicyService", methods)
     server = grpc.aio.server(handlers=[service], options=grpc_options(Settings()))
     server.add_insecure_port(address)

@@ -2,6 +2,7 @@
 
 from actserve.v1 import policy_pb2 as pb
 from actserve_policy.manifest import Range
+from actserve_policy.wire import write_tensor
 from tests.bundles import network_bundle
 
 SERVICE = "/actserve.v1.PolicyService"
@@ -14,6 +15,12 @@ def bundle(seed=0):
 
 def predict_request(observation):
     return pb.PredictActionRequest(policy="bench", observation={"array": {"values": observation}})
+
+
+def batch_request(observations):
+    request = pb.PredictActionBatchRequest(policy="bench")
+    write_tensor(request.observations.tensor, observations)
+    return request
 
 
 def report(what, figure, peer=None, peer_figure=1, *, at_least=None, at_most=None):

@@ -73,15 +73,16 @@ def infer_caller(channel, raw):
     return infer
 
 
-def calls_per_second(address, path, request, calls, folder):
-    """4 connections of 16 calls. h2load reads no gRPC status, but only an answered call has a body: so count bytes."""
+def calls_per_second(address, path, request, calls, folder, at_once=64, all_answered=True):
+    """Over 4 connections. h2load reads no gRPC status, but only an answered call has a body: so count bytes."""
     message = request.SerializeToString()
     with grpc.insecure_channel(address) as channel:
         reply = channel.unary_unary(path)(message, timeout=10)
     body = folder / "request"
     body.write_bytes(b"\0" + len(message).to_bytes(4) + message)
     headers = ["-H", "content-type: application/grpc", "-H", "te: trailers"]
-    command = ["h2load", f"-n{calls}", "-c4", "-m16", "-d", body, *headers, f"http://{address}{path}"]
+    command = ["h2load", f"-n{calls}", "-c4", f"-m{at_once // 4}", "-d", body, *headers, f"http://{address}{path}"]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert int(re.search(r"\((\d+)\) data", output)[1]) == calls * (5 + len(reply)), output
-    return float(re.search(r"([\d.]+) req/s", output)[1])
+    answered = int(re.search(r"\((\d+)\) data", output)[1]) / (5 + len(reply))
+    assert answered == calls or not all_answered, output
+    return float(re.search(r"([\d.]+) req/s", output)[1]) * answered / calls

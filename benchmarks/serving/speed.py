@@ -1,6 +1,7 @@
 """Throughput and latency, in rounds that take the servers in turn, so that the machine's moods touch all alike."""
 
 import contextlib
+import queue
 import statistics
 import time
 from functools import partial
@@ -12,9 +13,8 @@ import onnxruntime
 from actserve.v1 import policy_pb2 as pb
 from actserve_client import Client
 from actserve_policy import load
-from actserve_policy.wire import write_tensor
 from benchmarks.serving import peers
-from benchmarks.serving.figures import SERVICE, predict_request, report
+from benchmarks.serving.figures import SERVICE, batch_request, predict_request, report
 from tests.servers import ANY_PORT, Server, wait_until
 
 ROUNDS, ROWS = 5, 1024
@@ -67,15 +67,22 @@ def run(folder, models):
         report("unary calls/s", rate["ours"], "an empty handler", rate["empty"], at_least=0.65)
         print(f"SampleAction calls/s: {rate['sample']:,.0f}")
 
+        bare_channel, sent = stack.enter_context(grpc.insecure_channel(empty)), queue.SimpleQueue()
+        empty_unary = bare_channel.unary_unary(f"{SERVICE}/PredictAction")
+        empty_stream = bare_channel.stream_stream(f"{SERVICE}/StreamActions")(iter(sent.get, None))
+        stack.callback(sent.put, None)
         step = medians(
             unary=partial(latency, lambda x: policy.predict(x).action, batch[0], actions[0], 600),
             stream=partial(latency, lambda x: episode.predict(x).action, batch[0], actions[0], 600),
+            empty_unary=partial(latency, partial(empty_unary, timeout=10), b"", b"\x18\x01", 600),
+            empty_stream=partial(latency, lambda x: sent.put(x) or next(empty_stream), b"", b"\x18\x01", 600),
             raw=partial(latency, raw, batch[:1], actions[:1], 300),
             typed=partial(latency, typed, batch[:1], actions[:1], 300),
         )
         best = min(step["raw"], step["typed"])
         report("median microseconds a step, unary", step["unary"], "MLServer", best, at_most=1 / 2)
         report("median microseconds a step, stream", step["stream"], "MLServer", best, at_most=1 / 4)
+        print(f"the same, empty handler and bare stub: {step['empty_unary']:.0f} and {step['empty_stream']:.0f}")
 
         took = medians(
             ours=partial(latency, lambda x: policy.predict_batch(x).actions, batch, actions, 200),
@@ -85,10 +92,8 @@ def run(folder, models):
         best = min(took["raw"], took["typed"])
         report("actions/s in batches, one caller", ROWS / took["ours"] * 1e6, "MLServer", ROWS / best * 1e6, at_least=2)
 
-        many = pb.PredictActionBatchRequest(policy="bench")
-        write_tensor(many.observations.tensor, batch)
         rate = medians(
-            ours=load_with(ours, f"{SERVICE}/PredictActionBatch", many, 600),
+            ours=load_with(ours, f"{SERVICE}/PredictActionBatch", batch_request(batch), 600),
             raw=load_with(theirs, peers.INFER, peers.infer_request(batch, raw=True), 256),
             typed=load_with(theirs, peers.INFER, peers.infer_request(batch, raw=False), 256),
         )

@@ -35,7 +35,7 @@ class PolicyStatus:
 
 def get_request(reference: str, key: str | None) -> pb.GetPolicyRequest:
     name, version = parse_reference(reference)
-    return pb.GetPolicyRequest(policy=name, version=version, episode_key=checked_key(key))
+    return pb.GetPolicyRequest(policy=name, version=version or 0, episode_key=checked_key(key))
 
 
 def checked_key(key: Any) -> str:

@@ -20,7 +20,7 @@ from actserve_policy.manifest import OUTPUT_NAMES, Description
 from actserve_policy.spaces import Array, Shape, leaves
 
 _SMALL = 64  # up to this many outputs, Python's own sum is quicker than a numpy reduction
-_RUN_ROWS, _RUN_ELEMENTS = 1024, 2**20  # per run at most: onnxruntime keeps the memory of its largest for good
+_RUN_ROWS, _RUN_ELEMENTS = 1024, 2**20  # per run at most, which bounds the memory of the hidden layers
 _SHARE_WORK = 2**26  # rows times the model's bytes, below which a share of a batch is not worth waking a thread for
 
 
@@ -49,6 +49,7 @@ class Network:
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         # A graph can name a file that holds its weights. A bundle's must not, so there is nowhere to look.
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
+        options.enable_cpu_mem_arena = False  # an arena keeps the memory of its largest batch for good
         options.log_severity_level = 4
         try:
             self._session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"], enable_fallback=False)

@@ -53,6 +53,7 @@ class Dispatcher:
         self._spare_bytes = _WAITING_MESSAGES * settings.max_message_mib * MIB
         self._rested_at = 0.0
         self._computing = ThreadPoolExecutor(max(2, threads), "compute")
+        self._reading = ThreadPoolExecutor(2, "read")
         self._loading = ThreadPoolExecutor(1, "load")  # one, so that many calls for a version load it once
 
     async def answer(
@@ -74,9 +75,10 @@ class Dispatcher:
         name, version, served = request.policy, request.version, None
         try:
             served = held.get(name) if held else None
-            if served is None or (version and version != served.version):
+            if served and version not in (0, served.version):
+                served = None
+            if served is None:
                 choice = name, version, request.episode_key, held is not None
-                served = None  # so that a failure is not counted against the held version
                 served = self.registry.resolve(*choice) or await self._wait(
                     self._loading, size, deadline, self.registry.fetch, *choice
                 )
@@ -89,7 +91,9 @@ class Dispatcher:
                 reply = _before(deadline, work, served, request)
                 self._rested_at = perf_counter() + _TRIVIAL
             else:
-                reply = await self._wait(self._computing, size, deadline, work, served, request)
+                reply = await self._wait(
+                    self._reading if blocks else self._computing, size, deadline, work, served, request
+                )
         except Exception as error:
             raise self.refuse(method, error, served) from None
         except asyncio.CancelledError:
@@ -124,7 +128,7 @@ class Dispatcher:
                 ) from None
 
     def close(self) -> None:
-        for threads in (self._computing, self._loading):
+        for threads in (self._computing, self._reading, self._loading):
             threads.shutdown(wait=False, cancel_futures=True)
 
     async def _wait(

@@ -1,5 +1,6 @@
 """The JSON API, for engines where gRPC is hard. Observations and actions are plain JSON, shaped by their space."""
 
+import codecs
 import dataclasses
 import functools
 import ssl
@@ -107,7 +108,7 @@ class HttpApi:
     async def _act(self, kind: type[_Predict], method: str, request: web.Request) -> Any:
         data = await (request.read() if request.content.is_eof() else self._dispatcher.upload(request.read))
         try:
-            body = kind.model_validate_json(data)
+            body = kind.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
         except ValidationError as error:
             raise InvalidInput(f"the body does not fit: {first_problem(error)}") from None
         address = _address(request, body.version, body.episode_key)

@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
+from socketserver import TCPServer
 from typing import Any, NamedTuple
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 
@@ -118,7 +119,10 @@ def exposed(address: Address, totals: Totals, refresh: Callable[[], None]) -> It
     metrics = make_wsgi_app(registry)
 
     def application(environ: dict[str, Any], start_response: Callable[..., Any]) -> Any:
-        refresh()
+        try:
+            refresh()
+        except (TimeoutError, RuntimeError):  # the event loop is stuck, or has closed
+            totals.update([])
         if environ["PATH_INFO"] != "/ready":
             return metrics(environ, start_response)
         status = "200 OK" if totals.ready else "503 Service Unavailable"
@@ -127,6 +131,12 @@ def exposed(address: Address, totals: Totals, refresh: Callable[[], None]) -> It
 
     class Server(ThreadingWSGIServer):
         address_family = address.family
+
+        def server_bind(self) -> None:
+            """Leaves out the standard reverse lookup of the host, which can hold up a start for seconds."""
+            TCPServer.server_bind(self)
+            self.server_name, self.server_port = address
+            self.setup_environ()
 
         def handle_error(self, request: Any, client_address: Any) -> None:
             """A scraper that hangs up is no fault of the server."""

@@ -64,7 +64,7 @@ async def _serve(
             await gather()
 
     def refresh() -> None:
-        asyncio.run_coroutine_threadsafe(gather(), loop).result(timeout=10)
+        asyncio.run_coroutine_threadsafe(gather(), loop).result(timeout=2.5)
 
     reporting = asyncio.create_task(gather_often())
     with metrics.exposed(metrics_address, totals, refresh) if metrics_address else contextlib.nullcontext():

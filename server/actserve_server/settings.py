@@ -48,7 +48,7 @@ class Settings:
     """The largest gRPC request, in MiB."""
     max_batch_rows: int = 65536
     """The most observations in one batch."""
-    max_in_flight: int = 64
+    max_in_flight: int = 128
     """The most calls that a worker keeps waiting for their batch, a thread or a load."""
     max_streams: int = 4096
     """The most open streams on a worker."""

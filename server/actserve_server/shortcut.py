@@ -31,7 +31,9 @@ class Shortcut:
         self._lock = threading.Lock()
         names, version = policy.info.action_names or [""] * actions.n, policy.info.version
         self._replies = [
-            pb.PredictActionResponse(action={"discrete": action}, action_name=name, version=version).SerializeToString()
+            pb.PredictActionResponse(
+                action=pb.Value(discrete=action), action_name=name, version=version
+            ).SerializeToString()
             for action, name in enumerate(names, actions.start)
         ]
 

@@ -22,6 +22,7 @@ BUCKETS: dict[str, Sequence[float]] = {
 SUM = "sum"
 """Stands for a histogram's sum, where the last label is otherwise the index of a bucket."""
 _MAX_ACTION_SERIES = 256
+_NARROW = 16
 _MAX_KEPT_ELEMENTS = 256  # a larger observation is counted at once, rather than kept until the next fold
 
 
@@ -118,6 +119,8 @@ class Usage:
         self.add("observations", (), rows)
         for i, path, low, high in self._seen:
             flat = observations[i].reshape(rows, -1)
+            if flat.shape[1] <= _NARROW:
+                flat = np.asfortranarray(flat)  # numpy is slow along a short axis
             outside = (flat < low) | (flat > high)
             self.add("observations_outside", (path,), int(outside.any(axis=1).sum()) if outside.any() else 0)
         if not self._counts_actions:

@@ -17,7 +17,8 @@ from actserve.v1.policy_pb2_grpc import PolicyServiceStub
 from actserve_client import Client
 from tests.client.name_server import name_server
 from tests.commands import ROOT
-from tests.server.load import Load, program
+from tests.programs import program
+from tests.server.load import Load
 from tests.servers import HTTP, Server, free_address, running, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8 as the loopback")

@@ -1,16 +1,12 @@
 """Callers that keep a server busy while a test changes something under them."""
 
-import os
-import shutil
 import threading
 
 import numpy as np
-import pytest
 
 from actserve.v1 import policy_pb2 as pb
 from actserve_policy.wire import write_tensor
 from tests.bundles import network_bundle, table_bundle
-from tests.commands import ROOT
 from tests.servers import wait_until
 
 ACTIONS = 7
@@ -72,15 +68,3 @@ class Load:
             thread.join()
         if self._failures:
             raise self._failures[0]
-
-
-def program(name):
-    """The path of a program that is no Python package. CI must have it; elsewhere its tests are skipped."""
-    path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:{ROOT / '.tools' / 'bin'}")
-    require(path, name)
-    return path
-
-
-def require(present, what):
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.commands import ROOT
-from tests.server.load import program, require
+from tests.programs import program
 
 EXAMPLES = ROOT / "examples" / "clients"
 
@@ -53,6 +53,6 @@ def test_curl(catalogue_server, draw):
 
 
 def test_node_plays_an_episode(catalogue_server):
-    require((EXAMPLES / "node" / "node_modules").is_dir(), "@grpc/grpc-js (make test-tools)")
+    program(str(EXAMPLES / "node" / "node_modules" / ".bin" / "proto-loader-gen-types"))  # there after npm install
     played = run("node", "node", EXAMPLES / "node" / "play.js", catalogue_server.address)
     assert played == f"return -15 in 15 steps: Up Up {'Right ' * 11}Down Down\n"

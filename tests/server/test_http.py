@@ -13,6 +13,11 @@ def test_plain_json_in_and_out(catalogue_server, catalogue_store):
     assert http(catalogue_server, "/v1/policies/stock/predict", body) == (200, {"action": action, "version": 1})
 
 
+def test_a_body_saved_with_a_byte_order_mark_reads_the_same(catalogue_server):
+    body = '{\r\n"observation": 12\r\n}\r\n'.encode("utf-8-sig")
+    assert http(catalogue_server, "/v1/policies/cliffwalking-sarsa/predict", body)[1]["action"] == 1
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_every_space_answers_as_in_process(catalogue_server, catalogue_store, name):
     local = catalogue_store.load(name)

@@ -9,7 +9,7 @@ import pytest
 from actserve_client import Client, InvalidInput, Tls, Unauthenticated, Unavailable
 from actserve_policy.tokens import read_tokens
 from tests.commands import actserve
-from tests.server.load import program
+from tests.programs import program
 from tests.servers import ANY_PORT, Server, http
 
 
