@@ -3,28 +3,60 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TOOLS := .tools
 PROTOS := $(wildcard proto/actserve/*/*.proto)
-export PATH := $(abspath $(BIN)):$(abspath $(TOOLS)/bin):$(PATH)
+export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo test test-slow test-gpu lint format proto check-proto
+.PHONY: demo setup tools test test-slow test-images test-gpu bench bench-gpu lint format proto check-proto
 
-setup: $(VENV)/.installed
-
-$(VENV)/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
-
-demo: setup
+demo: $(VENV)/.all
 	$(BIN)/actserve demo
 
-test: setup
-	$(BIN)/pytest --numprocesses 2
+setup: $(VENV)/.dev
+
+# The stamp's name is the extra that it installs.
+$(VENV)/.all $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+# What some tests run. Those whose installer is missing are left out, and their tests are skipped.
+tools: $(TOOLS)/peers/.installed
+tools: $(if $(shell command -v micromamba),$(TOOLS)/programs/.installed)
+tools: $(if $(shell command -v npm),examples/clients/node/node_modules)
+
+# These clients hold protobuf at an older version, so they have an environment of their own.
+$(TOOLS)/peers/.installed: tests/server/peers.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
+
+$(TOOLS)/programs/.installed:
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge docker-compose grpcurl kustomize
+	touch $@
+
+examples/clients/node/node_modules: examples/clients/node/package.json
+	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund
+	touch $@
+
+test: setup tools
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile
 
 test-slow: setup
 	$(BIN)/pytest -m slow --timeout 3600
 
+test-images: setup tools
+	$(BIN)/pytest -m images --capture no
+
 test-gpu: setup
 	$(BIN)/pytest -m gpu
+
+bench: setup
+	set -e; for name in commands tables a2c_speed a2c_scores serving evaluation large_table; do \
+		echo "== $$name"; $(BIN)/python -m benchmarks.$$name; \
+	done
+
+bench-gpu: setup
+	$(BIN)/python -m benchmarks.tables gpu
+	$(BIN)/python -m benchmarks.a2c_gpu
 
 lint: setup check-proto
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.commands import ACTSERVE, ROOT, actserve, environment
-from tests.programs import program
+from tests.programs import isolated
 from tests.servers import wait_until
 from tests.trainer.sweeps.projects import SWEEP, outcome, write_project
 
@@ -44,9 +44,7 @@ def test_a_cluster_that_loses_a_node_gives_the_same_results_as_local_cores(tmp_p
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # has the nodes use the loopback's address
     )
-    isolated = [program("unshare"), "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    loopback = ["sh", "-c", f'{program("ip")} link set lo up && exec "$@"', "sh"]
-    command = [*isolated, *loopback, sys.executable, __file__, tmp_path]
+    command = [*isolated(), sys.executable, __file__, tmp_path]
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert outcome(project) == outcome(local)
