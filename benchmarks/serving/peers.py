@@ -84,5 +84,5 @@ def calls_per_second(address, path, request, calls, folder, at_once=64, all_answ
     command = ["h2load", f"-n{calls}", "-c4", f"-m{at_once // 4}", "-d", body, *headers, f"http://{address}{path}"]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     answered = int(re.search(r"\((\d+)\) data", output)[1]) / (5 + len(reply))
-    assert answered == calls or not all_answered, output
+    assert answered >= calls or not all_answered, output  # a reply grows by a byte at version 128
     return float(re.search(r"([\d.]+) req/s", output)[1]) * answered / calls

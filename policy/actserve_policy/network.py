@@ -4,6 +4,7 @@ The graph takes one input per leaf of the observation, in the space's order and 
 axis. Its outputs go by the names in `manifest.OUTPUT_NAMES`.
 """
 
+import contextlib
 import functools
 import math
 import os
@@ -30,6 +31,14 @@ def _helpers(threads: int) -> tuple[ThreadPoolExecutor, set[int]]:
     return ThreadPoolExecutor(threads - 1, "network"), set()
 
 
+@functools.cache
+def _share_arena() -> None:
+    """An arena keeps the memory of its largest run for good, so all networks use the same one."""
+    kind, place = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    with contextlib.suppress(Exception):  # the program has registered one of its own
+        onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", kind, 0, place), None)
+
+
 class BoundRow(NamedTuple):
     """Runs one observation between fixed buffers, and so for one thread at a time."""
 
@@ -49,7 +58,8 @@ class Network:
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         # A graph can name a file that holds its weights. A bundle's must not, so there is nowhere to look.
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
-        options.enable_cpu_mem_arena = False  # an arena keeps the memory of its largest batch for good
+        _share_arena()
+        options.add_session_config_entry("session.use_env_allocators", "1")
         options.log_severity_level = 4
         try:
             self._session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"], enable_fallback=False)
