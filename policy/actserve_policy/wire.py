@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from pydantic_core import to_jsonable_python
 
 from actserve.v1 import policy_pb2 as pb
 from actserve_policy.errors import InvalidInput, brief
@@ -128,7 +127,7 @@ def encode_info(info: PolicyInfo) -> pb.PolicyInfo:
 
 def decode_info(message: pb.PolicyInfo) -> PolicyInfo:
     space, env = decode_space(message.observation_space), message.env
-    example = to_jsonable_python(plain(space, read_value(message.example_observation, space, "example_observation")))
+    example = plain(space, read_value(message.example_observation, space, "example_observation"))
     return PolicyInfo.model_validate(
         {
             "name": message.name,

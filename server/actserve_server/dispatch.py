@@ -20,6 +20,7 @@ from actserve_server.tally import Series, Tally
 # which saves a lone caller the hand-over to a thread, unless other calls are in flight or follow on its heels.
 _TRIVIAL, _BRIEF = 0.0002, 0.002
 _WAITING_MESSAGES = 8  # the requests that wait hold at most this many times the message limit
+_UPLOAD_TURNS, _TURN_SECONDS = 4, 0.25
 UPLOAD_SECONDS = 30
 
 T = TypeVar("T")
@@ -52,6 +53,7 @@ class Dispatcher:
         self._max_in_flight = settings.max_in_flight
         self._spare_bytes = _WAITING_MESSAGES * settings.max_message_mib * MIB
         self._rested_at = 0.0
+        self._turns = asyncio.Semaphore(_UPLOAD_TURNS)
         self._computing = ThreadPoolExecutor(max(2, threads), "compute")
         self._reading = ThreadPoolExecutor(2, "read")
         self._loading = ThreadPoolExecutor(1, "load")  # one, so that many calls for a version load it once
@@ -117,15 +119,23 @@ class Dispatcher:
             self._tally.add(Series("calls", labels=(method, code.name)))
 
     async def upload(self, receive: Callable[[], Awaitable[T]]) -> T:
-        """Receives a request that may be large, once there is room for it."""
+        """Receives a request that may be large, once there is room for it.
+
+        Only a few are received at a time, while flow control keeps the others at their senders. One that is slow gives
+        up its turn, so that it holds up no one.
+        """
         with self._admitted(0):
+            await self._turns.acquire()
+            turn = contextlib.ExitStack()
+            turn.callback(self._turns.release)
+            turn.callback(asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close).cancel)
             try:
-                async with asyncio.timeout(UPLOAD_SECONDS):
-                    return await receive()
+                with turn:
+                    async with asyncio.timeout(UPLOAD_SECONDS):
+                        return await receive()
             except TimeoutError:
-                raise Refusal(
-                    StatusCode.DEADLINE_EXCEEDED, f"the request took over {UPLOAD_SECONDS} s to arrive"
-                ) from None
+                message = f"the request took over {UPLOAD_SECONDS} s to arrive"
+                raise Refusal(StatusCode.DEADLINE_EXCEEDED, message) from None
 
     def close(self) -> None:
         for threads in (self._computing, self._reading, self._loading):

@@ -71,8 +71,8 @@ class PolicyService:
             answer = await self._dispatcher.answer(_STREAM, work, getattr(request, kind), len(data), None, held)
             getattr(reply, kind).MergeFromString(answer)
         except Exception as error:
-            refusal = self._dispatcher.refuse(_STREAM, error)
-            reply.error.code, reply.error.message = refusal.code.value[0], refusal.message
+            code, reply.error.message = self._dispatcher.refuse(_STREAM, error).args
+            reply.error.code = code.value[0]
         return reply.SerializeToString()
 
 

@@ -100,7 +100,6 @@ class Registry:
                 if name not in names and name not in self.routes:
                     del self._watches[name]
         self.versions.drop_changed()
-        self.versions.return_memory()
 
     def _follow(self, name: str) -> None:
         watch = self._watches.get(name)

@@ -9,6 +9,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from actserve_policy.errors import InvalidInput
+from actserve_server import framing
 from actserve_server.dispatch import Dispatcher
 from actserve_server.security import Tokens
 from actserve_server.statuses import Refusal
@@ -23,6 +24,8 @@ def parse(kind: type[M], data: Any) -> M:
     """Handlers take bytes, since a failure in gRPC's own deserializer would be UNKNOWN."""
     if not isinstance(data, bytes):
         raise InvalidInput(f"the call ended without a {kind.__name__}")
+    if len(data) > framing.UNCHECKED_BYTES and framing.has_too_many_fields(kind.DESCRIPTOR, data):
+        raise InvalidInput(f"the request has over {framing.MAX_FIELDS} fields: send numbers packed, as a tensor")
     try:
         return kind.FromString(data)
     except DecodeError:
@@ -49,8 +52,9 @@ def unary(
                 data = await dispatcher.upload(context.read)
             return await answer(parse(kind, data), len(data), context.time_remaining())
         except Exception as error:
-            refusal = dispatcher.refuse(method, error)
-        await context.abort(refusal.code, refusal.message)
+            code, message = dispatcher.refuse(method, error).args
+        del data  # abort leaves this frame in a reference cycle, which only a later collection frees
+        await context.abort(code, message)
 
     return grpc.stream_unary_rpc_method_handler(handle) if large else grpc.unary_unary_rpc_method_handler(handle)
 

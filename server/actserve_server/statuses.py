@@ -31,6 +31,7 @@ class Refusal(Exception):
     def __init__(self, code: StatusCode, message: str) -> None:
         self.code, self.message = code, message[:_MAX_MESSAGE]
         self.counted = False
+        super().__init__(self.code, self.message)
 
 
 def refusal_for(error: Exception) -> Refusal:

@@ -1,6 +1,5 @@
 """Loads versions from the store, and remembers the latest few, and the failures, until their files change."""
 
-import ctypes
 import logging
 import os
 import threading
@@ -20,7 +19,6 @@ from actserve_server.tally import Series, Tally
 RETRY_SECONDS = 30.0
 """A failure whose files look unchanged is tried again after this, as its cause may have been a network's."""
 _KEPT_FAILURES = 256
-_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 Key: TypeAlias = tuple[str, int]
 
@@ -63,7 +61,6 @@ class Versions:
         self._loaded: OrderedDict[Key, Attempt] = OrderedDict()
         self._failed: OrderedDict[Key, Attempt] = OrderedDict()
         self._released: Collection[Key] = ()
-        self._freed = False
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -101,7 +98,6 @@ class Versions:
             spare = [key for key in self._loaded if key not in self._released]
             for key in spare[: max(0, len(spare) - self._settings.cached_versions)]:
                 del self._loaded[key]
-                self._freed = True
 
     def drop_changed(self) -> None:
         """Forgets unreleased versions that were deleted or replaced, so that a pin never gets another model."""
@@ -111,12 +107,6 @@ class Versions:
             if attempt.stamps.changed():
                 with self._lock:
                     self._loaded.pop(key, None)
-
-    def return_memory(self) -> None:
-        """glibc keeps what dropped versions leave, in pieces, until it is asked to give it back."""
-        if self._freed and _MALLOC_TRIM:
-            self._freed = False
-            _MALLOC_TRIM(0)
 
     def _attempt(self, name: str, version: int) -> Attempt:
         folder = self._store.root / name / str(version)

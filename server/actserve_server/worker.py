@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
+import itertools
 import logging
 import signal
 import threading
@@ -11,13 +13,13 @@ from typing import NamedTuple
 
 import grpc
 
+from actserve_policy.cores import usable_cores
 from actserve_policy.errors import ActserveError
 from actserve_policy.store import Store
 from actserve_server import health, open_inference, policy_service
 from actserve_server.addresses import Address
 from actserve_server.dispatch import Dispatcher
 from actserve_server.metrics import READY, Report
-from actserve_server.quota import usable_cores
 from actserve_server.reflection import enable_reflection
 from actserve_server.registry import Registry
 from actserve_server.rpc import Streams, TokenCheck
@@ -28,6 +30,8 @@ from actserve_server.versions import Versions
 
 POLL_SECONDS = 0.25
 MAX_PENDING_CALLS = 4096
+# glibc keeps what dropped versions and large requests leave, in pieces, until it is asked to give it back.
+_MALLOC_TRIM, _POLLS_PER_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None), 4
 _OPEN_PATHS = {f"/{health.NAME}/Check", f"/{health.NAME}/Watch", *open_inference.HEALTH_PATHS}
 
 logger = logging.getLogger(__name__)
@@ -52,6 +56,7 @@ def grpc_options(settings: Settings) -> list[tuple[str, int]]:
         ("grpc.keepalive_time_ms", 60_000),  # frees the streams of a caller that vanished
         ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
         ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.bdp_probe", 0),  # or gRPC would buffer megabytes of each request that nothing reads yet
         ("grpc.enable_channelz", 0),
     ]
 
@@ -118,7 +123,11 @@ class Worker:
         self._health.update(bool(self._registry.routes), self.stopping.is_set())
 
     def _follow_store(self, loop: asyncio.AbstractEventLoop, done: threading.Event) -> None:
-        while not done.wait(POLL_SECONDS):
+        for poll in itertools.count():
+            if done.wait(POLL_SECONDS):
+                return
+            if _MALLOC_TRIM and poll % _POLLS_PER_TRIM == 0:
+                _MALLOC_TRIM(0)
             try:
                 self._registry.refresh()
             except Exception:

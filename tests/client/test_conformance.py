@@ -79,7 +79,7 @@ def assert_same(given, expected):
 @pytest.mark.parametrize("name", NAMES)
 def test_single_calls_and_episodes(open_policy, catalogue_store, name):
     policy, local = open_policy(name), catalogue_store.load(name)
-    assert policy.info == local.info
+    assert policy.info.model_dump_json() == local.info.model_dump_json()
     with policy.episode(seed=0) as episode:
         for row, (observation, mask) in enumerate(zip(*cases(local), strict=True)):
             options = {"mask": mask if row % 3 or local.info.needs_mask else None, "details": bool(row % 2)}

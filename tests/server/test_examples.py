@@ -3,20 +3,19 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from tests.commands import ROOT
-from tests.programs import program
+from tests.programs import PATH, program, require
 
 EXAMPLES = ROOT / "examples" / "clients"
 
 
 def run(tool, *command):
-    path = f"{Path(program(tool)).parent}{os.pathsep}{os.environ['PATH']}"
+    program(tool)
     return subprocess.run(
-        command, env=os.environ | {"PATH": path}, check=True, stdout=subprocess.PIPE, text=True
+        command, env=os.environ | {"PATH": PATH}, check=True, stdout=subprocess.PIPE, text=True
     ).stdout
 
 
@@ -53,6 +52,6 @@ def test_curl(catalogue_server, draw):
 
 
 def test_node_plays_an_episode(catalogue_server):
-    program(str(EXAMPLES / "node" / "node_modules" / ".bin" / "proto-loader-gen-types"))  # there after npm install
+    require((EXAMPLES / "node" / "node_modules").is_dir(), "@grpc/grpc-js (make tools)")
     played = run("node", "node", EXAMPLES / "node" / "play.js", catalogue_server.address)
     assert played == f"return -15 in 15 steps: Up Up {'Right ' * 11}Down Down\n"

@@ -14,6 +14,7 @@ from actserve.v1 import policy_pb2 as pb
 from actserve_policy import Store
 from actserve_policy.spaces import leaves, stack
 from actserve_policy.wire import write_value
+from actserve_server.framing import has_too_many_fields
 from tests.server.catalogue import EXAMPLES, NAMES
 from tests.servers import ANY_PORT, Server, http
 
@@ -133,3 +134,9 @@ def test_damaged_manifests(catalogue_store, tmp_path):
         check()
         assert server.metric("loads_total", result="failed") > 100
         assert "Traceback" not in server.log()
+
+
+@settings(seeded, max_examples=200)
+@given(st.binary(max_size=40))
+def test_counting_fields_survives_any_bytes(data):
+    assert not has_too_many_fields(pb.PredictActionBatchRequest.DESCRIPTOR, b"\x1a\x28" + data)

@@ -1,6 +1,8 @@
 """Past each limit comes a refusal, and the server goes on."""
 
 import collections
+import queue
+import time
 
 import grpc
 import numpy as np
@@ -10,6 +12,9 @@ from actserve.v1 import policy_pb2 as pb
 from actserve.v1.policy_pb2_grpc import PolicyServiceStub
 from actserve_client import Client, InvalidInput, Overloaded
 from actserve_policy import Store
+from actserve_policy.spaces import Box
+from actserve_policy.wire import write_tensor
+from tests.bundles import network_bundle
 from tests.server.load import heavy_bundle, heavy_request, telltale_bundle
 from tests.servers import ANY_PORT, Server, resident_mb, wait_until
 
@@ -109,3 +114,39 @@ def test_a_stream_that_is_never_read_holds_up_no_one(server, client, bare):
     assert client.policy("p").predict(0).action == 1
     stream.cancel()
     wait_until(lambda: server.metric("open_streams") == 0)
+
+
+def test_senders_that_stall_hold_up_no_batch(server, client):
+    never = queue.SimpleQueue()
+    with grpc.insecure_channel(server.address) as channel:
+        send = channel.stream_unary("/actserve.v1.PolicyService/PredictActionBatch")
+        stalled = [send.future(iter(never.get, None)) for _ in range(IN_FLIGHT - 2)]
+        wait_until(lambda: server.metric("in_flight") == len(stalled))
+        assert client.policy("p").predict_batch([0]).actions == [1]
+        assert not any(call.done() for call in stalled)
+        for _ in stalled:
+            never.put(None)
+        assert {call.code() for call in stalled} == {grpc.StatusCode.INVALID_ARGUMENT}
+
+
+def test_a_request_of_very_many_fields_is_refused_unparsed(bare):
+    request = pb.PredictActionRequest(policy="p")
+    request.observation.dict.entries["a"].tuple.MergeFromString(b"\x0a\x00" * 200_000)
+    assert "over 50000 fields" in bare.PredictAction.future(request).details()
+
+
+def test_a_flood_of_large_batches_is_not_held_in_memory(tmp_path):
+    Store(tmp_path).publish("wide", network_bundle(Box.of(0, 255, [2**14], np.uint8), hidden=(64,)))
+    request = pb.PredictActionBatchRequest(policy="wide")
+    write_tensor(request.observations.tensor, np.zeros((56, 2**14), np.uint8))
+    message = request.SerializeToString()
+    with Server(tmp_path, "--max-message-mib", 1, "--threads", 1) as server:
+        before = resident_mb(server.process.pid)
+        with grpc.insecure_channel(server.address) as channel:
+            send = channel.unary_unary("/actserve.v1.PolicyService/PredictActionBatch")
+            calls, most = [send.future(message) for _ in range(300)], 0
+            while not all(call.done() for call in calls):
+                most = max(most, resident_mb(server.process.pid))
+                time.sleep(0.01)
+    assert {call.code() for call in calls} == {grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED}
+    assert most - before < 100  # of the 275 MB that were sent

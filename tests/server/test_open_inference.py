@@ -9,7 +9,7 @@ import pytest
 
 from actserve.v1 import open_inference_pb2 as pb
 from tests.commands import ROOT
-from tests.programs import program
+from tests.programs import require
 
 PEERS = ROOT / ".tools" / "peers" / "bin" / "python"
 STOCK = [
@@ -27,8 +27,9 @@ def call(channel, method, **fields):
 
 @pytest.mark.parametrize("peer", ["tritonclient", "kserve"])
 def test_an_unmodified_client_agrees_with_ours_in_one_process(catalogue_server, peer):
+    require(PEERS.exists(), f"{peer} (make tools)")
     path = os.pathsep.join(str(ROOT / folder) for folder in ("proto", "policy", "client"))
-    command = [program(str(PEERS)), "-P", Path(__file__).with_name("peer_clients.py"), peer, catalogue_server.address]
+    command = [PEERS, "-P", Path(__file__).with_name("peer_clients.py"), peer, catalogue_server.address]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert done.stdout.endswith(f"{peer} agrees\n"), done.stderr
 
