@@ -13,7 +13,7 @@ import numpy as np
 from actserve.v1 import policy_pb2 as pb
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.manifest import EnvSpec, Example, PolicyInfo, Score
-from actserve_policy.spaces import Array, Dict, Discrete, Space, Tuple, flatten, leaves, plain
+from actserve_policy.spaces import Array, Dict, Discrete, Space, Tuple, flatten, leaves, plain, unflatten
 from actserve_policy.wire_spaces import DATA_TYPES, DTYPES, decode_space, encode_space
 
 _SMALL = 64  # larger arrays travel packed
@@ -101,6 +101,10 @@ def read_value(message: pb.Value, space: Space | None, field: str) -> Any:
     raise InvalidInput(f"{field} is a {kind} of {count} parts, but the policy takes {brief(str(space))}")
 
 
+def _typed(space: Space, value: Any) -> Iterator[Array]:
+    return (np.asarray(part, leaf.dtype) for part, (_, leaf) in zip(flatten(space, value), leaves(space), strict=True))
+
+
 def encode_info(info: PolicyInfo) -> pb.PolicyInfo:
     message = pb.PolicyInfo(
         name=info.name,
@@ -120,14 +124,13 @@ def encode_info(info: PolicyInfo) -> pb.PolicyInfo:
         kwargs = json.dumps(env.kwargs)
         message.env.CopyFrom(pb.Environment(id=env.id, kwargs_json=kwargs, max_episode_steps=env.max_episode_steps))
     space = info.observation_space
-    parts = zip(flatten(space, info.example.observation), leaves(space), strict=True)
-    write_value(message.example_observation, space, (np.asarray(part, leaf.dtype) for part, (_, leaf) in parts))
+    write_value(message.example_observation, space, _typed(space, info.example.observation))
     return message
 
 
 def decode_info(message: pb.PolicyInfo) -> PolicyInfo:
     space, env = decode_space(message.observation_space), message.env
-    example = plain(space, read_value(message.example_observation, space, "example_observation"))
+    example = plain(space, unflatten(space, _typed(space, read_value(message.example_observation, space, "example"))))
     return PolicyInfo.model_validate(
         {
             "name": message.name,
