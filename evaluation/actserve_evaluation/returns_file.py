@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import webencodings
 
 from actserve_evaluation.comparison import Comparison, judge
 from actserve_policy.errors import InvalidInput, brief, listed
@@ -44,7 +45,7 @@ def compare_file(path: Path, candidate: str, baseline: str, margin: float | None
     try:
         if len(data) > MAX_BYTES:
             raise InvalidInput(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
-        delimiter, rows = _read(data.decode("utf-8-sig", "replace"))
+        delimiter, rows = _read(webencodings.decode(data, "utf-8")[0])
         first, second = _pair(rows, candidate, baseline)
         returns = np.reshape(_numbers(first + second, delimiter), (2, -1))
         comparison = judge((candidate, baseline), returns[0], returns[1], margin)
@@ -61,9 +62,7 @@ def _read(text: str) -> tuple[str, list[_Row]]:
             header = [cell.casefold() for cell in cells]
             if set(COLUMNS) <= set(header):
                 return delimiter, list(_rows(table, header))
-    raise InvalidInput(
-        "no header with the columns version, seed and return was found; the file must be CSV, saved as UTF-8"
-    )
+    raise InvalidInput("no header with the columns version, seed and return was found; the file must be saved as CSV")
 
 
 def _table(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -19,6 +19,7 @@ def read(tmp_path, text, encoding="utf-8", sides=("shop@2", "shop@1")):
         (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
         (CLEAN.replace("\n", "\r"), "utf-8"),
         (CLEAN.replace(",", "\t"), "utf-8"),
+        (CLEAN.replace(",", "\t"), "utf-16"),
         (CLEAN.replace(",", " , ").upper(), "utf-8"),
         ("sep=;\n" + CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200,00"), "utf-8"),
         ("Résultats,,\n,,\n" + CLEAN + ",,\n\nTotal,,2409\n", "cp1252"),
@@ -58,11 +59,6 @@ def test_every_way_of_saving_gives_the_same_pairs(tmp_path, text, encoding):
 def test_what_cannot_be_read_names_its_cause(tmp_path, text, cause):
     with pytest.raises(InvalidInput, match=cause):
         read(tmp_path, text)
-
-
-def test_utf_16_is_told_to_be_saved_as_utf_8(tmp_path):
-    with pytest.raises(InvalidInput, match="UTF-8"):
-        read(tmp_path, CLEAN, "utf-16")
 
 
 def test_two_names_for_the_same_rows_are_refused(tmp_path):

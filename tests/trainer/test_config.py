@@ -19,8 +19,9 @@ def test_flags_win_over_the_file_and_the_file_over_the_preset(tmp_path):
     assert (settings.seed, settings.episodes, settings.learning_rate, settings.discount) == (0, 1000, 0.3, 0.9)
 
 
-def test_a_file_from_windows_reads_the_same(tmp_path):
-    assert from_file(tmp_path, "# ε\r\nseed = 4\r\n".encode("utf-8-sig")) == from_file(tmp_path, b"seed = 4")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_from_windows_reads_the_same(tmp_path, encoding):
+    assert from_file(tmp_path, "# café\r\nseed = 4\r\n".encode(encoding)) == from_file(tmp_path, b"seed = 4")
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,7 @@ def test_a_file_from_windows_reads_the_same(tmp_path):
         (b"discount = nan", "discount"),
         (b"discount = 0,9", "not valid TOML.*line 1"),
         (b"learning_rate = 1\nlearning-rate = 1", "given twice"),
-        ("seed = 4".encode("utf-16"), "not UTF-8"),
+        ('env_kwargs = {shop = "café"}'.encode("cp1252"), "save the file as UTF-8"),
         pytest.param(b"#" * (2**20 + 1), "limit of 1 MiB", id="huge"),
         pytest.param(b"seed = " + b"[" * 10_000, "not valid TOML", id="deep"),
     ],

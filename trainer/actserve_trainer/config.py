@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import webencodings
 from pydantic import ValidationError
 
 from actserve_policy.errors import InvalidInput, brief, first_problem
@@ -22,13 +23,14 @@ def read_toml(path: Path) -> dict[str, Any]:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise InvalidInput(f"{path} is larger than the limit of 1 MiB")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        fields = tomllib.loads(webencodings.decode(data, "utf-8")[0])
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InvalidInput(f"{path} is not UTF-8, which TOML requires: save it with that encoding") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InvalidInput(f"{path} is not valid TOML: {error}") from None
+    if "\N{REPLACEMENT CHARACTER}" in repr(fields):
+        raise InvalidInput(f"a value in {path} has letters of an unknown encoding: save the file as UTF-8")
+    return fields
 
 
 def setting_names(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -91,7 +91,9 @@ def test_both_engines_learn_the_values_worked_out_by_hand(engine):
     def lake():
         return gymnasium.make("FrozenLake-v1", desc=["SG"])
 
-    q = tables_after("q-learning", lake, engine=engine, episodes=10_000, discount=0.5, epsilon_end=1, learning_rate=1e-3)
+    q = tables_after(
+        "q-learning", lake, engine=engine, episodes=10_000, discount=0.5, epsilon_end=1, learning_rate=1e-3
+    )
     assert q[0, :4] == pytest.approx([0.25, 0.5, 0.5, 0.5], abs=0.04)
 
 

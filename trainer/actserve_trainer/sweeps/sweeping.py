@@ -16,6 +16,7 @@ from actserve_evaluation.environments import EnvMaker
 from actserve_evaluation.episodes import Arena, actor_of
 from actserve_evaluation.statistics import Interval, interquartile_mean, interquartile_mean_interval
 from actserve_policy.bundle import Bundle
+from actserve_policy.cores import usable_cores
 from actserve_policy.errors import ActserveError, InvalidInput
 from actserve_policy.manifest import Score
 from actserve_policy.store import Store, check_name
@@ -117,7 +118,7 @@ def _runner(trials: list[Trial], workers: int | None, ray: str | None, files: li
     from actserve_trainer.sweeps.local import run_locally
 
     on_gpu = any(trial.settings.device == "cuda" for trial in trials)
-    return partial(run_locally, workers=workers or (1 if on_gpu else os.cpu_count() or 1))
+    return partial(run_locally, workers=workers or (1 if on_gpu else max(1, int(usable_cores()))))
 
 
 def _run(
