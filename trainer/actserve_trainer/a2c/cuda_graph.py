@@ -1,5 +1,6 @@
 """Records a function's kernels once, so that one launch runs them all."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -19,6 +20,7 @@ def capture(function: Callable[[], Tensor], generator: torch.Generator) -> Calla
         for _ in range(_WARM_UPS):
             function()
     torch.cuda.current_stream().wait_stream(stream)
+    gc.collect()  # freeing an earlier run's graph in the middle of a capture would spoil it
     graph = torch.cuda.CUDAGraph()
     graph.register_generator_state(generator)
     with torch.cuda.graph(graph, stream=stream):

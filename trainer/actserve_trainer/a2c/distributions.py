@@ -13,6 +13,7 @@ from torch import Tensor
 from actserve_policy.spaces import Box, Discrete, MultiDiscrete, choices
 
 _FORBIDDEN = -1e30  # its probability is exactly 0, but unlike -inf it keeps 0 × log 0 finite
+_OVERSHOOT_WEIGHT = 0.1
 _WIDEST = 1e6  # bounds further apart stand for "no bounds", and say nothing about the size of a good action
 
 
@@ -72,6 +73,7 @@ class Gaussian:
         self.center, self.radius, self._low, self._high = (
             log_std.new_tensor(array) for array in (center, np.where(bounded, (high - low) / 2, 1), low, high)
         )
+        self._lowest, self._highest = ((bound - self.center) / self.radius for bound in (self._low, self._high))
 
     def noise(self, empty: Tensor, generator: torch.Generator) -> Tensor:
         return empty.normal_(generator=generator).mul_(self.log_std.exp())
@@ -83,9 +85,14 @@ class Gaussian:
         return torch.addcmul(self.center, draws, self.radius).clamp_(self._low, self._high).view(self._shape)
 
     def slope(self, mean: Tensor, masks: Tensor | None, draws: Tensor, advantages: Tensor, bonus: float) -> Tensor:
-        """By the mean: -advantage × z / σ / N, with z = (draw - mean) / σ. Also sets the gradient of log σ."""
+        """By the mean: -advantage × z / σ / N, with z = (draw - mean) / σ. Also sets the gradient of log σ.
+
+        Far outside the bounds every draw is clipped alike, and nothing would bring the mean back. So the loss also
+        has the square of the mean's distance from them.
+        """
         precision = (-self.log_std).exp_()
         z = (draws - mean).mul_(precision)
         weights = advantages[:, None] / -len(draws)
         torch.sub(((z * z).sub_(1) * weights).sum(0), bonus, out=self._log_std_gradient)
-        return z.mul_(weights).mul_(precision)
+        overshoot = mean - mean.clamp(self._lowest, self._highest)
+        return z.mul_(weights).mul_(precision).add_(overshoot, alpha=2 * _OVERSHOOT_WEIGHT / len(draws))

@@ -51,7 +51,7 @@ def to_onnx(model: ActorCritic) -> bytes:
         shapes = {_linear(graph, trunk, weight, bias, "logits"): ["N", width]}
     if model.knows_value:
         trunk = trunk if model.critic is None else _trunk(graph, model.critic, x)
-        weight, bias = (part[-1:] * model.reward_scale for part in (model.critic or model.actor).layers[-1])
+        weight, bias = (part * model.reward_scale for part in model.value_head)
         shapes[graph("Reshape", _linear(graph, trunk, weight, bias), [-1], output="value")] = ["N"]
 
     inputs = [

@@ -16,12 +16,12 @@ from actserve_evaluation.environments import Env
 from actserve_evaluation.masks import MaskReader
 from actserve_policy.errors import ActserveError, InvalidInput
 from actserve_policy.inputs import Inputs
-from actserve_policy.spaces import Array, Discrete, stack
+from actserve_policy.spaces import Array, Box, Discrete, stack
 from actserve_trainer.a2c.features import Features
 from actserve_trainer.a2c.model import ActorCritic
 from actserve_trainer.a2c.rollout import Rollout
 from actserve_trainer.a2c.settings import A2CSettings
-from actserve_trainer.learner import Arrays, Diverged
+from actserve_trainer.learner import Arrays
 from actserve_trainer.seeds import training_seed
 from actserve_trainer.task import Task
 
@@ -64,6 +64,7 @@ class GymnasiumBatch:
         self.size = 1 if settings.whole_episodes else settings.envs
         self._task, self._settings, self._features, self._inputs = task, settings, features, inputs
         self._device = features.mean.device
+        self._bounds = task.action_space.bounds() if isinstance(task.action_space, Box) else None
         self._seats = [_Seat(task.make_env(), task) for _ in range(self.size)]
         if len({id(seat.env.unwrapped) for seat in self._seats}) < self.size:
             raise InvalidInput("the environment's factory must make a new environment each time it is called")
@@ -81,12 +82,13 @@ class GymnasiumBatch:
             parts = self._inputs.observations(stack(self._task.observation_space, [s.observation for s in seats]))
             masks = self._inputs.masks([seat.mask() for seat in seats], parts) if masked else None
         except (ValueError, KeyError, TypeError) as error:
-            raise Diverged(f"{self._task.spec.id} gave an observation or a mask that does not fit: {error}") from error
+            raise ActserveError(f"{self._task.spec.id} gave a wrong observation or mask: {error}") from error
         rows = self._features.rows([torch.from_numpy(part).to(self._device) for part in parts])
         return rows, None if masks is None else torch.from_numpy(masks).to(self._device)
 
     def collect(self, model: ActorCritic, noise: Iterator[Tensor]) -> Rollout:
-        observations, masks, draws = [], [], []
+        observations, masks = [], []
+        draws: list[Tensor] = []
         outcomes: list[tuple[float, bool, bool]] = []
         cut_steps, cut_observations = [], []
         first_episode = self._episodes
@@ -96,7 +98,10 @@ class GymnasiumBatch:
             if allowed is not None:
                 masks.append(allowed)
             draws.append(model.draw(rows, allowed, next(noise)))
-            for seat, action in zip(self._seats, model.distribution.actions(draws[-1]).tolist(), strict=True):
+            actions = model.distribution.actions(draws[-1]).cpu().numpy()
+            if self._bounds:  # a float64 bound may lie between two float32s
+                actions = actions.clip(*self._bounds)
+            for seat, action in zip(self._seats, actions.tolist(), strict=True):
                 _, terminated, ended = outcome = seat.step(action)
                 if ended:
                     if not terminated:

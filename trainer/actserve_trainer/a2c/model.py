@@ -9,7 +9,7 @@ from torch import Tensor
 from actserve_policy.spaces import Box, mask_size
 from actserve_trainer.a2c.distributions import Categorical, Gaussian
 from actserve_trainer.a2c.features import Features, feature_count
-from actserve_trainer.a2c.perceptron import Perceptron
+from actserve_trainer.a2c.perceptron import Layer, Perceptron
 from actserve_trainer.a2c.settings import A2CSettings
 from actserve_trainer.task import Task
 
@@ -46,6 +46,13 @@ class ActorCritic:
         self.actor.free.fill_(math.log(self._settings.initial_std))
         if self.critic is not None:
             self.critic.initialize(generator)
+        if self._settings.center_values:
+            self.value_head.weight.mul_(0.1)  # and all states about equally good
+
+    @property
+    def value_head(self) -> Layer:
+        weight, bias = (self.critic or self.actor).layers[-1]
+        return Layer(weight[-1:], bias[-1:])
 
     def parameters(self) -> dict[str, Tensor]:
         critic = {} if self.critic is None else {"critic": self.critic.vector}

@@ -19,7 +19,8 @@ def lambda_returns(
     nothing does. So λ = 1 gives n-step returns, and over whole episodes Monte Carlo returns.
     """
     onward = ~ended * (discount * lam)
-    terms = rewards.addcmul(discount - onward, next_values.masked_fill(terminated, 0))
+    next_values = next_values.masked_fill(terminated, 0)
+    terms = rewards.addcmul(discount - onward, next_values)
     return running_sums(terms.flip(0), onward.flip(0), next_values[-1]).flip(0)
 
 

@@ -11,8 +11,8 @@ import torch
 
 from actserve_evaluation.environments import find_function
 from actserve_policy.errors import InvalidInput
-from actserve_policy.inputs import Inputs
-from actserve_policy.spaces import Box, Space, flatten, unflatten
+from actserve_policy.inputs import Inputs, is_mask_path
+from actserve_policy.spaces import Box, Space, flatten, leaves, unflatten
 from actserve_trainer.a2c.classic_control import VERSIONS
 from actserve_trainer.a2c.settings import A2CSettings
 from actserve_trainer.a2c.tensor_batch import masks_of
@@ -77,7 +77,7 @@ def _try_out(env: TensorEnv, task: Task, inputs: Inputs) -> None:
     if len(observations[0]) != count:
         raise InvalidInput(f"observe gave {len(observations[0])} observations for {count} states")
     if task.masked:
-        if not hasattr(env, "mask") and not isinstance(env.observe(state), dict):
+        if not hasattr(env, "mask") and not any(is_mask_path(path) for path, _ in leaves(task.observation_space)):
             raise InvalidInput(f"{task.spec.id} has action masks, so it needs a method mask(state)")
         inputs.masks(masks_of(env, state).numpy(), observations)
     with closing(task.make_env()) as original:

@@ -42,7 +42,7 @@ class TensorBatch:
 
     def collect(self, model: ActorCritic, noise: Iterator[Tensor]) -> Rollout:
         env, state, deadlines = self._env, self._state, self._deadlines
-        starts = env.reset(self._steps * self.size, self._generator).unflatten(0, (self._steps, self.size))
+        starts = env.reset(self._steps * self.size, self._generator).chunk(self._steps)
         by_state = (-1, *[1] * (state.ndim - 1))
         observations, masks, steps = [], [], []
         for (now, renewed), start, jitter in zip(self._clock, starts, islice(noise, self._steps), strict=True):
@@ -75,7 +75,7 @@ class TensorBatch:
         return rollout
 
     def greedy_return(self, model: ActorCritic, episodes: int) -> float:
-        """The mean over episodes that start alike in every call. The batch's own episodes are left alone."""
+        """For a task without masks: the mean over episodes that start alike in every call, apart from the batch's."""
         generator = torch.Generator(self._state.device).manual_seed(selection_seeds(1)[0])
         total = 0.0
         for done in range(0, episodes, 4096):
@@ -83,8 +83,7 @@ class TensorBatch:
             totals = state.new_zeros(len(state), dtype=torch.float64)
             over = torch.zeros_like(totals, dtype=torch.bool)
             for step in range(self._limit):
-                masks = masks_of(self._env, state) if self._task.masked else None
-                actions = model.distribution.actions(model.draw(self._rows(model, state), masks))
+                actions = model.distribution.actions(model.draw(self._rows(model, state), None))
                 state, rewards, terminated = self._env.step(state, actions, generator)
                 totals += rewards.masked_fill(over, 0)
                 over |= terminated

@@ -12,22 +12,29 @@ from torch import Tensor
 from actserve_trainer.a2c.adam import Adam
 from actserve_trainer.a2c.model import ActorCritic
 from actserve_trainer.a2c.moments import Moments
+from actserve_trainer.a2c.perceptron import Perceptron
 from actserve_trainer.a2c.returns import lambda_returns, running_sums, standardized, standardized_by_episode
 from actserve_trainer.a2c.rollout import Rollout
 from actserve_trainer.a2c.settings import A2CSettings
 
 _LOG_STD_LIMITS = -7.0, 2.0
+_LOG_STD_HASTE = 5  # Adam moves each parameter about equally far, and the mean has thousands where log σ has one
+_CENTERING_RATE = 0.5
+
+
+def _adam(network: Perceptron, rate: float, max_norm: float) -> Adam:
+    rates = torch.full_like(network.vector, rate)
+    rates[len(rates) - len(network.free) :] *= _LOG_STD_HASTE
+    return Adam(network.vector, network.gradient, rates, max_norm)
 
 
 class Updater:
     def __init__(self, model: ActorCritic, settings: A2CSettings, envs: int) -> None:
         self._model, self._settings = model, settings
-        rates = settings.learning_rate, settings.critic_learning_rate
-        self._optimizers = {
-            name: Adam(network.vector, network.gradient, rate, settings.max_gradient_norm)
-            for name, network, rate in zip(("actor", "critic"), (model.actor, model.critic), rates, strict=True)
-            if network is not None
-        }
+        self._optimizers = {"actor": _adam(model.actor, settings.learning_rate, settings.max_gradient_norm)}
+        if model.critic is not None:
+            self._optimizers["critic"] = _adam(model.critic, settings.critic_learning_rate, settings.max_gradient_norm)
+        self._value_bias = model.value_head.bias
         like = model.reward_scale
         self.open_sums = like.new_zeros(2, envs)
         """The plain and the discounted sum of rewards in each open episode."""
@@ -79,7 +86,14 @@ class Updater:
 
         values = critic_pass[-1][:, -1]
         advantages = self._returns(rollout, values).flatten() - values[:steps]
-        value_slope = advantages[:, None] * (-2 * settings.value_weight / steps)
+        errors = advantages[:, None]
+        if settings.center_values and steps > 1:
+            # Left to the gradient, an error that all states share is learnt by every weight. That makes unusual states
+            # look better or worse than they are, and the actor settles on it before it has met a real reward.
+            shared = errors.mean()
+            self._value_bias.add_(shared, alpha=_CENTERING_RATE)
+            errors = errors - shared
+        value_slope = errors * (-2 * settings.value_weight / steps)
         policy_slope = model.distribution.slope(
             actor_pass[-1][:steps, : model.distribution.width],
             None if rollout.masks is None else rollout.masks.flatten(0, 1),
