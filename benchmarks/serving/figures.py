@@ -3,6 +3,7 @@
 from actserve.v1 import policy_pb2 as pb
 from actserve_policy.manifest import Range
 from actserve_policy.wire import write_tensor
+from benchmarks import targets
 from tests.bundles import network_bundle
 
 SERVICE = "/actserve.v1.PolicyService"
@@ -29,7 +30,7 @@ def report(what, figure, peer=None, peer_figure=1, *, at_least=None, at_most=Non
     met = ratio >= at_least if at_least else ratio <= at_most
     beside = f", {ratio:.2f} times {peer} ({_shown(peer_figure)})" if peer else ""
     target = f"at least {at_least}" if at_least else f"at most {at_most}"
-    print(f"{what}: {_shown(figure)}{beside}; target {target}: {'met' if met else 'MISSED'}", flush=True)
+    targets.report(what, _shown(figure) + beside, target, met)
 
 
 def _shown(figure):

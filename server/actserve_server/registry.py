@@ -138,7 +138,7 @@ class Registry:
                 logger.info("serving a policy", extra={"policy": name, "live": route.live.version} | (share or {}))
             else:
                 logger.warning("a policy has left the store", extra={"policy": name})
-        self.versions.trim(
+        self.versions.release(
             {(name, served.version) for name, kept in self.routes.items() for served in kept[:2] if served}
         )
 

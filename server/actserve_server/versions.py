@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -60,7 +60,8 @@ class Versions:
         self._store, self._settings, self._threads, self._tally = store, settings, threads, tally
         self._loaded: OrderedDict[Key, Attempt] = OrderedDict()
         self._failed: OrderedDict[Key, Attempt] = OrderedDict()
-        self._released: Collection[Key] = ()
+        self._released: set[Key] = set()
+        self._unasked: set[Key] = set()
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -70,6 +71,7 @@ class Versions:
         with self._lock:
             if (name, version) not in self._loaded:
                 return None
+            self._unasked.discard((name, version))
             self._loaded.move_to_end((name, version))
             return self._loaded[name, version].served
 
@@ -91,10 +93,22 @@ class Versions:
                 return attempt
         return failed._replace(served=loaded.served) if loaded else failed
 
-    def trim(self, released: Collection[Key] | None = None) -> None:
+    def release(self, released: set[Key]) -> None:
+        """Takes the live versions and the canaries.
+
+        One that is replaced stays until its name's next release, for callers that pin it, and longer only if one has.
+        """
+        with self._lock:
+            retired = self._released - released
+            names = {name for name, _ in retired}
+            for key in [key for key in self._unasked - released if key[0] in names]:
+                self._loaded.pop(key, None)
+            self._released, self._unasked = released, ((self._unasked | retired) & self._loaded.keys()) - released
+        self.trim()
+
+    def trim(self) -> None:
         """Drops the least recently used versions. The released ones do not count."""
         with self._lock:
-            self._released = self._released if released is None else released
             spare = [key for key in self._loaded if key not in self._released]
             for key in spare[: max(0, len(spare) - self._settings.cached_versions)]:
                 del self._loaded[key]

@@ -114,6 +114,14 @@ def test_pinned_versions_leave_memory_least_recently_used_first(store, registry,
         registry.fetch("p", 9, "")
 
 
+def test_a_replaced_version_outlasts_the_next_release_only_if_it_was_pinned(store, registry):
+    for version in (2, 3, 4):
+        store.promote("p", add(store))
+        assert live(registry) == version
+        assert registry.resolve("p", 1, "")
+    assert [bool(registry.resolve("p", version, "")) for version in (1, 2, 3)] == [True, False, True]
+
+
 def test_a_link_out_of_the_store_is_not_followed(store, registry, tmp_path):
     Store(tmp_path / "elsewhere").publish("secret", telltale_bundle(1))
     (store.root / "linked").symlink_to(tmp_path / "elsewhere" / "secret")
