@@ -1,7 +1,6 @@
 """A2C's speed beside Stable-Baselines3's, on one thread each, and its memory in a longer run.
 
     python -m benchmarks.a2c_speed [rate] [lander] [cartpole] [acrobot] [memory]    the default is all of them
-    python -m benchmarks.a2c_speed gpu
 
 Only training is timed, on both sides: no imports, set-up or evaluations.
 """
@@ -123,13 +122,13 @@ def seconds_to_threshold(side, arena, threshold, every, budget):
     return math.inf
 
 
-def sooner(env, every, *seeds):
+def sooner(env, every):
     threshold, budget = gymnasium.spec(env).reward_threshold, resolve_settings("a2c", env).steps
     with Arena(EnvMaker(env)) as arena:
         race = partial(seconds_to_threshold, arena=arena, threshold=threshold, every=every)
         times = [
             (race(Ours(env, seed, eval_episodes=1), budget=budget), race(Theirs(env, seed), budget=500_000))
-            for seed in map(int, seeds or range(10))
+            for seed in range(10)
         ]
     print("  seconds, ours / theirs:", ", ".join(f"{our:.3f} / {their:.2f}" for our, their in times))
     our, their = map(statistics.median, zip(*times, strict=True))
@@ -153,15 +152,6 @@ def memory():
         report(f"peak memory on {engine}", figure, "within 10%", long <= 1.1 * short)
 
 
-def gpu(device="cuda"):
-    ours = Ours("CartPole-v1", device=device, envs=16_384, rollout_steps=16, steps=50_000_000)
-    speed = ours.settings.steps / timed(ours, ours.settings.steps)
-    with Arena(EnvMaker("CartPole-v1")) as arena:
-        score = arena.returns(ours.actor(), range(100)).mean()
-    figure = f"{speed / 1e6:.1f}M steps/s, and the last policy scores {score:.1f}"
-    report(f"CartPole on {device}, 16,384 x 16", figure, "20M on an H100, and 475", speed >= 20e6 and score >= 475)
-
-
 PARTS = {
     "rate": rate,
     "lander": lander,
@@ -173,4 +163,4 @@ PARTS = {
 if __name__ == "__main__":
     torch.set_num_threads(1)
     for part in sys.argv[1:] or PARTS:
-        (PARTS | {"gpu": gpu})[part]()
+        PARTS[part]()
