@@ -26,7 +26,7 @@ def program(name):
 
 @functools.cache
 def isolated():
-    """What to put before a command so that it has a loopback of its own, reaches nothing else, and leaves no process."""
+    """A prefix that gives a command a loopback of its own, lets it reach nothing else, and leaves no process."""
     namespaces = [program("unshare"), "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
     prefix = [*namespaces, "sh", "-c", f'{program("ip")} link set lo up && exec "$@"', "sh"]
     require(subprocess.run([*prefix, "true"]).returncode == 0, "making namespaces")

@@ -8,27 +8,36 @@ This is a public contract (docs/api.md): a change would alter every seeded episo
 """
 
 import os
+from typing import Any
 
 import numpy as np
 
 from actserve_policy.spaces import Array
 
-_GAMMA, _FIRST, _SECOND = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+_WRAP = 2**64 - 1
+_FEW = 8  # up to this many numbers, Python's own integers are quicker than numpy's
 
 
-def splitmix64(x: Array) -> Array:
-    x = x + _GAMMA
-    x = (x ^ (x >> 30)) * _FIRST
-    x = (x ^ (x >> 27)) * _SECOND
-    mixed: Array = x ^ (x >> 31)
-    return mixed
+def splitmix64(x: Any) -> Any:
+    """Of an int, or of each element of a uint64 array."""
+    x = (x + 0x9E3779B97F4A7C15) & _WRAP
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 & _WRAP
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB & _WRAP
+    return x ^ (x >> 31)
 
 
 def uniform(seeds: Array, steps: Array, count: int) -> Array:
     """[N, count] numbers strictly between 0 and 1, from [N] uint64 seeds and steps."""
+    if len(seeds) == 1 and count <= _FEW:
+        key = splitmix64(splitmix64(seeds.item()) + steps.item())
+        return np.array([[_fraction(key + i) for i in range(count)]])
     keys = splitmix64(splitmix64(seeds) + steps)
-    bits = splitmix64(keys[:, None] + np.arange(count, dtype=np.uint64))
-    return ((bits >> 12) + 0.5) * 2.0**-52
+    numbers: Array = _fraction(keys[:, None] + np.arange(count, dtype=np.uint64))
+    return numbers
+
+
+def _fraction(counter: Any) -> Any:
+    return ((splitmix64(counter) >> 12) + 0.5) * 2.0**-52
 
 
 def normal(seeds: Array, steps: Array, count: int) -> Array:

@@ -3,12 +3,11 @@
 import contextlib
 import graphlib
 import json
-import socket
 import subprocess
 
 from tests.commands import ACTSERVE, ROOT, environment
 from tests.programs import program
-from tests.servers import wait_until
+from tests.servers import free_address, wait_until
 
 
 def config(*files, profiles=(), **variables):
@@ -16,11 +15,6 @@ def config(*files, profiles=(), **variables):
     options = [f"--file={file}" for file in ("docker-compose.yml", *files)] + [f"--profile={p}" for p in profiles]
     command = [program("docker-compose"), *options, "config", "--format=json"]
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment(**variables)))["services"]
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 class Project:

@@ -30,7 +30,9 @@ def test_noise_is_the_documented_function():
     assert h(0) == 0xE220A8397B1DCDAF  # splitmix64's first output from the state 0
     for seed, step in [(0, 0), (7, 3), (2**64 - 1, 2**64 - 1)]:
         expected = [((h(h(h(seed) + step) + i) >> 12) + 0.5) / 2**52 for i in range(3)]
-        assert noise.uniform(np.array([seed], np.uint64), np.array([step], np.uint64), 3).tolist() == [expected]
+        for rows in (1, 2):
+            seeds, steps = np.full(rows, seed, np.uint64), np.full(rows, step, np.uint64)
+            assert noise.uniform(seeds, steps, 3).tolist() == [expected] * rows
 
 
 def test_ties_go_to_the_lowest_allowed_action():

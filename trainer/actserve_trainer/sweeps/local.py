@@ -24,7 +24,7 @@ def run_locally(trials: Mapping[int, Trial], workers: int) -> Iterator[Iterator[
         numbers: dict[Future[Any], int] = {pool.schedule(run_trial, [trial]): n for n, trial in trials.items()}
         yield ((numbers.pop(future), _result(future)) for future in as_completed(numbers))
     finally:
-        pool.stop()
+        pool.stop()  # type: ignore[no-untyped-call]
         pool.join()
 
 
