@@ -64,7 +64,8 @@ class Theirs:
         from stable_baselines3.common.vec_env import VecNormalize
 
         options = ZOO[env] | given
-        envs = make_vec_env(env, options.pop("envs"), seed)
+        # Left alone, this asks for rgb_array, and LunarLander then simulates exhaust particles.
+        envs = make_vec_env(env, options.pop("envs"), seed, env_kwargs={"render_mode": None})
         self.normalizer = VecNormalize(envs) if options.pop("normalize", False) else None
         self.model = A2C("MlpPolicy", self.normalizer or envs, seed=seed, device="cpu", **options)
 

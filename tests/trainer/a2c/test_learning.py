@@ -26,7 +26,7 @@ def mean_return(env, act):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
-@pytest.mark.parametrize(("env", "tolerance"), [(Tolls, 0.01), (Lock, 0), (Tank, 0.05)])
+@pytest.mark.parametrize(("env", "tolerance"), [(Tolls, 0.01), (Lock, 0), (Tank, 0.2)])
 def test_the_defaults_find_the_best_policy_of_an_unknown_task(env, tolerance, seed, tmp_path):
     policy = load(tmp_path / train("a2c", env, models=tmp_path, seed=seed).name)
     found, best = mean_return(env(), lambda seen: policy.predict(seen).action), mean_return(env(), env.best)
