@@ -9,7 +9,7 @@ import numpy as np
 
 from actserve_policy.spaces import Array
 from actserve_trainer.tables.loop import World, episodes_at_once, run_learner
-from actserve_trainer.tables.population import RECORDED_LEARNERS, Population
+from actserve_trainer.tables.population import RECORDED_LEARNERS, Engine, Population
 from actserve_trainer.tables.rules import Plan
 
 
@@ -24,7 +24,7 @@ def _run_learners(
 _compiled = numba.njit(nogil=True, error_model="numpy")(_run_learners)
 
 
-class CpuEngine:
+class CpuEngine(Engine):
     def __init__(self, plan: Plan, world: World, population: Population) -> None:
         self._plan, self._world, self._population = plan, world, population
         learners = len(population.q)
@@ -43,15 +43,6 @@ class CpuEngine:
         for other in others:
             other.result()
         return returns, lengths
-
-    def steps(self) -> Array:
-        return self._population.steps
-
-    def get(self) -> Population:
-        return self._population
-
-    def set(self, population: Population) -> None:
-        self._population = population
 
     def close(self) -> None:
         self._pool.shutdown()

@@ -8,7 +8,7 @@ from numba import cuda
 
 from actserve_policy.spaces import Array
 from actserve_trainer.tables.loop import World, episodes_at_once, run_learner
-from actserve_trainer.tables.population import RECORDED_LEARNERS, Population
+from actserve_trainer.tables.population import RECORDED_LEARNERS, Engine, Population
 from actserve_trainer.tables.rules import Plan
 
 _BLOCK = 128
@@ -21,7 +21,7 @@ def kernel(plan: Plan, world: Any, population: Any, returns: Array, lengths: Arr
         run_learner(i, plan, world, population, returns, lengths)
 
 
-class CudaEngine:
+class CudaEngine(Engine):
     """The tables stay on the device between evaluations. Only the curve and the step counts come back."""
 
     def __init__(self, plan: Plan, world: World, population: Population) -> None:

@@ -1,6 +1,7 @@
 """Independent learners, and what steps them."""
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,19 +40,26 @@ class Population(NamedTuple):
         )
 
 
-class Engine(Protocol):
+class Engine(ABC):
     """Holds the population while it learns."""
 
+    _population: Population
+
+    @abstractmethod
     def play(self, first: int, episodes: int) -> tuple[Array, Array]:
         """Has every learner play from its episode `first` on: as many as take a moment, from 1 to `episodes`.
 
         Gives the returns and the lengths as [recorded learners, episodes played].
         """
 
-    def steps(self) -> Array: ...
+    def steps(self) -> Array:
+        return self._population.steps
 
-    def get(self) -> Population: ...
+    def get(self) -> Population:
+        return self._population
 
-    def set(self, population: Population) -> None: ...
+    def set(self, population: Population) -> None:
+        self._population = population
 
+    @abstractmethod
     def close(self) -> None: ...

@@ -12,7 +12,7 @@ from actserve_policy.inputs import Inputs
 from actserve_policy.q_table import StateIndex
 from actserve_policy.spaces import Array, choices
 from actserve_trainer.seeds import training_seed
-from actserve_trainer.tables.population import RECORDED_LEARNERS, Population
+from actserve_trainer.tables.population import RECORDED_LEARNERS, Engine, Population
 from actserve_trainer.tables.rules import Plan, epsilon_greedy, learn, next_episode, step_size
 from actserve_trainer.task import Task
 
@@ -20,7 +20,7 @@ _SECONDS = 0.25
 _MOST_REMEMBERED = 2**18
 
 
-class SteppedEngine:
+class SteppedEngine(Engine):
     """Learners take turns in one environment. Each episode has its own seeds, so a run can resume after any."""
 
     def __init__(self, plan: Plan, task: Task, population: Population, seed: int) -> None:
@@ -87,15 +87,6 @@ class SteppedEngine:
         if truncated:  # no action follows, so an environment need not offer one
             return self._everything
         raise ActserveError(f"the environment's mask is {allowed or None} in mid-episode, but must allow an action")
-
-    def steps(self) -> Array:
-        return self._population.steps
-
-    def get(self) -> Population:
-        return self._population
-
-    def set(self, population: Population) -> None:
-        self._population = population
 
     def close(self) -> None:
         self._env.close()
