@@ -196,3 +196,19 @@ def test_settings_that_do_not_fit_are_named(settings, message):
 def test_the_settings_load_without_torch():
     code = f"import sys, {A2CSettings.__module__}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_an_environment_may_use_autograd(tmp_path):
+    class Sloped(gymnasium.Wrapper):
+        """Each reward is a gradient, of 2."""
+
+        def __init__(self):
+            super().__init__(gymnasium.make("CartPole-v1", max_episode_steps=3))
+            self.weight = torch.ones((), requires_grad=True)
+
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, torch.autograd.grad(self.weight**2, self.weight)[0].item(), *rest
+
+    trained = train("a2c", Sloped, models=tmp_path, steps=256, evaluations=1)
+    assert set(trained.history.training.returns) == {6}

@@ -28,6 +28,11 @@ from actserve_trainer.task import Task
 log = logging.getLogger(__name__)
 
 
+def _ordinary_torch() -> torch.inference_mode:
+    """The learner runs without autograd, but an environment that is built on torch may need it."""
+    return torch.inference_mode(False)
+
+
 class _Seat:
     """One environment, and the episode in it."""
 
@@ -65,12 +70,13 @@ class GymnasiumBatch:
         self._task, self._settings, self._features, self._inputs = task, settings, features, inputs
         self._device = features.mean.device
         self._bounds = task.action_space.bounds() if isinstance(task.action_space, Box) else None
-        self._seats = [_Seat(task.make_env(), task) for _ in range(self.size)]
+        self._episodes = 0
+        with _ordinary_torch():
+            self._seats = [_Seat(task.make_env(), task) for _ in range(self.size)]
+            for seat in self._seats:
+                self._begin(seat)
         if len({id(seat.env.unwrapped) for seat in self._seats}) < self.size:
             raise InvalidInput("the environment's factory must make a new environment each time it is called")
-        self._episodes = 0
-        for seat in self._seats:
-            self._begin(seat)
 
     def _begin(self, seat: _Seat) -> None:
         seat.begin(training_seed(self._settings.seed, self._episodes))
@@ -101,14 +107,15 @@ class GymnasiumBatch:
             actions = model.distribution.actions(draws[-1]).cpu().numpy()
             if self._bounds:  # a float64 bound may lie between two float32s
                 actions = actions.clip(*self._bounds)
-            for seat, action in zip(self._seats, actions.tolist(), strict=True):
-                _, terminated, ended = outcome = seat.step(action)
-                if ended:
-                    if not terminated:
-                        cut_steps.append(len(outcomes))
-                        cut_observations.append(self._read([seat])[0])
-                    self._begin(seat)
-                outcomes.append(outcome)
+            with _ordinary_torch():
+                for seat, action in zip(self._seats, actions.tolist(), strict=True):
+                    _, terminated, ended = outcome = seat.step(action)
+                    if ended:
+                        if not terminated:
+                            cut_steps.append(len(outcomes))
+                            cut_observations.append(self._read([seat])[0])
+                        self._begin(seat)
+                    outcomes.append(outcome)
         observations.append(self._read(self._seats)[0])
         table = torch.from_numpy(np.array(outcomes)).to(self._device, torch.float32).view(-1, self.size, 3)
         return Rollout(
@@ -135,6 +142,7 @@ class GymnasiumBatch:
             "envs.observations": self._read(self._seats)[0].cpu().numpy(),
         }
 
+    @_ordinary_torch()
     def restore(self, state: Arrays) -> bool:
         self._episodes = int(state["envs.episodes"])
         histories = np.split(state["envs.actions"], state["envs.lengths"].cumsum()[:-1])
