@@ -7,7 +7,6 @@ Only training is timed, on both sides: no imports, set-up or evaluations.
 
 import math
 import statistics
-import subprocess
 import sys
 import time
 from functools import partial
@@ -21,6 +20,7 @@ from actserve_trainer.a2c.learner import A2CLearner
 from actserve_trainer.config import resolve_settings
 from actserve_trainer.scoring import greedy_actor
 from actserve_trainer.task import Task
+from benchmarks.memory import report_longer_training
 from benchmarks.targets import report
 
 # RL Baselines3 Zoo's hyperparams/a2c.yml. What it does not name is Stable-Baselines3's default.
@@ -138,19 +138,9 @@ def sooner(env, every):
 
 
 def memory():
-    def peak(steps, tensor_env):
-        code = (
-            "import resource, tempfile, actserve_trainer\n"
-            "with tempfile.TemporaryDirectory() as models:\n"
-            f"    actserve_trainer.train('a2c', 'CartPole-v1', models=models, {steps=}, {tensor_env=})\n"
-            "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
-        )
-        return int(subprocess.check_output([sys.executable, "-c", code])) / 1024
-
     for engine, tensor_env, steps in ("tensors", "auto", 500_000), ("gymnasium", "off", 100_000):
-        short, long = peak(steps, tensor_env), peak(10 * steps, tensor_env)
-        figure = f"{short:.0f} MB for {steps:,} steps, {long:.0f} MB for ten times that"
-        report(f"peak memory on {engine}", figure, "within 10%", long <= 1.1 * short)
+        arguments = "a2c", "CartPole-v1", "--tensor-env", tensor_env, "--steps"
+        report_longer_training(f"peak memory on {engine}", *arguments, length=steps)
 
 
 PARTS = {

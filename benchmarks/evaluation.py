@@ -4,7 +4,6 @@ Run as `python -m benchmarks.evaluation [speed | growth | gate | TASK]...`. With
 """
 
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,6 +17,7 @@ from actserve_client import Client
 from actserve_evaluation.environments import EnvMaker
 from actserve_evaluation.scoring import evaluate
 from actserve_policy import Store
+from benchmarks.memory import peak_mib
 from benchmarks.targets import report
 from tests.bundles import cartpole_bundle, table_bundle
 from tests.known_tasks import TASKS, coverage, pass_rate, solved
@@ -25,13 +25,6 @@ from tests.servers import Server
 
 WOBBLY = (0, 0, 1, 0.01)
 """A controller that falls sooner or later, so that equal returns are not just the step limit."""
-
-PEAK_MEMORY = """
-import re, sys
-from actserve_cli.main import main
-assert main(sys.argv[1:]) == 0
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-"""
 
 
 @contextmanager
@@ -76,8 +69,7 @@ def speed():
 def growth():
     with served() as (server, policy):
         runs = [[batched(policy, episodes)[0] for episodes in (1000, 10_000)] for _ in range(3)]
-        command = [sys.executable, "-c", PEAK_MEMORY, "eval", "--server", server.address, "--json", "--episodes"]
-        peaks = [int(subprocess.check_output([*command, count]).split()[-1]) / 1024 for count in ("1000", "10000")]
+        peaks = [peak_mib("eval", "--server", server.address, "--json", "--episodes", n) for n in (1000, 10_000)]
     for what, (few, many), unit, most in ("time", np.median(runs, axis=0), "s", 11), ("memory", peaks, "MiB", 1.5):
         figure = f"{few:.3g} to {many:.3g} {unit}, {many / few:.2f}x"
         report(f"{what} from 1,000 to 10,000 episodes", figure, f"at most {most}x", many <= most * few)

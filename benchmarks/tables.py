@@ -8,7 +8,6 @@ import contextlib
 import math
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,6 +19,7 @@ from actserve_trainer import train
 from actserve_trainer.config import resolve_settings
 from actserve_trainer.tables.learner import TableLearner
 from actserve_trainer.task import Task
+from benchmarks.memory import report_longer_training
 from benchmarks.targets import report
 
 TARGETS = {
@@ -88,17 +88,7 @@ def speed():
 
 
 def memory():
-    def peak(episodes):
-        code = (
-            "import resource, tempfile, actserve_trainer\n"
-            "with tempfile.TemporaryDirectory() as models:\n"
-            f"    actserve_trainer.train('sarsa', 'Taxi-v4', models=models, episodes={episodes})\n"
-            "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
-        )
-        return int(subprocess.check_output([sys.executable, "-c", code])) / 1024
-
-    short, long = peak(500_000), peak(5_000_000)
-    report("peak memory, ten times longer", f"{short:.0f} MB, then {long:.0f} MB", "within 10%", long <= 1.1 * short)
+    report_longer_training("peak memory", "sarsa", "Taxi-v4", "--episodes", length=500_000)
 
 
 def gpu():
