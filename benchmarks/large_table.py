@@ -12,8 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+from actserve_client import Client
 from actserve_policy import load
 from benchmarks.targets import report
+from tests.servers import Server
 
 STATES, SMALL, ACTIONS = 1_000_000, 48, 4
 CALLS, ROUNDS = 20_000, 15
@@ -49,9 +51,14 @@ def peak_bytes(work):
     return peak
 
 
-def microseconds_a_call(policy, rng):
-    states = rng.integers(policy.info.observation_space.n, size=CALLS).tolist()
-    return seconds(lambda: [policy.predict(state).action for state in states]) / CALLS * 1e6
+def compare_answers(where, large, small, calls, rng):
+    def microseconds_a_call(policy):
+        states = rng.integers(policy.info.observation_space.n, size=calls).tolist()
+        return seconds(lambda: [policy.predict(state).action for state in states]) / calls * 1e6
+
+    slow, fast = np.median([[microseconds_a_call(large), microseconds_a_call(small)] for _ in range(ROUNDS)], axis=0)
+    figure = f"{slow:.2f} us for {STATES:,} states and {fast:.2f} us for {SMALL}, {slow / fast:.2f}x"
+    report(f"predict {where}", figure, "at most 1.1x", slow / fast <= 1.1)
 
 
 def main(folder):
@@ -83,10 +90,9 @@ def main(folder):
     large, small = load(bundle), load(folder / "models/small")
     assert np.array_equal(large.model.q_values, table)
     assert np.array_equal(load(folder / "models/keyed").model.q_values, table)
-    rounds = [[microseconds_a_call(policy, rng) for policy in (large, small)] for _ in range(ROUNDS)]
-    slow, fast = np.median(rounds, axis=0)
-    report(f"predict at random states: {STATES:,} and {SMALL}", f"{slow:.2f} us, {fast:.2f} us")
-    report("their ratio", f"{slow / fast:.2f}", "at most 1.1", slow / fast <= 1.1)
+    compare_answers("in process", large, small, CALLS, rng)
+    with Server(folder / "models") as server, Client(server.address) as client:
+        compare_answers("through a server", client.policy("large"), client.policy("small"), 300, rng)
 
 
 if __name__ == "__main__":
