@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import math
 import re
 import sys
 import warnings
@@ -59,6 +60,12 @@ class EnvMaker:
     def spec(self, env: Env) -> EnvSpec:
         """The description of an environment that this made."""
         kwargs = {key: value for key, value in self.kwargs.items() if key != "max_episode_steps"}
+        for key, value in kwargs.items():
+            if not _is_json(value):
+                raise InvalidInput(
+                    f"the environment's argument {key} is {brief(value)}, which JSON cannot record as it is:"
+                    " give it inside a factory instead"
+                )
         return EnvSpec(id=self.id, kwargs=kwargs, max_episode_steps=step_limit(env) or DEFAULT_STEP_LIMIT)
 
     def __call__(self, **extra: Any) -> Env:
@@ -81,6 +88,14 @@ class EnvMaker:
         if own is None or (limit is not None and limit < own):
             return gymnasium.wrappers.TimeLimit(env, limit or DEFAULT_STEP_LIMIT)
         return env
+
+
+def _is_json(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_json, value))
+    return math.isfinite(value) if isinstance(value, float) else isinstance(value, str | int | None)
 
 
 def step_limit(env: Env) -> int | None:

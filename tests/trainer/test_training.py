@@ -140,3 +140,12 @@ def test_a_long_curve_keeps_a_bounded_number_of_means_wherever_the_run_paused():
 )
 def test_the_default_name(env, name):
     assert default_name("sarsa", env) == name
+
+
+@pytest.mark.parametrize("value", [np.zeros(2), float("inf"), {1: 2}, [object()]])
+def test_an_argument_that_a_bundle_cannot_record_is_refused_before_training(tmp_path, value):
+    def make(extra):
+        return gymnasium.make("FrozenLake-v1")
+
+    with pytest.raises(InvalidInput, match=r"argument extra .* inside a factory"):
+        train("sarsa", make, env_kwargs={"extra": value}, models=tmp_path, on_progress=pytest.fail)
