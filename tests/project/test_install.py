@@ -80,5 +80,5 @@ def test_the_base_install_from_git_is_light_and_names_what_a_command_lacks(tmp_p
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_runs_after_a_whole_install(wheel, tmp_path, source):
     venv = Venv(tmp_path)
-    venv.install(f"{wheel}[all]" if source == "wheel" else f"actserve[all] @ git+{ROOT.as_uri()}")
+    venv.install(f"{wheel}[all]" if source == "wheel" else f"actserve[all] @ git+file://localhost{ROOT}")
     venv.check_demo()
