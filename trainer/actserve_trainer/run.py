@@ -66,6 +66,8 @@ class Run:
         self._curve = CurveRecorder()
         self._evaluations: list[tuple[int, float]] = []
         self._best: Candidate | None = None
+        self._current: Candidate | None = None
+        """The latest evaluation, until the learner moves on."""
         self._training_return: float | None = None
 
     @property
@@ -123,7 +125,7 @@ class Run:
         while passed / rounds <= learner.progress:  # the first multiple ahead, whatever the rounding
             passed += 1
         due = min(passed / rounds, 1.0)
-        episodes = learner.advance(due)
+        episodes, self._current = learner.advance(due), None
         if len(episodes.returns):
             if not np.isfinite(episodes.returns).all():
                 raise Diverged(f"a return is not finite after {learner.steps:,} steps; nothing was published")
@@ -131,7 +133,7 @@ class Run:
             self._training_return = float(episodes.returns[-100:].mean())
         if learner.progress < due:
             return False
-        candidate = learner.evaluate(self._play)
+        candidate = self._current = learner.evaluate(self._play)
         self._evaluations.append((learner.steps, candidate.mean_return))
         if self._best is None or candidate.mean_return >= self._best.mean_return:  # a tie goes to more training
             self._best = candidate
@@ -143,10 +145,7 @@ class Run:
 
     def _kept(self) -> Arrays:
         settings, best = self._settings, self._best
-        fresh = bool(self._evaluations) and self._evaluations[-1][0] == self._learner.steps
-        if best and fresh and self._evaluations[-1][1] >= best.mean_return:
-            return best.parameters
-        last = self._learner.evaluate(self._play)
+        last = self._current or self._learner.evaluate(self._play)
         if best is None or settings.keep == "last" or last.mean_return >= best.mean_return:
             return last.parameters
         if last.exact:
