@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, ValidationError, model_validator
 
 from actserve_policy.errors import InvalidInput, first_problem
-from actserve_policy.spaces import ActionSpace, Box, Discrete, Space, leaves, mask_size
+from actserve_policy.spaces import ActionSpace, Box, Discrete, Space, element_count, leaves, mask_size
 from actserve_policy.wire_spaces import space_from_json, space_to_json
 
 FORMAT = 1
@@ -97,7 +97,7 @@ class Description(Record):
             raise ValueError("epsilon is needed for Q-values, and only for them")
         if self.action_names and not (isinstance(space, Discrete) and len(self.action_names) == space.n):
             raise ValueError(f"there are {len(self.action_names)} action names for the action space ({space})")
-        elements = sum(math.prod(leaf.shape) for _, leaf in leaves(self.observation_space))
+        elements = element_count(self.observation_space)
         if len(self.observation_names) not in (0, elements):
             raise ValueError(f"there are {len(self.observation_names)} observation names for {elements} elements")
         return self

@@ -18,7 +18,7 @@ import onnxruntime
 
 from actserve_policy.errors import BrokenBundle, InvalidInput
 from actserve_policy.manifest import OUTPUT_NAMES, Description
-from actserve_policy.spaces import Array, Shape, leaves
+from actserve_policy.spaces import Array, Shape, element_count, leaves
 
 _SMALL = 64  # up to this many outputs, Python's own sum is quicker than a numpy reduction
 _RUN_ROWS, _RUN_ELEMENTS = 1024, 2**20  # per run at most, which bounds the memory of the hidden layers
@@ -74,7 +74,7 @@ class Network:
         if missing := set(self.names) - given:
             raise BrokenBundle(f"policy.onnx has no output named {min(missing)}")
         self._names, self._width = list(self.names), description.output_width
-        elements = sum(math.prod(leaf.shape) for _, leaf in leaves(description.observation_space))
+        elements = element_count(description.observation_space)
         self._run_rows = max(1, min(_RUN_ROWS, _RUN_ELEMENTS // elements))
         self._threads, self._share_rows = threads, max(1, _SHARE_WORK // len(data))
 

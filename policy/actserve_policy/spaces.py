@@ -165,6 +165,11 @@ def leaves(space: Space, path: str = "observation") -> list[tuple[str, Leaf]]:
     return [(path, space)]
 
 
+def element_count(space: Space) -> int:
+    """How many numbers a value holds, over all its leaves."""
+    return sum(math.prod(leaf.shape) for _, leaf in leaves(space))
+
+
 def flatten(space: Space, value: Any) -> list[Any]:
     """The leaves of a value, or of a batch, that is known to fit the space."""
     if isinstance(space, Tuple):

@@ -17,7 +17,7 @@ from actserve_policy.local import LocalPolicy
 from actserve_policy.manifest import Manifest
 from actserve_policy.releases import Canary, Release, ReleaseLog
 from actserve_policy.spaces import Space
-from actserve_policy.wire_spaces import space_to_json
+from actserve_policy.wire_spaces import told_apart
 
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
 _VERSION = re.compile(r"[1-9][0-9]{0,8}")
@@ -101,7 +101,7 @@ class Store:
                 }
                 for kind, (old, new) in pairs.items():
                     if old != new:
-                        shown = (old, new) if str(old) != str(new) else (space_to_json(old), space_to_json(new))
+                        shown = told_apart(old, new)
                         raise InvalidInput(
                             f"{name} has the {kind} space ({shown[0]}), but this policy has ({shown[1]});"
                             " all versions of a name share their spaces, so choose another name"

@@ -58,6 +58,13 @@ def space_to_json(space: Space) -> dict[str, Any]:
     return json_format.MessageToDict(encode_space(space), preserving_proto_field_name=True)
 
 
+def told_apart(first: Space, second: Space) -> tuple[str, str]:
+    """Two different spaces as text for a message. Bounds are only spelt out where they are the difference."""
+    if str(first) != str(second):
+        return str(first), str(second)
+    return str(space_to_json(first)), str(space_to_json(second))
+
+
 def space_from_json(data: Any) -> Space:
     try:
         return decode_space(json_format.ParseDict(data, pb.Space()))

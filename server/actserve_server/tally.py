@@ -3,7 +3,6 @@
 Every label comes from the store or from a fixed list, never from a request.
 """
 
-import math
 import threading
 import weakref
 from collections import defaultdict, deque
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actserve_policy.local import LocalPolicy
-from actserve_policy.spaces import Array, choices, leaves
+from actserve_policy.spaces import Array, choices, element_count, leaves
 
 BUCKETS: dict[str, Sequence[float]] = {
     "call_seconds": (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5),
@@ -73,7 +72,7 @@ class Usage:
         self._singles: deque[tuple[list[Any], Any]] = deque()
         parts = leaves(info.observation_space)
         self._dtypes = [leaf.dtype for _, leaf in parts]
-        self._keeps_singles = sum(math.prod(leaf.shape) for _, leaf in parts) <= _MAX_KEPT_ELEMENTS
+        self._keeps_singles = element_count(info.observation_space) <= _MAX_KEPT_ELEMENTS
         ranges = policy.manifest.observation_ranges
         self._seen = [
             (i, path, np.array(ranges[path].low), np.array(ranges[path].high))

@@ -1,18 +1,15 @@
 """Plays a model that is not yet a bundle, for its score and for the observations that become its probes."""
 
-import math
 import random
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from actserve_evaluation.episodes import Actor, Arena, Batch
+from actserve_evaluation.episodes import Actor, Arena, Batch, row_of
 from actserve_policy.bundle import make_probes
 from actserve_policy.heads import head_for
 from actserve_policy.inputs import Inputs
 from actserve_policy.manifest import OUTPUT_NAMES, Description, Probe, Score
-from actserve_policy.spaces import Array, Space, flatten, leaves, stack, unflatten
+from actserve_policy.spaces import Array, Space, element_count, stack
 from actserve_trainer.seeds import scoring_seeds
 
 Outputs: TypeAlias = Callable[[list[Array]], Mapping[str, Array]]
@@ -39,8 +36,7 @@ def greedy_actor(description: Description, outputs: Outputs) -> Actor:
 
 def probe_count(space: Space) -> int:
     """Fewer for large observations, such as images, so that the manifest stays small."""
-    elements = sum(math.prod(leaf.shape) for _, leaf in leaves(space))
-    return min(_PROBES, max(2, _PROBE_ELEMENTS // elements))
+    return min(_PROBES, max(2, _PROBE_ELEMENTS // element_count(space)))
 
 
 def score_and_sample(
@@ -59,8 +55,7 @@ def score_and_sample(
         seen += 1
         if place < room:
             row = chance.randrange(len(batch.seeds))
-            observation = unflatten(space, (np.copy(leaf[row]) for leaf in flatten(space, batch.observations)))
-            kept[place] = observation, None if batch.masks is None else batch.masks[row]
+            kept[place] = row_of(space, batch.observations, row), None if batch.masks is None else batch.masks[row]
         return act(batch)
 
     mean = float(arena.returns(act_and_sample, scoring_seeds(episodes)).mean())

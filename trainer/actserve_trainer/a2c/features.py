@@ -14,7 +14,7 @@ from torch import Tensor
 from actserve_policy.manifest import Range
 from actserve_policy.spaces import Space, choices, leaves
 from actserve_trainer.a2c.moments import Moments
-from actserve_trainer.ranges import RangeTracker
+from actserve_trainer.ranges import ranges_by_leaf
 
 CLIP = 10.0
 """A normalised element goes no further from 0."""
@@ -79,6 +79,4 @@ class Features:
 
     def ranges(self) -> dict[str, Range]:
         starts = np.concatenate([choices(leaf)[1] or [0] * math.prod(leaf.shape) for _, leaf in self.leaves])
-        tracker = RangeTracker(self._space)
-        tracker.low, tracker.high = self._low.cpu().numpy() + starts, self._high.cpu().numpy() + starts
-        return tracker.ranges()
+        return ranges_by_leaf(self._space, self._low.cpu().numpy() + starts, self._high.cpu().numpy() + starts)

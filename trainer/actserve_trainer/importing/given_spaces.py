@@ -9,7 +9,7 @@ import numpy as np
 from actserve_evaluation.gym_spaces import from_gymnasium
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.spaces import Array, Box, Leaf, Space, choices, leaves
-from actserve_policy.wire_spaces import space_to_json
+from actserve_policy.wire_spaces import told_apart
 from actserve_trainer.importing.conversion import explaining
 
 SpaceLike: TypeAlias = str | gymnasium.Space[Any] | Space
@@ -58,11 +58,10 @@ def _value(node: ast.expr) -> Any:
 
 
 def mismatch(kind: str, own: Space, whose: str, other: Space) -> InvalidInput:
-    """Bounds are only spelt out where they are the difference."""
-    first, second = (own, other) if str(own) != str(other) else (space_to_json(own), space_to_json(other))
+    first, second = told_apart(own, other)
     return InvalidInput(
-        f"the {kind} space of {whose} is ({str(first)[:500]}), which differs from the one that it would be served"
-        f" with, ({str(second)[:500]})"
+        f"the {kind} space of {whose} is ({first[:500]}), which differs from the one that it would be served"
+        f" with, ({second[:500]})"
     )
 
 
