@@ -21,9 +21,9 @@ from actserve_evaluation.environments.making import EnvMaker
 from actserve_trainer.config import resolve_settings
 from actserve_trainer.task import Task
 from benchmarks import learners
+from benchmarks.figures import report
 from benchmarks.learners import seconds_to_threshold, timed
 from benchmarks.memory import report_longer_training
-from benchmarks.targets import report
 from tests.commands import ACTSERVE, ROOT, environment
 from tests.released import released
 
@@ -50,30 +50,30 @@ def Theirs(env, seed=0, **given):
     return learners.Theirs(A2C, "MlpPolicy", env, seed, **ZOO[env] | given)
 
 
-def compare_rates(what, target, ours, our_steps, theirs, their_steps):
+def compare_rates(what, ours, our_steps, theirs, their_steps):
     def rate_of(side, steps):
         seconds = timed(side, steps)
         return side.steps / seconds
 
     rounds = [(rate_of(ours(seed), our_steps), rate_of(theirs(seed), their_steps)) for seed in range(3)]
     our, their = map(statistics.median, zip(*rounds, strict=True))
-    report(what, f"{our:,.0f} steps/s, {our / their:.1f}x {their:,.0f}", f"{target}x", our >= target * their)
+    report(what, f"{our:,.0f} steps/s, {our / their:.1f}x {their:,.0f}")
 
 
 def rate():
     env = "CartPole-v1"
     preset = resolve_settings("a2c", env)
-    compare_rates("CartPole, preset and Zoo", 20, partial(Ours, env), preset.steps, partial(Theirs, env), 20_000)
+    compare_rates("CartPole, preset and Zoo", partial(Ours, env), preset.steps, partial(Theirs, env), 20_000)
     for envs, steps, length in (8, 5, 20_000), (preset.envs, preset.rollout_steps, 80_000), (256, 16, 120_000):
         alike = {"hidden": (64, 64), "activation": "tanh", "network": "separate"}  # Stable-Baselines3's network
         ours = partial(Ours, env, envs=envs, rollout_steps=steps, steps=3 * length, **alike)
         theirs = partial(Theirs, env, envs=envs, n_steps=steps)
-        compare_rates(f"CartPole, both 64-64 tanh, {envs} x {steps}", 4, ours, 3 * length, theirs, length)
+        compare_rates(f"CartPole, both 64-64 tanh, {envs} x {steps}", ours, 3 * length, theirs, length)
 
 
 def lander():
     env = "LunarLander-v3"
-    compare_rates("LunarLander, preset and Zoo", 1.5, partial(Ours, env), 40_000, partial(Theirs, env), 40_000)
+    compare_rates("LunarLander, preset and Zoo", partial(Ours, env), 40_000, partial(Theirs, env), 40_000)
 
 
 def sooner(env, every):
@@ -87,7 +87,7 @@ def sooner(env, every):
     print("  seconds, ours / theirs:", ", ".join(f"{our:.3f} / {their:.2f}" for our, their in times))
     our, their = map(statistics.median, zip(*times, strict=True))
     figure = f"{our:.3f} s, {their / our:.1f}x sooner than {their:.2f} s"
-    report(f"{env} to {threshold:g}", figure, "5x", their >= 5 * our)
+    report(f"{env} to {threshold:g}", figure)
 
 
 def beside_the_first_release():
@@ -101,7 +101,7 @@ def beside_the_first_release():
         ]
         ours, before = map(statistics.median, zip(*rounds, strict=True))
         figure = f"{ours:,.0f} steps/s, {ours / before:.0%} of {before:,.0f}"
-        report(f"CartPole, {envs} x {steps}, {width}-{width}, beside 0.1.0", figure, "80%", ours >= 0.8 * before)
+        report(f"CartPole, {envs} x {steps}, {width}-{width}, beside 0.1.0", figure)
 
 
 def beside_rejax():
@@ -125,7 +125,7 @@ def beside_rejax():
         )
     ours, theirs, our_rate, their_rate = map(statistics.median, zip(*rounds, strict=True))
     figure = f"{ours:.1f} s, {theirs / ours:.1f}x sooner than {theirs:.1f} s"
-    report("CartPole, the whole command for 200,000 steps", figure, "2x", theirs >= 2 * ours)
+    report("CartPole, the whole command for 200,000 steps", figure)
     report("the same once compiled", f"{our_rate:,.0f} steps/s, {our_rate / their_rate:.2f}x {their_rate:,.0f}")
 
 

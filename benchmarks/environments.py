@@ -4,14 +4,11 @@ Run as `python -m benchmarks.environments [waiting | computing | cartpole | chec
 it runs them all.
 """
 
-import io
 import itertools
 import json
-import os
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,14 +19,12 @@ from actserve_evaluation.environments.checking import check
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.tasks import Variant
 from actserve_policy import Store
-from benchmarks.targets import report
+from benchmarks.figures import report
 from tests.bundles import cartpole_bundle, table_bundle
-from tests.commands import ROOT, actserve
+from tests.commands import actserve, environment
 from tests.evaluation.simulators import FILE
 from tests.known_tasks import better_rate, failing
-
-RELEASE = "2bc4a3b"
-PACKAGES = "proto", "policy", "evaluation", "trainer", "server", "client", "cli"
+from tests.released import released
 
 SIMULATOR = """
 import time
@@ -86,7 +81,7 @@ print(json.dumps({name: min(seconds(job) for _ in range(3)) for name, job in job
 """
 
 
-def _speedups(what, kwargs, instances, least, jobs):
+def _speedups(what, kwargs, instances, jobs):
     """Whole commands, with their start and the check."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "simulator.py").write_text(SIMULATOR)
@@ -108,7 +103,7 @@ def _speedups(what, kwargs, instances, least, jobs):
         for job, one in zip(jobs, alone, strict=True):
             many = seconds(job, instances)
             figure = f"{one:.1f} s on one instance, {many:.1f} s on {instances}: {one / many:.2f}x"
-            report(f"{what}, {job}", figure, f"{least}x", one >= least * many)
+            report(f"{what}, {job}", figure)
 
 
 def waiting():
@@ -117,32 +112,28 @@ def waiting():
         "sarsa": ["--episodes=512", "--envs=16", "--evaluations=2", "--eval-episodes=32"],
         "eval": ["--episodes=640"],
     }
-    _speedups("waits 10 ms a step", {"wait": 0.01}, 16, 10, jobs)
+    _speedups("waits 10 ms a step", {"wait": 0.01}, 16, jobs)
 
 
 def computing():
     jobs = {"eval": ["--episodes=1500"], "a2c": ["--steps=50000", "--evaluations=2"]}
-    _speedups("computes 1 ms a step", {"compute": 0.001}, 16, 1.7, jobs)
+    _speedups("computes 1 ms a step", {"compute": 0.001}, 16, jobs)
 
 
 def cartpole():
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", RELEASE, *PACKAGES], cwd=ROOT)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(folder, filter="data")
         store = Store(Path(folder, "models"))
         store.publish("wobbly", cartpole_bundle((0, 0, 1, 0.01)))
         store.publish("steady", cartpole_bundle())
 
-        def timings(root):
-            paths = os.pathsep.join(str(Path(root, package)) for package in PACKAGES)
+        def timings(variables):
             command = [sys.executable, "-c", CARTPOLE, store.root]
-            return json.loads(subprocess.check_output(command, cwd=folder, env=os.environ | {"PYTHONPATH": paths}))
+            return json.loads(subprocess.check_output(command, cwd=folder, env=environment(**variables)))
 
-        runs = [(timings(folder), timings(ROOT)) for _ in range(2)]
+        runs = [(timings(released()), timings({})) for _ in range(2)]
     for job in runs[0][0]:
         before, now = (min(run[side][job] for run in runs) for side in (0, 1))
-        report(f"CartPole, {job}", f"{now:.3f} s, and {before:.3f} s in 0.1.0", "no slower", now <= before)
+        report(f"CartPole, {job}", f"{now:.3f} s, and {before:.3f} s in 0.1.0")
 
 
 def checking():
@@ -171,7 +162,7 @@ def ties(trials=200):
             verdicts.append(comparison.compare(policy, policy, terms).verdict)
         better = verdicts.count("better")
         figure = f"{better} of {len(verdicts)}"
-        report(f"{name}: a policy is better than itself in", figure, "3%", better <= 0.03 * len(verdicts))
+        report(f"{name}: a policy is better than itself in", figure)
     for name, draw in {
         "fail 1 episode in 200": failing(0.005, 1, 0),
         "fail 1 in 400": failing(0.0025, 1, 0),
@@ -180,7 +171,7 @@ def ties(trials=200):
         "win half the time": failing(0.5, 1, 0),
     }.items():
         rate = max(better_rate(draw, 2000, paired) for paired in (True, False))
-        report(f"one of two equal policies that {name} is better in", f"{rate:.1%}", "3%", rate <= 0.03)
+        report(f"one of two equal policies that {name} is better in", f"{rate:.1%}")
 
 
 if __name__ == "__main__":

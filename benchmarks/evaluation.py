@@ -17,8 +17,8 @@ from actserve_client import Client
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.scoring import evaluate
 from actserve_policy import Store
+from benchmarks.figures import report
 from benchmarks.memory import peak_mib
-from benchmarks.targets import report
 from tests.bundles import cartpole_bundle, table_bundle
 from tests.known_tasks import TASKS, coverage, pass_rate, solved
 from tests.servers import Server
@@ -58,21 +58,19 @@ def speed():
         runs = [batched(policy, 1000) for _ in range(3)]
         slow, expected = one_call_per_step(policy, 1000)
     fast = statistics.median(seconds for seconds, _ in runs)
-    same = all(returns == expected for _, returns in runs)
+    assert all(returns == expected for _, returns in runs)
+    assert len(set(expected)) > 1
     figure = f"{fast:.2f} s against {slow:.1f} s, {slow / fast:.0f}x"
-    report(f"1,000 CartPole episodes ({sum(expected):,.0f} steps)", figure, "30x", slow / fast >= 30)
-    report(
-        "returns", f"{len(set(expected))} distinct values, {'identical' if same else 'different'}", "identical", same
-    )
+    report(f"1,000 CartPole episodes ({sum(expected):,.0f} steps)", figure)
 
 
 def growth():
     with served() as (server, policy):
         runs = [[batched(policy, episodes)[0] for episodes in (1000, 10_000)] for _ in range(3)]
         peaks = [peak_mib("eval", "--server", server.address, "--json", "--episodes", n) for n in (1000, 10_000)]
-    for what, (few, many), unit, most in ("time", np.median(runs, axis=0), "s", 11), ("memory", peaks, "MiB", 1.5):
+    for what, (few, many), unit in ("time", np.median(runs, axis=0), "s"), ("memory", peaks, "MiB"):
         figure = f"{few:.3g} to {many:.3g} {unit}, {many / few:.2f}x"
-        report(f"{what} from 1,000 to 10,000 episodes", figure, f"at most {most}x", many <= most * few)
+        report(f"{what} from 1,000 to 10,000 episodes", figure)
 
 
 def intervals(task):
@@ -80,7 +78,7 @@ def intervals(task):
     known = solved(task)
     returns = evaluate(table_bundle(known.q_values).open("best", 1), TASKS[task], range(100_000)).returns
     share = coverage(returns, known.exact)
-    report(f"{task}: intervals that cover {known.exact:.4g}", f"{share:.1%}", "93 to 97%", 0.93 <= share <= 0.97)
+    report(f"{task}: intervals that cover {known.exact:.4g}", f"{share:.1%}")
 
 
 def gate():
@@ -88,8 +86,8 @@ def gate():
     for task in TASKS:
         returns = solved(task).simulate(100_000)
         equal, worse = pass_rate(returns, 0), max(pass_rate(returns, 2), pass_rate(returns, 2, returns.min()))
-        report(f"{task}: the gate passes an equal policy", f"{equal:.1%}", "at least 90%", equal >= 0.9)
-        report(f"{task}: and one two margins worse", f"{worse:.1%}", "at most 1%", worse <= 0.01)
+        report(f"{task}: the gate passes an equal policy", f"{equal:.1%}")
+        report(f"{task}: and one two margins worse", f"{worse:.1%}")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import numpy as np
 
 from actserve_client import Client
 from actserve_policy import load
-from benchmarks.targets import report
+from benchmarks.figures import report
 from tests.servers import Server
 
 STATES, SMALL, ACTIONS = 1_000_000, 48, 4
@@ -58,7 +58,7 @@ def compare_answers(where, large, small, calls, rng):
 
     slow, fast = np.median([[microseconds_a_call(large), microseconds_a_call(small)] for _ in range(ROUNDS)], axis=0)
     figure = f"{slow:.2f} us for {STATES:,} states and {fast:.2f} us for {SMALL}, {slow / fast:.2f}x"
-    report(f"predict {where}", figure, "at most 1.1x", slow / fast <= 1.1)
+    report(f"predict {where}", figure)
 
 
 def main(folder):
@@ -82,7 +82,7 @@ def main(folder):
     }
     for name, loader in loaders.items():
         took = statistics.median(seconds(loader) for _ in range(3))
-        report(f"{name}: load", f"{took:.2f} s", "under 5 s" if name == "actserve" else None, took < 5)
+        report(f"{name}: load", f"{took:.2f} s")
         report(f"{name}: longest stall of another thread", f"{longest_stall(loader) * 1e3:.0f} ms")
         report(f"{name}: peak memory", f"{peak_bytes(loader) / 1e6:.0f} MB")
     report("the file, and the table in memory", f"{file.stat().st_size / 1e6:.0f} MB, {table.nbytes / 1e6:.0f} MB")

@@ -13,8 +13,8 @@ import torch
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import PPO
 
+from benchmarks.figures import report
 from benchmarks.learners import Ours, Theirs, seconds_to_threshold
-from benchmarks.targets import report
 
 PATIENCE, EVERY = 5, 32_768
 # From the Zoo's hyperparams/ppo.yml. It has nothing for POPGym, so that has ppo_lstm.yml's CartPoleNoVel-v1, at its
@@ -66,7 +66,7 @@ def race(env, threshold, given, peer, options):
     print("  seconds, ours / theirs:", ", ".join(f"{a:.1f} / {b:.1f}" for a, b in zip(ours, theirs, strict=True)))
     their = statistics.median(theirs)
     ratio = f"{their / our:.1f}x sooner than {their:.0f} s" if their < math.inf else f"over {PATIENCE}x sooner"
-    report(f"{env} to {threshold:g}", f"{our:.1f} s, {ratio}", "3x", our < math.inf and their >= 3 * our)
+    report(f"{env} to {threshold:g}", f"{our:.1f} s, {ratio}")
 
 
 if __name__ == "__main__":

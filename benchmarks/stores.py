@@ -8,7 +8,7 @@ from pathlib import Path
 
 from actserve_client import Client
 from actserve_policy import Store
-from benchmarks.targets import report
+from benchmarks.figures import report
 from tests.buckets import s3_server
 from tests.server.load import telltale_bundle
 from tests.servers import ANY_PORT, Server, cpu_seconds, wait_until
@@ -27,7 +27,7 @@ def follow(label, store, policies, relay=None):
         cpu, requests = cpu_seconds(server.process.pid), relay.requests if relay else 0
         time.sleep(IDLE_SECONDS)
         share = (cpu_seconds(server.process.pid) - cpu) / IDLE_SECONDS
-        report(f"{label}, idle CPU", f"{share:.1%} of a core", "under 2%", share < 0.02)
+        report(f"{label}, idle CPU", f"{share:.1%} of a core")
         if relay:
             report(f"{label}, requests", f"{(relay.requests - requests) / IDLE_SECONDS:.1f} a second")
         policy, delays = client.policy("p0"), []

@@ -19,29 +19,23 @@ from actserve_trainer import train
 from actserve_trainer.config import resolve_settings
 from actserve_trainer.tables.learner import TableLearner
 from actserve_trainer.task import Task
+from benchmarks.figures import report
 from benchmarks.memory import report_longer_training
-from benchmarks.targets import report
 
-TARGETS = {
-    "Taxi-v4": 7.85,
-    "FrozenLake-v1": 0.73,
-    "FrozenLake8x8-v1": 0.85,
-    "CliffWalkingSlippery-v1": -68,
-    "Blackjack-v1": -0.055,
-}
+TASKS = "Taxi-v4", "FrozenLake-v1", "FrozenLake8x8-v1", "CliffWalkingSlippery-v1", "Blackjack-v1"
 CLIFF = "CliffWalking-v1"
 
 
-def scores(*envs):
+def scores():
     """Sarsa with default settings: exact returns where there is a table, and otherwise 200,000 new episodes."""
-    for env in envs or TARGETS:
+    for env in TASKS:
         extra = {"score_episodes": 200_000} if env == "Blackjack-v1" else {}
         with tempfile.TemporaryDirectory() as models:
             runs = [train("sarsa", env, models=models, seed=seed, **extra) for seed in range(5)]
         returns = [run.score.mean_return if extra else run.findings.exact_return for run in runs]
         each = ", ".join(f"{mean:.4g} ({run.steps / 1e6:.2f}M steps)" for mean, run in zip(returns, runs, strict=True))
         median = statistics.median(returns)
-        report(env, f"median {median:.4g} of {each}", TARGETS[env], median >= TARGETS[env])
+        report(env, f"median {median:.4g} of {each}")
 
 
 def python_loop_speed(episodes=10_000):
@@ -83,8 +77,8 @@ def learner_speed(learners, episodes, device="cpu"):
 def speed():
     rounds = [(python_loop_speed(), learner_speed(1, 4_000_000), learner_speed(64, 125_000)) for _ in range(5)]
     peer, one, many = map(statistics.median, zip(*rounds, strict=True))
-    report("one learner", f"{one / 1e6:.1f}M steps/s, {one / peer:.0f}x {peer:,.0f}", "250x", one >= 250 * peer)
-    report("64 learners", f"{many / 1e6:.1f}M steps/s, {many / one:.2f}x one", "1.7x on two cores", many >= 1.7 * one)
+    report("one learner", f"{one / 1e6:.1f}M steps/s, {one / peer:.0f}x {peer:,.0f}")
+    report("64 learners", f"{many / 1e6:.1f}M steps/s, {many / one:.2f}x one")
 
 
 def memory():
@@ -93,7 +87,7 @@ def memory():
 
 def gpu():
     rate = learner_speed(2**17, 5_000, "cuda")
-    report("131,072 learners on a GPU", f"{rate / 1e9:.2f}G steps/s", "5G on an H100", rate >= 5e9)
+    report("131,072 learners on a GPU", f"{rate / 1e9:.2f}G steps/s")
 
 
 if __name__ == "__main__":

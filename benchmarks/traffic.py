@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from actserve_evaluation.comparison import PASSING
 from actserve_policy.spaces import Discrete
+from benchmarks.memory import PRINT_PEAK
 from tests.bundles import FOUR_FLOATS
 from tests.canaries import TRAFFIC, ever
 from tests.logs import START, LogWriter
@@ -27,10 +28,6 @@ SHAPES = {
 }
 """Decisions in all, in an episode, and in a file."""
 
-_PEAK = r"""
-import re
-print(re.search(r"VmHWM:\s*(\d+)", open("/proc/self/status").read())[1])
-"""
 _OURS = """
 import sys
 from actserve_cli.main import main
@@ -107,10 +104,10 @@ def _ids(numbers):
 
 def measured(program, folder):
     start = time.perf_counter()
-    done = subprocess.run([sys.executable, "-c", program + _PEAK, folder], check=True, stdout=subprocess.PIPE)
+    done = subprocess.run([sys.executable, "-c", program + PRINT_PEAK, folder], check=True, stdout=subprocess.PIPE)
     result, peak = done.stdout.splitlines()
     means = [json.loads(result)[f"{side}_mean"] for side in ("candidate", "baseline")]
-    return means, f"{time.perf_counter() - start:.1f} s and {int(peak) / 1024:.0f} MiB"
+    return means, f"{time.perf_counter() - start:.1f} s and {float(peak):.0f} MiB"
 
 
 def compare(shape, folder):

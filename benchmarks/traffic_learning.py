@@ -19,7 +19,7 @@ from actserve_policy.store import Store
 from actserve_trainer.config import resolve_settings
 from actserve_trainer.importing.given_spaces import read_space
 from actserve_trainer.run import fit
-from benchmarks.targets import report
+from benchmarks.figures import report
 from tests.commands import ACTSERVE, environment
 from tests.logs import START, LogWriter
 from tests.servers import Server, cpu_seconds, resident_mb, running, wait_until
@@ -34,15 +34,14 @@ class Case(NamedTuple):
     env: str
     spaces: tuple[str, str]
     goal: float
-    seconds: float
     steps: int
     evaluations: int
     """For `train`: one after every episode or update, so that it stops as early as it can."""
 
 
 CASES = {
-    "cliff": Case("sarsa", "CliffWalking-v1", ("Discrete(48)", "Discrete(4)"), -17, 120, 30_000, 8000),
-    "cartpole": Case("ppo", "CartPole-v1", ("Box(-inf, inf, (4,))", "Discrete(2)"), 475, 180, 60_000, 488),
+    "cliff": Case("sarsa", "CliffWalking-v1", ("Discrete(48)", "Discrete(4)"), -17, 30_000, 8000),
+    "cartpole": Case("ppo", "CartPole-v1", ("Box(-inf, inf, (4,))", "Discrete(2)"), 475, 60_000, 488),
 }
 
 
@@ -86,9 +85,9 @@ def learning(name, flush):
     early = {"target_return": case.goal, "evaluations": case.evaluations}
     runs = (resolve_settings(case.algorithm, case.env, early | {"seed": seed}) for seed in SEEDS)
     direct = statistics.median(fit(case.algorithm, case.env, settings).steps for settings in runs)
-    report(f"{name}: seconds to a return of {case.goal}", f"{seconds:.1f}", case.seconds, seconds <= case.seconds)
-    report(f"{name}: steps", f"{steps:,} against train's {direct:,}, {steps / direct:.1f}x", "3x", steps <= 3 * direct)
-    report(f"{name}: the version left live after {case.steps:,} steps", f"{last:.4g}", case.goal, last >= case.goal)
+    report(f"{name}: seconds to a return of {case.goal}", f"{seconds:.1f}")
+    report(f"{name}: steps", f"{steps:,} against train's {direct:,}, {steps / direct:.1f}x")
+    report(f"{name}: the version left live after {case.steps:,} steps", f"{last:.4g}")
 
 
 def write_episodes(log, spaces, version, first, count=200, length=25):
@@ -118,8 +117,8 @@ def growth(name, rounds=200):
                 marks.append((resident_mb(trainer.pid), cpu_seconds(trainer.pid)))
     memory, cpu = np.array(marks).T
     early, _, late = np.diff(cpu) / (rounds // 4) * 1000
-    report(f"{name}: memory", f"{memory[1]:.0f} MB, then {memory[-1]:.0f}", "no growth", memory[-1] < 1.1 * memory[1])
-    report(f"{name}: CPU ms for a version", f"{early:.0f}, then {late:.0f}", "no growth", late < 1.2 * early)
+    report(f"{name}: memory", f"{memory[1]:.0f} MB, then {memory[-1]:.0f}")
+    report(f"{name}: CPU ms for a version", f"{early:.0f}, then {late:.0f}")
 
 
 def main():

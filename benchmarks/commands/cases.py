@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.targets import report
+from benchmarks.figures import report
 from tests.commands import ACTSERVE, environment
 
 _REPEAT_SECONDS = 0.05

@@ -12,8 +12,11 @@ from actserve_policy.spaces import Discrete
 from benchmarks.commands import inputs
 from benchmarks.commands.calls import WIDTH, connected, http_call, observations, open_episode, serving
 from benchmarks.commands.cases import Cases
+from benchmarks.traffic_learning import CASES as LEARNING
+from benchmarks.traffic_learning import follow, write_episodes
 from tests.bundles import table_bundle
 from tests.logs import START, LogWriter
+from tests.servers import wait_until
 
 CASES = Cases()
 STATES, ACTIONS, LENGTH, FILE_ROWS = 60, 5, 25, 700
@@ -53,6 +56,21 @@ for line in [
     "train ppo --name p",
 ]:
     CASES.command(f"{line} --decisions log", 70_000, "decisions", canary_traffic)
+
+
+@CASES.add("actserve train sarsa --follow --steps N", 70_000, "steps")
+def follow_a_log(steps):
+    def feed():
+        store, spaces = Store("models"), (Discrete(48), Discrete(4))
+        log, episodes = LogWriter("models/.log", "learnt", spaces), 0
+        with follow(LEARNING["cliff"], "models", "--steps", steps) as trainer:
+            live = wait_until(lambda: store.current("learnt"), 60).live
+            while episodes * LENGTH < steps:
+                episodes += write_episodes(log, spaces, live, episodes, FILE_ROWS // LENGTH, LENGTH)
+                live = store.current("learnt").live
+            assert trainer.wait(600) == 0
+
+    yield feed
 
 
 async def reward(episode, last):

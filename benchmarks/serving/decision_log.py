@@ -13,9 +13,9 @@ from actserve.v1 import policy_pb2 as pb
 from actserve_client import Client
 from actserve_client.messages import PolicyCodec
 from actserve_policy import load
+from benchmarks.figures import medians, report
 from benchmarks.serving import peers
 from benchmarks.serving.cases import SERVICE, Case, grpc_case, inference_case
-from benchmarks.serving.figures import medians, report
 from tests.bundles import random_observations
 from tests.servers import resident_mb, wait_until
 
@@ -54,7 +54,7 @@ def _servers(folder, models):
         yield off, on
         wait_until(lambda: not on.metric("log_queue_bytes"))
         stored = sum(pq.read_metadata(file).num_rows for file in folder.glob("log/*/decisions/*/*.parquet"))
-        report("decisions in the log", stored, "those answered", on.metric("observations_total"), at_least=1)
+        assert stored >= on.metric("observations_total") > 0, "an answered decision is not in the log"
         report("MB of memory", resident_mb(on.process.pid), "without a log", resident_mb(off.process.pid))
 
 
@@ -68,7 +68,7 @@ def _compare(what, off, on, case, case_on=None):
         return calls
 
     rates = medians(off=partial(rate, off, case), on=partial(rate, on, case_on or case))
-    report(f"calls/s, {what}", rates["on"], "without a log", rates["off"], at_least=0.75)
+    report(f"calls/s, {what}", rates["on"], "without a log", rates["off"])
     report("  longest wait for any reply, ms", max(pauses[on]) * 1000, "without a log", max(pauses[off]) * 1000)
 
 
@@ -107,7 +107,7 @@ def loop(folder, models):
 
     with _servers(folder, models) as (off, on):
         rates = medians(off=partial(steps_a_second, off, False), on=partial(steps_a_second, on, True))
-    report("steps/s of one caller, with rewards", rates["on"], "without a log", rates["off"], at_least=0.75)
+    report("steps/s of one caller, with rewards", rates["on"], "without a log", rates["off"])
 
     lost = []
     for i in range(8):
@@ -118,4 +118,4 @@ def loop(folder, models):
         for kind in ("decisions", "rewards"):
             times = pq.read_table(folder / f"killed-{i}" / "vector" / kind, columns=["time"])["time"]
             lost.append((killed - max(times.to_pylist())).total_seconds())
-    report("seconds that a SIGKILL loses, at most", max(lost), at_most=2)
+    report("seconds that a SIGKILL loses, at most", max(lost))

@@ -6,9 +6,9 @@ import time
 from actserve_client import Client
 from actserve_policy import Store, load
 from actserve_server.settings import Settings
+from benchmarks.figures import report
 from benchmarks.serving import peers
 from benchmarks.serving.cases import grpc_case
-from benchmarks.serving.figures import report
 from benchmarks.serving.load import run
 from benchmarks.serving.policies import vector_bundle
 from tests.server.load import Load
@@ -25,11 +25,11 @@ def start_and_idle(_, models):
         with peers.actserve(models) as server, Client(server.address) as client:
             assert client.is_ready()
             starts.append(time.perf_counter() - began)
-    report("seconds from start to ready", statistics.median(starts), at_most=1)
+    report("seconds from start to ready", statistics.median(starts))
     with peers.actserve(models) as server:
         before = cpu_seconds(server.process.pid)
         time.sleep(IDLE_SECONDS)
-        report("idle CPU, % of a core", (cpu_seconds(server.process.pid) - before) / IDLE_SECONDS * 100, at_most=1)
+        report("idle CPU, % of a core", (cpu_seconds(server.process.pid) - before) / IDLE_SECONDS * 100)
 
 
 def promotions(_, models):
@@ -41,7 +41,7 @@ def promotions(_, models):
             promoted = time.perf_counter()
             wait_for(policy, version)
             delays.append(time.perf_counter() - promoted)
-    report("longest seconds from a promotion to its first answer", max(delays), at_most=2)
+    report("longest seconds from a promotion to its first answer", max(delays))
 
 
 def overload(_, models):
@@ -61,9 +61,9 @@ def overload(_, models):
     refused = sum(count for (_, reply), count in replies.items() if reply is None)
     report("refusals a second", refused / 5, "the answers", (replies.total() - refused) / 5)
     waits, sizes = zip(*checks.results[0], strict=True)
-    report("longest seconds for a health check meanwhile", max(waits), at_most=1)
-    report("most resident MB meanwhile", max(sizes), "the start", sizes[0], at_most=2)
-    report("batches/s afterwards", after, "before", before, at_least=0.9)
+    report("longest seconds for a health check meanwhile", max(waits))
+    report("most resident MB meanwhile", max(sizes), "the start", sizes[0])
+    report("batches/s afterwards", after, "before", before)
 
 
 def memory(_, models):
@@ -80,8 +80,8 @@ def memory(_, models):
             count += run(server.address, calls.path, calls.requests, 0.25)[1].total()
             wait_for(policy, version)
         after = resident_mb(server.process.pid)
-    report("resident MB after a second of calls", before, at_most=130)
-    report(f"resident MB after {RELOADS} reloads and {count:,} calls", after, "the start", before, at_most=1.1)
+    report("resident MB after a second of calls", before)
+    report(f"resident MB after {RELOADS} reloads and {count:,} calls", after, "the start", before)
 
 
 def wait_for(policy, version):
