@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from actserve_evaluation.comparison import default_margin
-from actserve_evaluation.traffic.trial import Period, Status, Trial
+from actserve_evaluation.traffic.trial import CanaryTrial, EpisodeStatus, Period
 from actserve_evaluation.traffic.verdict import judge_trial
 
 
@@ -70,9 +70,9 @@ class Traffic:
             for now in np.arange(1, looks + 1) / looks:
                 cells, keys, starts, durations, returns = (x[: np.searchsorted(episodes[2], now)] for x in episodes)
                 ended = starts + durations <= now
-                states = np.where(ended, Status.SCORED, Status.UNFINISHED).astype(np.uint8)
+                states = np.where(ended, EpisodeStatus.SCORED, EpisodeStatus.UNFINISHED).astype(np.uint8)
                 spans, patience = np.minimum(durations, now - starts), durations[ended].max(initial=0)
-                trial = Trial("new", "old", periods, cells, keys, starts, spans, states, returns, now, patience)
+                trial = CanaryTrial("new", "old", periods, cells, keys, starts, spans, states, returns, now, patience)
                 verdicts.append(judge_trial(trial).verdict)
         return np.reshape(verdicts, (canaries, looks))
 

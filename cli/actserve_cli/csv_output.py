@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 
-from actserve_cli.tables import one_line
+from actserve_cli.terminal import one_line
 
 # A spreadsheet runs a cell that starts like a formula, also after a semicolon if that is its separator.
 _FORMULA = re.compile(r"(^|;)(?=[\s\"]*[-+=@])")

@@ -15,8 +15,8 @@ from actserve_cli.csv_output import print_csv
 from actserve_cli.options import DEFAULT_MODELS
 from actserve_cli.playing import playing
 from actserve_cli.sources import PolicySource
-from actserve_cli.tables import one_line, print_table
-from actserve_cli.terminal import err, error_line, out
+from actserve_cli.tables import print_table
+from actserve_cli.terminal import err, error_line, one_line, out
 from actserve_evaluation.baselines import check_baseline
 from actserve_evaluation.environments.checking import check_concurrency
 from actserve_evaluation.episodes import Outcome

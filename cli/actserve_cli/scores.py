@@ -6,7 +6,8 @@ from dataclasses import asdict
 
 import numpy as np
 
-from actserve_cli.tables import number, one_line
+from actserve_cli.tables import number
+from actserve_cli.terminal import one_line
 from actserve_evaluation.scoring import SHOWN_EPISODES, Evaluation
 from actserve_evaluation.summary import Summary
 from actserve_policy.spaces import Discrete

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from actserve_cli.terminal import out, printable
+from actserve_cli.terminal import one_line, out
 
 
 def number(value: float | None, sign: str = "") -> str:
@@ -12,10 +12,6 @@ def number(value: float | None, sign: str = "") -> str:
     if value is None:
         return "-"
     return f"{value:{sign}.0f}" if 9999 < abs(value) < 1e15 else f"{value:{sign}.4g}"
-
-
-def one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
 
 
 def print_fields(fields: Mapping[str, str]) -> None:

@@ -29,6 +29,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
 def error_line(message: str) -> str:
     """Compose passes ACTSERVE_USER on. Its default is a user who cannot write to the host's folders."""
     if "Permission denied" in message and (user := os.environ.get("ACTSERVE_USER")):

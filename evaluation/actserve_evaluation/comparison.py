@@ -10,7 +10,7 @@ import numpy as np
 
 from actserve_evaluation.baselines import baseline_actor
 from actserve_evaluation.environments.checking import check
-from actserve_evaluation.environments.instance import Facts, Recipe
+from actserve_evaluation.environments.instance import EnvFacts, EnvRecipe
 from actserve_evaluation.episodes import Actor, Player, actor_of
 from actserve_evaluation.scoring import seed_range
 from actserve_evaluation.statistics import Interval, difference_interval, unseen_rate
@@ -147,7 +147,7 @@ def compare(
     infos = [side.info for side in (baseline, candidate) if not isinstance(side, str)]
     masks = len(infos) < 2 or any(info.needs_mask for info in infos)
     checked = check(
-        Recipe(terms.variant.maker(*infos), masks, infos[0].observation_space if infos else None), terms.concurrency
+        EnvRecipe(terms.variant.maker(*infos), masks, infos[0].observation_space if infos else None), terms.concurrency
     )
     actors = [_actor(side, checked.facts, terms.sample) for side in (candidate, baseline)]
     with Player(checked) as player:
@@ -180,7 +180,7 @@ def _label(side: Side) -> str:
     return side if isinstance(side, str) else f"{side.info.name}@{side.info.version}"
 
 
-def _actor(side: Side, env: Facts, sample: bool) -> Actor:
+def _actor(side: Side, env: EnvFacts, sample: bool) -> Actor:
     if isinstance(side, str):
         return baseline_actor(side, env.observation_space, env.action_space)
     try:

@@ -104,7 +104,7 @@ class Outcome:
 
 
 @dataclass(slots=True)
-class _Episode:
+class _OpenEpisode:
     slot: int
     outcome: Outcome
     record: int
@@ -145,7 +145,7 @@ class Player:
         """
         waiting, space, step = iter(seeds), self._space, Instance.step
         free: Iterable[int] = self.pool.free_slots(self._width)
-        playing: list[_Episode] = []
+        playing: list[_OpenEpisode] = []
         earlier: Batch | None = None
         while (starts := [(slot, Instance.reset, seed) for slot, seed in zip(free, waiting, strict=False)]) or playing:
             calls: list[Call] = []
@@ -172,7 +172,9 @@ class Player:
                 else:
                     going_on.append(episode)
             for (slot, _, seed), result in zip(starts, results[len(playing) :], strict=True):
-                going_on.append(_Episode(slot, Outcome(seed), record if only is None or seed in only else 0, result))
+                going_on.append(
+                    _OpenEpisode(slot, Outcome(seed), record if only is None or seed in only else 0, result)
+                )
             playing, earlier = going_on, None if free or starts else batch
 
     def returns(self, act: Actor, seeds: range) -> Array:
@@ -193,7 +195,7 @@ class Player:
                 *(f"{DEFAULT_STEP_LIMIT:,}", share, self.env.maker.id),
             )
 
-    def _batch(self, playing: list[_Episode], earlier: Batch | None) -> Batch:
+    def _batch(self, playing: list[_OpenEpisode], earlier: Batch | None) -> Batch:
         """`earlier` is the last batch, if it had the same episodes."""
         observations = stacked(self.env, [episode.now.observation for episode in playing])
         masks = np.array([episode.now.mask for episode in playing]) if self.env.facts.masked else None
@@ -207,7 +209,7 @@ class Player:
             np.array([episode.slot for episode in playing]),
         )
 
-    def _ended(self, episode: _Episode) -> Outcome:
+    def _ended(self, episode: _OpenEpisode) -> Outcome:
         outcome, last = episode.outcome, episode.now
         if not math.isfinite(outcome.total):
             raise EnvFailed(f"the environment gave a reward that is not finite in the episode with seed {outcome.seed}")

@@ -16,7 +16,7 @@ _ESCAPE = re.compile(r"^'(?=[-+=@])")
 """What `actserve decisions --csv` puts before an id that a spreadsheet would take for a formula."""
 
 
-class _Row(NamedTuple):
+class _ReturnRow(NamedTuple):
     line: int
     version: str
     seed: str
@@ -32,7 +32,7 @@ class EpisodeReturns(NamedTuple):
 def compare_file(path: Path, candidate: str, baseline: str, margin: float | None = None) -> Comparison:
     """The verdict on two of the file's versions. `NAME@V` also finds the rows whose version is just V."""
     with open_sheet(path, ("version", "seed", "return")) as sheet:
-        first, second = _pair([_Row(line, *cells) for line, cells in sheet.rows], candidate, baseline)
+        first, second = _pair([_ReturnRow(line, *cells) for line, cells in sheet.rows], candidate, baseline)
         cells = [(row.line, row.value) for row in first + second]
         returns = np.reshape(read_numbers(cells, sheet.delimiter, "return"), (2, -1))
         comparison = judge((candidate, baseline), returns[0], returns[1], margin)
@@ -64,9 +64,9 @@ def _version_key(label: str) -> str:
     return whole[1] if whole else folded
 
 
-def _pair(rows: list[_Row], candidate: str, baseline: str) -> tuple[list[_Row], list[_Row]]:
+def _pair(rows: list[_ReturnRow], candidate: str, baseline: str) -> tuple[list[_ReturnRow], list[_ReturnRow]]:
     """Each side's rows, in the same order of seeds. A lone seed is an error, as it may be a run that crashed."""
-    versions: dict[str, list[_Row]] = {}
+    versions: dict[str, list[_ReturnRow]] = {}
     for row in rows:
         versions.setdefault(_version_key(row.version), []).append(row)
     first, second = (_by_seed(versions, label) for label in (candidate, baseline))
@@ -79,12 +79,12 @@ def _pair(rows: list[_Row], candidate: str, baseline: str) -> tuple[list[_Row], 
     return [first[seed] for seed in seeds], [second[seed] for seed in seeds]
 
 
-def _by_seed(versions: dict[str, list[_Row]], label: str) -> dict[str, _Row]:
+def _by_seed(versions: dict[str, list[_ReturnRow]], label: str) -> dict[str, _ReturnRow]:
     keys = {_version_key(label), _version_key(label.rpartition("@")[2])} & versions.keys()
     if not keys:
         found = listed([brief(rows[0].version) for rows in versions.values()])
         raise InvalidInput(f"there are no rows for {label}; the versions are {found}")
-    found_rows: dict[str, _Row] = {}
+    found_rows: dict[str, _ReturnRow] = {}
     for row in sorted(row for key in keys for row in versions[key]):
         if not row.seed:
             raise InvalidInput(f"line {row.line} has no seed")

@@ -11,7 +11,7 @@ import numpy as np
 
 from actserve_evaluation.baselines import baseline_actor
 from actserve_evaluation.environments.checking import CheckedEnv, check
-from actserve_evaluation.environments.instance import Recipe
+from actserve_evaluation.environments.instance import EnvRecipe
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.episodes import Actor, Batch, Outcome, Player, actor_of
 from actserve_evaluation.measures import Measure
@@ -103,7 +103,7 @@ def evaluate(
     """
     info, asked = policy.info, {text: Measure.parse(text) for text in measures}
     keys = tuple({measure.key: None for measure in asked.values()})
-    checked = check(Recipe(env, info.needs_mask or baseline is not None, info.observation_space, keys), concurrency)
+    checked = check(EnvRecipe(env, info.needs_mask or baseline is not None, info.observation_space, keys), concurrency)
     facts = checked.facts
     check_fit(info, facts)
     decide: Actor = actor_of(policy, sample=sample)

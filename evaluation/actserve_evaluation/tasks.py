@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from actserve_evaluation.environments.instance import Facts
+from actserve_evaluation.environments.instance import EnvFacts
 from actserve_evaluation.environments.making import EnvMaker, EnvSource, source_id
 from actserve_policy.description import PolicyInfo
 from actserve_policy.errors import InvalidInput
@@ -56,7 +56,7 @@ def _key(env_id: str) -> tuple[str, str]:
     return PureWindowsPath(place).stem if place.endswith(".py") else place, name
 
 
-def check_fit(info: PolicyInfo, env: Facts) -> None:
+def check_fit(info: PolicyInfo, env: EnvFacts) -> None:
     """Refuses an environment whose spaces differ from the policy's in more than the bounds of a Box."""
     if info.observation_space == env.normalizers.space != env.observation_space:
         raise InvalidInput(

@@ -42,7 +42,7 @@ def _masked(scores: Array, masks: Array | None) -> Array:
     return scores if masks is None else np.where(masks, scores, -np.inf)
 
 
-class _Choice(Head):
+class _DiscreteHead(Head):
     """Discrete, MultiDiscrete and MultiBinary actions, with one score per action and the parts end to end."""
 
     def __init__(self, space: Discrete | MultiDiscrete | MultiBinary) -> None:
@@ -84,7 +84,7 @@ class _Choice(Head):
         return actions.reshape(-1, *self._shape).astype(self._dtype, copy=False)
 
 
-class EpsilonGreedy(_Choice):
+class EpsilonGreedy(_DiscreteHead):
     def __init__(self, space: Discrete | MultiDiscrete | MultiBinary, epsilon: float) -> None:
         super().__init__(space)
         self._epsilon = epsilon
@@ -103,7 +103,7 @@ class EpsilonGreedy(_Choice):
         return Details(q_values, probabilities, _masked(q_values, masks).max(axis=1))
 
 
-class Categorical(_Choice):
+class Categorical(_DiscreteHead):
     def _probabilities(self, scores: Array, masks: Array | None, epsilon: Epsilon) -> Array:
         logits = _masked(scores.astype(np.float64), masks)
         weights = np.exp(logits - logits.max(axis=1, keepdims=True))

@@ -193,6 +193,11 @@ def element_count(space: Space) -> int:
     return sum(math.prod(leaf.shape) for _, leaf in leaves(space))
 
 
+def byte_count(space: Space) -> int:
+    """How many bytes those numbers take."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for _, leaf in leaves(space))
+
+
 def flatten(space: Space, value: Any) -> list[Any]:
     """The leaves of a value, or of a batch, that is known to fit the space."""
     if isinstance(space, Tuple):

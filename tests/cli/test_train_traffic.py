@@ -12,7 +12,7 @@ from actserve_cli.main import main
 from actserve_client import Client
 from actserve_policy.store import Store
 from actserve_trainer import train
-from actserve_trainer.traffic.ledger import Standing
+from actserve_trainer.traffic.followed_policy import FollowerState
 from tests.commands import ACTSERVE, ROOT, environment
 from tests.programs import program
 from tests.servers import Server, free_address, running, wait_until
@@ -33,7 +33,7 @@ def test_the_node_simulator_trains_a_policy_through_crashes_and_then_runs_on_it(
 
     def standing():
         current = store.current("greenhouse")
-        return Standing.model_validate(current.evidence["follow"] if current else {"began": 0, "cursor": (0, 0)})
+        return FollowerState.model_validate(current.evidence["follow"] if current else {"began": 0, "cursor": (0, 0)})
 
     def learns_more():
         before = standing().steps

@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces, wrappers
 
 from actserve_evaluation.environments.checking import check
-from actserve_evaluation.environments.instance import Recipe
+from actserve_evaluation.environments.instance import EnvRecipe
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.environments.spaces import from_gymnasium
 from actserve_evaluation.scoring import evaluate
@@ -206,7 +206,7 @@ def test_a_terminal_observation_may_be_anything():
 
 
 def test_masks_that_are_not_used_are_not_judged():
-    assert not check(Recipe(EnvMaker(masked([0, 1, 2]), {}, 3), masks=False)).facts.masked
+    assert not check(EnvRecipe(EnvMaker(masked([0, 1, 2]), {}, 3), masks=False)).facts.masked
 
 
 def test_an_entry_that_no_policy_can_take_is_named_and_can_be_left_out():
@@ -264,5 +264,5 @@ def test_computing_on_a_busy_core_is_not_taken_for_waiting():
         os.sched_setaffinity(0, {min(cores)})
         for _ in range(3):
             stack.enter_context(running(["sh", "-c", "while :; do :; done"]))
-        speed = check(Recipe(maker("Computing")), concurrency=1).speed
+        speed = check(EnvRecipe(maker("Computing")), concurrency=1).speed
     assert speed.cpu_seconds > speed.seconds / 2

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from actserve_policy.decisions import reading
-from actserve_policy.decisions.episodes import State, hashes
+from actserve_policy.decisions.episodes import EpisodeState, hashes
 from actserve_policy.decisions.following import Cursor, EpisodeFollower
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.decisions.scanning import scan_episodes
@@ -26,7 +26,7 @@ def writer(tmp_path):
 def scanned(writer, ids, **options):
     writer.flush()
     found = {
-        key: (State(state), total)
+        key: (EpisodeState(state), total)
         for part in scan_episodes(writer.log, [], lambda *_: None, **options)
         for key, state, total in zip(part.ids.tolist(), part.states, part.returns, strict=True)
     }
@@ -47,22 +47,22 @@ def test_a_retry_counts_once_and_a_steps_first_reward_counts(writer):
     writer.decide("a", 1)
     writer.reward("a", 1, 50, terminated=True)
     writer.decide(None, 0)
-    assert scanned(writer, ["a"]) == [(State.WHOLE, 3)]
+    assert scanned(writer, ["a"]) == [(EpisodeState.WHOLE, 3)]
 
 
 @pytest.mark.parametrize(
     ("decided", "rewarded", "strict", "sparse"),
     [
-        ([0, 1, 2], [0, 1, 2], State.WHOLE, State.WHOLE),
-        ([0, 1, 2, 3], [0, 1, 2, 3], State.WHOLE, State.WHOLE),
-        ([1, 2], [0, 1, 2], State.GAP, State.GAP),
-        ([0, 2], [0, 1, 2], State.GAP, State.GAP),
-        ([0, 1], [0, 1, 2], State.GAP, State.GAP),
-        ([0, 1, 3], [0, 1, 2, 3], State.GAP, State.GAP),
-        ([0, 1, 2], [0, 2], State.GAP, State.WHOLE),
-        ([0, 1, 2], [2], State.GAP, State.WHOLE),
-        ([0, 1, 2], [0, 1], State.UNFINISHED, State.UNFINISHED),
-        ([0, 2**63 - 1], [], State.UNFINISHED, State.UNFINISHED),
+        ([0, 1, 2], [0, 1, 2], EpisodeState.WHOLE, EpisodeState.WHOLE),
+        ([0, 1, 2, 3], [0, 1, 2, 3], EpisodeState.WHOLE, EpisodeState.WHOLE),
+        ([1, 2], [0, 1, 2], EpisodeState.GAP, EpisodeState.GAP),
+        ([0, 2], [0, 1, 2], EpisodeState.GAP, EpisodeState.GAP),
+        ([0, 1], [0, 1, 2], EpisodeState.GAP, EpisodeState.GAP),
+        ([0, 1, 3], [0, 1, 2, 3], EpisodeState.GAP, EpisodeState.GAP),
+        ([0, 1, 2], [0, 2], EpisodeState.GAP, EpisodeState.WHOLE),
+        ([0, 1, 2], [2], EpisodeState.GAP, EpisodeState.WHOLE),
+        ([0, 1, 2], [0, 1], EpisodeState.UNFINISHED, EpisodeState.UNFINISHED),
+        ([0, 2**63 - 1], [], EpisodeState.UNFINISHED, EpisodeState.UNFINISHED),
     ],
 )
 def test_an_episode_that_ends_at_step_2_is_whole_only_if_nothing_is_missing(writer, decided, rewarded, strict, sparse):
@@ -93,7 +93,11 @@ def test_given_returns_take_the_place_of_rewards(writer):
     writer.episode("b", [1])
     writer.decide("c", 1)
     returns = {"a": 7.5, "c": 1, "unknown": 3}
-    assert scanned(writer, "abc", returns=returns) == [(State.WHOLE, 7.5), (State.UNFINISHED, 0), (State.GAP, 1)]
+    assert scanned(writer, "abc", returns=returns) == [
+        (EpisodeState.WHOLE, 7.5),
+        (EpisodeState.UNFINISHED, 0),
+        (EpisodeState.GAP, 1),
+    ]
     steps, _ = newest_episodes(writer.log, [], returns=returns)
     assert listed(steps, "episode_id", "reward", "terminated") == [("a", 0, False), ("a", 7.5, True)]
 

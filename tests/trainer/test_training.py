@@ -12,7 +12,7 @@ from actserve_evaluation.tasks import default_name
 from actserve_policy import InvalidInput, Store
 from actserve_trainer import Diverged, Interrupted, train
 from actserve_trainer.curve import MAX_POINTS, CurveRecorder
-from actserve_trainer.learner import Episodes
+from actserve_trainer.learner import EndedEpisodes
 from actserve_trainer.training import finished_version
 from tests.commands import ACTSERVE, actserve, environment
 
@@ -127,7 +127,7 @@ def test_a_long_curve_keeps_a_bounded_number_of_means_wherever_the_run_paused():
     for pieces in (1, 37):
         recorder = CurveRecorder()
         for piece in np.array_split(np.arange(2 * MAX_POINTS + 2), pieces):
-            recorder.add(Episodes(piece + 1, piece * 1.0, np.ones(len(piece))))
+            recorder.add(EndedEpisodes(piece + 1, piece * 1.0, np.ones(len(piece))))
         curves.append(recorder.curve())
     assert curves[0] == curves[1]
     assert (curves[0].steps[:2], curves[0].returns[:2]) == ([4, 8], [1.5, 5.5])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from actserve_policy.bundle.manifest import Curve
-from actserve_trainer.learner import Arrays, Episodes
+from actserve_trainer.learner import Arrays, EndedEpisodes
 
 MAX_POINTS = 2048
 
@@ -19,10 +19,10 @@ class CurveRecorder:
     def of(cls, curve: Curve) -> "CurveRecorder":
         """Goes on from a curve, whose points count as one episode each."""
         recorder = cls()
-        recorder.add(Episodes(np.array(curve.steps), np.array(curve.returns), np.ones(len(curve.steps))))
+        recorder.add(EndedEpisodes(np.array(curve.steps), np.array(curve.returns), np.ones(len(curve.steps))))
         return recorder
 
-    def add(self, episodes: Episodes) -> None:
+    def add(self, episodes: EndedEpisodes) -> None:
         steps, returns = episodes.steps, episodes.returns
         while len(returns):
             if self._count == MAX_POINTS * self._width:

@@ -20,7 +20,7 @@ class Diverged(ActserveError):
     """A loss or a value is no longer finite."""
 
 
-class Episodes(NamedTuple):
+class EndedEpisodes(NamedTuple):
     """Training episodes that ended, oldest first. A point may be the mean of those that ended together."""
 
     steps: Array
@@ -89,7 +89,7 @@ class Learner(Exporter, Protocol):
     def progress(self) -> float:
         """The share of the run that is done. It is exactly 1 at the end."""
 
-    def advance(self, until: float) -> Episodes:
+    def advance(self, until: float) -> EndedEpisodes:
         """Trains towards `progress >= until`, but returns within about a second so that the run can be stopped.
 
         Where it pauses must not change what is learnt. Raises `Diverged`. If the pool raises `Stopped` or `EnvFailed`,

@@ -13,16 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from actserve_evaluation.environments.checking import CheckedEnv
+from actserve_evaluation.environments.user_code import is_installed
 from actserve_policy.bundle.manifest import Provenance
-
-_INSTALLED = {"site-packages", "dist-packages"}
 
 
 def provenance_of(env: CheckedEnv) -> Provenance:
     files = _source_files(env)
     # By content alone, so that a project hashes alike wherever it lies, and with either line ending.
     digests = sorted(hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).digest() for file in files)
-    own = [file for file in files if not _is_installed(file)]
+    own = [file for file in files if not is_installed(file)]
     tracked = own and _git(own[0], "ls-files", "--", own[0].name)
     commit = _git(own[0], "rev-parse", "--verify", "HEAD") if tracked else None
     beside = [str(file) for file in own if own[0].parent in file.parents]
@@ -49,7 +48,7 @@ def _source_files(env: CheckedEnv) -> list[Path]:
     files += [env.facts.class_file] if env.facts.class_file else []
     files = [file for file in dict.fromkeys(files) if file.is_file()]
     for file in files:
-        if file.suffix == ".py" and not _is_installed(file):
+        if file.suffix == ".py" and not is_installed(file):
             files += [imported for imported in dict.fromkeys(_imports(file)) if imported not in files]
     return files
 
@@ -75,10 +74,6 @@ def _imports(file: Path) -> Iterator[Path]:
                 for part in filter(None, name.split(".")):
                     path /= part
                     yield from filter(Path.is_file, [path.with_suffix(".py"), path / "__init__.py"])
-
-
-def _is_installed(file: Path) -> bool:
-    return not _INSTALLED.isdisjoint(file.parts)
 
 
 def _git(beside: Path, *arguments: str) -> str | None:

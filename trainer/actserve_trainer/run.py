@@ -22,12 +22,12 @@ from actserve_trainer.algorithms import algorithm_named
 from actserve_trainer.checkpoints import Checkpoint, Job
 from actserve_trainer.curve import CurveRecorder
 from actserve_trainer.devices import Device
+from actserve_trainer.evaluations import Evaluations
 from actserve_trainer.learner import Arrays, Candidate, Diverged, Findings
 from actserve_trainer.provenance import provenance_of
 from actserve_trainer.scalars import ScalarLog
 from actserve_trainer.scoring import greedy_actor, probes_of, score_and_sample, without_rounding_noise
 from actserve_trainer.seeds import selection_seeds
-from actserve_trainer.selection import Selection
 from actserve_trainer.settings import RunSettings
 from actserve_trainer.starting import Start
 from actserve_trainer.stopping import StopRequest
@@ -84,7 +84,7 @@ class Run:
             source_sha256=self._provenance.source_sha256,
         )
         self._curve = CurveRecorder()
-        self._selection = Selection(settings)
+        self._evaluations = Evaluations(settings)
         self._current: Candidate | None = None
         """The latest evaluation, until the learner moves on."""
         self._evaluation_due = False
@@ -106,7 +106,7 @@ class Run:
             logger.warning("the environment's code has changed since the checkpoint, and training goes on with the new")
         self._learner.restore(parts["learner"])
         self._curve.restore(parts["curve"])
-        self._selection.restore(parts)
+        self._evaluations.restore(parts)
         self._evaluation_due = bool(parts["run"].get("evaluation_due", False))
         self._seconds = float(parts["run"].get("seconds", 0))
         self._keep_time()
@@ -145,11 +145,11 @@ class Run:
             while (ending := self._ending(stop)) is None:
                 evaluated = self._advance()
                 if log and (evaluated or time.monotonic() - logged >= _LOG_SECONDS):
-                    evaluation, logged = self._selection.returns[-1] if evaluated else None, time.monotonic()
+                    evaluation, logged = self._evaluations.returns[-1] if evaluated else None, time.monotonic()
                     returns = {"return/training": self._training_return, "return/evaluation": evaluation}
                     log.add(learner.steps, returns | {"episode/length": self._episode_length} | learner.diagnostics())
                 if on_progress:
-                    best = self._selection.best_return
+                    best = self._evaluations.best_return
                     on_progress(Progress(learner.progress, learner.steps, self._training_return, best))
                 if folder and time.monotonic() - saved >= settings.checkpoint_seconds:
                     self._checkpoint().save(folder)
@@ -157,9 +157,9 @@ class Run:
         return ending
 
     def _ending(self, stop: StopRequest) -> Ending | None:
-        if self._selection.reached_target:
+        if self._evaluations.reached_target:
             return "target"
-        if self._learner.progress >= 1 and self._selection.steps[-1:] == [self._learner.steps]:
+        if self._learner.progress >= 1 and self._evaluations.steps[-1:] == [self._learner.steps]:
             return "budget"
         return "interrupted" if stop.is_set() else None
 
@@ -170,7 +170,7 @@ class Run:
             return False
         self._current = self._learner.evaluate(self._play)
         self._evaluation_due = False
-        self._selection.add(self._learner.steps, self._current)
+        self._evaluations.add(self._learner.steps, self._current)
         return True
 
     def _train_until_pause(self) -> bool:
@@ -204,7 +204,7 @@ class Run:
         learner, settings, kept = self._learner, self._settings, None
         score: Score | None
         try:
-            kept = self._selection.choose(self._current or learner.evaluate(self._play), self._play)
+            kept = self._evaluations.choose(self._current or learner.evaluate(self._play), self._play)
             score, probes = score_and_sample(
                 self._player, self._description, learner.outputs(kept), settings.score_episodes
             )
@@ -212,10 +212,10 @@ class Run:
             if not stop.is_set():
                 raise
             if kept is None:
-                kept = (self._selection.preferred or learner.evaluate(lambda _: -math.inf)).parameters
+                kept = (self._evaluations.preferred or learner.evaluate(lambda _: -math.inf)).parameters
             score, ending, example = None, "interrupted", self.task.env.example
             probes = probes_of(self._description, learner.outputs(kept), [(example.observation, example.mask)])
-        history = History(training=self._curve.curve(), evaluation=self._selection.curve())
+        history = History(training=self._curve.curve(), evaluation=self._evaluations.curve())
         bundle = Bundle.build(
             self._description.model_copy(update={"score": score}),
             learner.export(kept),
@@ -230,7 +230,7 @@ class Run:
         return Trained(bundle, score, history, learner.findings(kept), ending, learner.device, learner.steps)
 
     def _checkpoint(self) -> Checkpoint:
-        run, best = self._selection.state()
+        run, best = self._evaluations.state()
         run |= {"seconds": np.array(self._seconds), "evaluation_due": np.array(self._evaluation_due)}
         return Checkpoint(
             self._job, {"learner": self._learner.state(), "curve": self._curve.state(), "run": run, "best": best}

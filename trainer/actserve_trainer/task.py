@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from actserve_evaluation.environments.checking import CheckedEnv, check
-from actserve_evaluation.environments.instance import Recipe
+from actserve_evaluation.environments.instance import EnvRecipe
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.environments.pool import Pool
 from actserve_evaluation.episodes import Player
@@ -51,7 +51,7 @@ class Task:
 
     @classmethod
     def inspect(cls, make_env: EnvMaker, use_masks: bool = True, concurrency: int | None = None) -> "Task":
-        env = check(Recipe(make_env, use_masks), concurrency)
+        env = check(EnvRecipe(make_env, use_masks), concurrency)
         facts = env.facts
         return cls(env, env.pool(), env.spec, facts.observation_space, facts.action_space, facts.masked, facts.builtin)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from actserve_evaluation.environments.checking import check
-from actserve_evaluation.environments.instance import Recipe
+from actserve_evaluation.environments.instance import EnvRecipe
 from actserve_evaluation.environments.making import EnvSource, source_id
 from actserve_evaluation.tasks import Variant, default_name
 from actserve_policy.errors import BrokenBundle, NotFound
@@ -134,7 +134,7 @@ def finished_version(
     make_env = resolved.env_maker(env)
     recorded = manifest.provenance and manifest.provenance.source_sha256
     if Variant(env).is_recorded_by(manifest.info(name, version)):
-        checked = check(Recipe(make_env, resolved.masks), resolved.concurrency, quiet=True)
+        checked = check(EnvRecipe(make_env, resolved.masks), resolved.concurrency, quiet=True)
         spec = checked.spec
         same = spec.model_dump(mode="json", exclude={"id"}) == manifest.env.model_dump(mode="json", exclude={"id"})
         if same and (not recorded or recorded == provenance_of(checked).source_sha256):

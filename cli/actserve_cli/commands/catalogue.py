@@ -10,8 +10,8 @@ from actserve_cli.example_request import example_request, grpcurl_command
 from actserve_cli.extras import needs
 from actserve_cli.options import Json
 from actserve_cli.sources import Local, PolicyOverview, StoreSource, open_source
-from actserve_cli.tables import number, one_line, print_fields, print_table
-from actserve_cli.terminal import err, out, show_logs
+from actserve_cli.tables import number, print_fields, print_table
+from actserve_cli.terminal import err, one_line, out, show_logs
 from actserve_policy.errors import ActserveError, listed
 from actserve_policy.store import parse_reference
 from actserve_policy.store.releases import Canary, Release

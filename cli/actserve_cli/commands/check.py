@@ -17,7 +17,7 @@ with needs("client"):
     from actserve_evaluation.environments import checking
     from actserve_evaluation.environments.checking import CheckedEnv
     from actserve_evaluation.environments.examination import Repeatability
-    from actserve_evaluation.environments.instance import Recipe
+    from actserve_evaluation.environments.instance import EnvRecipe
     from actserve_evaluation.environments.making import DEFAULT_STEP_LIMIT, EnvMaker
 
 
@@ -34,7 +34,7 @@ def check(
 ) -> int:
     """Say whether an environment is fit to train and score on. Exits with 2, the cause and the mend if it is not."""
     show_logs()
-    recipe = Recipe(EnvMaker(env, env_kwargs or {}, max_episode_steps, leave_out or ()), masks)
+    recipe = EnvRecipe(EnvMaker(env, env_kwargs or {}, max_episode_steps, leave_out or ()), masks)
     with result(json) as fields:
         with playing("checking"):
             checked = checking.check(recipe, concurrency, quiet=True)

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from actserve_cli.connection import NO_CONNECTION, Connection
 from actserve_cli.extras import needs
 from actserve_cli.gate_terms import DEFAULT_TERMS, GateTerms
-from actserve_cli.options import DEFAULT_MODELS
+from actserve_cli.options import DEFAULT_MODELS, Json
 from actserve_cli.sources import Local, PolicySource, open_source
 from actserve_cli.terminal import show_logs
 from actserve_policy.errors import InvalidInput
@@ -31,7 +31,7 @@ def compare(
     models: Local = None,
     connection: Connection = NO_CONNECTION,
     gate: GateTerms = DEFAULT_TERMS,
-    json: Annotated[bool, Parameter(help="Print one JSON object.")] = False,
+    json: Json = False,
 ) -> int:
     """Play two policies on the same seeds, or with --decisions judge a canary by its real traffic.
 

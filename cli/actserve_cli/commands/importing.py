@@ -20,7 +20,7 @@ from actserve_policy.store import Store
 
 with needs("trainer"):
     from actserve_trainer import importing
-    from actserve_trainer.importing.conversion import Kind, Question, Spread
+    from actserve_trainer.importing.conversion import Ambiguous, OutputKind, Spread
     from actserve_trainer.importing.publishing import SCORE_EPISODES
     from actserve_trainer.importing.sources import is_sb3_path
 
@@ -48,7 +48,7 @@ def import_policy(
     vec_normalize: Path | None = None,
     no_vec_normalize: bool = False,
     frames: int | None = None,
-    output: Kind | None = None,
+    output: OutputKind | None = None,
     spread: Spread | None = None,
     graph_inputs: Names = None,
     graph_outputs: Names = None,
@@ -137,7 +137,7 @@ def import_policy(
         try:
             with needs("sb3" if is_sb3_path(file) else "trainer"), stages(f"importing {name}") as enter:
                 imported = importing.import_policy(file, models=store.blobs.location, on_progress=enter, **options)
-        except Question as question:
+        except Ambiguous as question:
             options |= {"models": None if str(models) == DEFAULT_MODELS else models}
             options |= {"promote": promote or None, "json": json or None}
             ways = (f"\nIf {case}:\n  {_command(file, {**options, **more})}" for case, more in question.answers.items())

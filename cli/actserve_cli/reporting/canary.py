@@ -13,14 +13,14 @@ from actserve_cli.plots import BLUE, ORANGE, chart
 from actserve_cli.reporting.overlays import save_shares
 from actserve_cli.reporting.pages import Picture, write_page
 from actserve_evaluation.traffic.timeline import differences_so_far, mean_returns, return_quantiles
-from actserve_evaluation.traffic.trial import Trial
+from actserve_evaluation.traffic.trial import CanaryTrial
 from actserve_evaluation.traffic.verdict import TrafficComparison
 from actserve_policy.spaces import Array
 
 _GREY = "#556070"
 
 
-def write_report(folder: Path, trial: Trial, comparison: TrafficComparison) -> Path:
+def write_report(folder: Path, trial: CanaryTrial, comparison: TrafficComparison) -> Path:
     pictures = []
     styles = [{"label": trial.baseline, "color": BLUE}, {"label": trial.candidate, "color": ORANGE}]
     if comparison.episodes:
@@ -39,7 +39,7 @@ def write_report(folder: Path, trial: Trial, comparison: TrafficComparison) -> P
     return write_page(folder, "canary", comparison=comparison, fields=fields, pictures=pictures, **tables)
 
 
-def _save_returns(trial: Trial, styles: list[dict[str, str]], path: Path) -> None:
+def _save_returns(trial: CanaryTrial, styles: list[dict[str, str]], path: Path) -> None:
     with chart("returns over time", path) as axes:
         for i, (period, edges, means) in enumerate(mean_returns(trial)):
             for own, style in zip(means.T, styles, strict=True):
@@ -56,7 +56,7 @@ def _save_returns(trial: Trial, styles: list[dict[str, str]], path: Path) -> Non
         _label(axes, trial, "mean return")
 
 
-def _save_difference(trial: Trial, margin: float, path: Path) -> None:
+def _save_difference(trial: CanaryTrial, margin: float, path: Path) -> None:
     times, estimates, intervals = zip(*differences_so_far(trial), strict=True)
     low, high = np.transpose(intervals)
     with chart("difference so far", path) as axes:
@@ -71,7 +71,7 @@ def _save_difference(trial: Trial, margin: float, path: Path) -> None:
         _label(axes, trial, "return")
 
 
-def _label(axes: Axes, trial: Trial, what: str) -> None:
+def _label(axes: Axes, trial: CanaryTrial, what: str) -> None:
     first, last = trial.starts.min(), trial.starts.max()
     room = max(0.03 * (last - first), 1)
     axes.set_xlim(*_dates([first - room, last + room]))

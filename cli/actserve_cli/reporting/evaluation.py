@@ -78,7 +78,7 @@ class HtmlReport:
                 groups.setdefault(section.evaluation.task, []).append(section)
         drawn: dict[str, list[Picture]] = {}
         for place, (task, group) in enumerate((item for item in groups.items() if len(item[1]) > 1), 1):
-            sides = [overlays.Series(s.label, s.evaluation, s.history) for s in group]
+            sides = [overlays.ScoredPolicy(s.label, s.evaluation, s.history) for s in group]
             drawn[task] = []
             for kind, caption, save in overlays.charts(sides):
                 drawn[task].append(self._picture(f"together-{place}", f"{kind}.png", caption))

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from actserve_cli.plots import BLUE, ORANGE, chart
-from actserve_cli.tables import one_line
+from actserve_cli.terminal import one_line
 from actserve_evaluation.scoring import Evaluation
 from actserve_evaluation.statistics import mean_interval
 from actserve_policy.bundle.manifest import History
@@ -21,13 +21,13 @@ _GREYS = "#3a3f47", "#8b939e"
 _LONGEST_LABEL = 32
 
 
-class Series(NamedTuple):
+class ScoredPolicy(NamedTuple):
     label: str
     evaluation: Evaluation
     history: History | None
 
 
-def charts(sides: Sequence[Series]) -> Iterator[tuple[str, str, Callable[[Path], None]]]:
+def charts(sides: Sequence[ScoredPolicy]) -> Iterator[tuple[str, str, Callable[[Path], None]]]:
     """Each chart's name, its caption, and what saves it."""
     styles = _styles(sides)
     returns = [side.evaluation.returns for side in sides]
@@ -44,7 +44,7 @@ def charts(sides: Sequence[Series]) -> Iterator[tuple[str, str, Callable[[Path],
             yield f"info-{number}", f"{name} from info, with 95% intervals.", partial(_save_means, name, known, styles)
 
 
-def _styles(sides: Sequence[Series]) -> list[dict[str, Any]]:
+def _styles(sides: Sequence[ScoredPolicy]) -> list[dict[str, Any]]:
     """One look for each side, in every chart."""
     policies, baselines = cycle(product(("-", "-."), _COLORS)), cycle(product(("--", ":"), _GREYS))
     looks = [next(baselines if side.evaluation.baseline else policies) for side in sides]
@@ -86,7 +86,7 @@ def save_shares(samples: Sequence[Array], styles: Sequence[dict[str, Any]], path
         axes.grid(alpha=0.25)
 
 
-def _save_training(sides: Sequence[Series], styles: Sequence[dict[str, Any]], path: Path) -> None:
+def _save_training(sides: Sequence[ScoredPolicy], styles: Sequence[dict[str, Any]], path: Path) -> None:
     with chart("training", path) as axes:
         for side, style in zip(sides, styles, strict=True):
             if side.evaluation.baseline:

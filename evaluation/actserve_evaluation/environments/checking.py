@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from actserve_evaluation.environments.examination import Examination, Repeatability
-from actserve_evaluation.environments.instance import Facts, Recipe, TimeStep
+from actserve_evaluation.environments.instance import EnvFacts, EnvRecipe, TimeStep
 from actserve_evaluation.environments.making import EnvMaker
-from actserve_evaluation.environments.pool import MAX_INSTANCES, Layout, Pool
+from actserve_evaluation.environments.pool import MAX_INSTANCES, Pool, PoolLayout
 from actserve_evaluation.environments.recordings import Speed
 from actserve_evaluation.environments.user_code import forget_edited_files, running_user_code
 from actserve_policy.cores import usable_cores
 from actserve_policy.description import EnvSpec
 from actserve_policy.errors import InvalidInput, listed
-from actserve_policy.spaces import leaves
+from actserve_policy.spaces import byte_count
 
 MAX_CONCURRENCY = 4096
 
@@ -31,9 +31,9 @@ logger = logging.getLogger(__name__)
 class CheckedEnv:
     """An environment that is fit to train and score on, and the way to do it."""
 
-    recipe: Recipe
-    facts: Facts
-    layout: Layout
+    recipe: EnvRecipe
+    facts: EnvFacts
+    layout: PoolLayout
     in_process: Repeatability
     in_workers: Repeatability | None
     """With a process for each instance. Only tried if something was amiss in this process."""
@@ -62,7 +62,7 @@ class CheckedEnv:
     @property
     def widest(self) -> int:
         """A bound on the episodes played side by side that, unlike the layout's width, depends on no timing."""
-        row = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for _, leaf in leaves(self.facts.observation_space))
+        row = byte_count(self.facts.observation_space)
         if not self.seeded:
             return 1
         isolated = self.in_workers is not None and self.layout.limit == MAX_INSTANCES
@@ -109,14 +109,14 @@ def check_concurrency(concurrency: int | None) -> None:
         raise InvalidInput(f"concurrency is {concurrency}, but 1 to {MAX_CONCURRENCY} fit")
 
 
-def check(recipe: Recipe | EnvMaker, concurrency: int | None = None, *, quiet: bool = False) -> CheckedEnv:
+def check(recipe: EnvRecipe | EnvMaker, concurrency: int | None = None, *, quiet: bool = False) -> CheckedEnv:
     """Plays a few short episodes several times, with at most `concurrency` instances open.
 
     Raises `InvalidInput`, with the cause and the mend, if no way of playing would give a right score.
     """
     check_concurrency(concurrency)
     forget_edited_files()
-    recipe = recipe if isinstance(recipe, Recipe) else Recipe(recipe)
+    recipe = recipe if isinstance(recipe, EnvRecipe) else EnvRecipe(recipe)
     recipe = replace(recipe, maker=replace(recipe.maker, folder=recipe.maker.folder or Path.cwd()))
     with running_user_code(recipe.maker.id):
         checked = _checked(recipe, concurrency)
@@ -125,7 +125,7 @@ def check(recipe: Recipe | EnvMaker, concurrency: int | None = None, *, quiet: b
     return checked
 
 
-def _checked(recipe: Recipe, concurrency: int | None) -> CheckedEnv:
+def _checked(recipe: EnvRecipe, concurrency: int | None) -> CheckedEnv:
     exam = Examination(recipe, concurrency)
     own, apart = exam.run()
     found = apart or own
@@ -144,21 +144,21 @@ def _checked(recipe: Recipe, concurrency: int | None) -> CheckedEnv:
     return replace(checked, layout=replace(layout, width=min(layout.width, checked.widest)))
 
 
-def _layout(exam: Examination, own: Repeatability, apart: Repeatability | None, concurrency: int | None) -> Layout:
+def _layout(exam: Examination, own: Repeatability, apart: Repeatability | None, concurrency: int | None) -> PoolLayout:
     found, limit, speed, timeout = apart or own, concurrency or MAX_INSTANCES, exam.speed, exam.timeout
     if found.fresh is None or found.beside is False or not (found.seeded or own.beside):  # one instance only
         works_here = own.fresh is not None and not own.changes_folder and (own.seeded or not found.seeded)
-        return Layout(int(apart is not None and (speed.slow or not works_here)), 1, 1, timeout)
+        return PoolLayout(int(apart is not None and (speed.slow or not works_here)), 1, 1, timeout)
     if apart and apart.seeded:  # a process for each instance
-        return Layout(limit, limit, concurrency or _ISOLATED_WIDTH, timeout)
+        return PoolLayout(limit, limit, concurrency or _ISOLATED_WIDTH, timeout)
     if speed.slow and exam.repeats_in_a_worker():
         cores = math.ceil(usable_cores())
         # While one instance waits, another can use its core.
         per_core = max(1, int(speed.seconds / max(speed.cpu_seconds, 1e-6) + 0.25))
         workers = min(cores * per_core, concurrency or max(cores, _WORKERS))
-        return Layout(workers, limit, max(workers, _INSTANCES_PER_CORE * cores if per_core == 1 else 0), timeout)
+        return PoolLayout(workers, limit, max(workers, _INSTANCES_PER_CORE * cores if per_core == 1 else 0), timeout)
     affordable = max(4, int(_OPENING_SECONDS / max(exam.opening_seconds, 1e-6)))
-    return Layout(0, limit, concurrency or min(_WIDTH, affordable), timeout)
+    return PoolLayout(0, limit, concurrency or min(_WIDTH, affordable), timeout)
 
 
 def instances_differ(name: str) -> InvalidInput:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from actserve_evaluation.environments import recordings
 from actserve_evaluation.environments.generators import GLOBAL
-from actserve_evaluation.environments.instance import Facts, Instance, Recipe, TimeStep
-from actserve_evaluation.environments.pool import DEFAULT_TIMEOUT, Layout, Pool
+from actserve_evaluation.environments.instance import EnvFacts, EnvRecipe, Instance, TimeStep
+from actserve_evaluation.environments.pool import DEFAULT_TIMEOUT, Pool, PoolLayout
 from actserve_evaluation.environments.recordings import Recording, Speed
 from actserve_policy.description import Description
 from actserve_policy.errors import ActserveError, InvalidInput
@@ -50,11 +50,11 @@ class Repeatability:
 class Examination:
     """`run` also sets these attributes."""
 
-    facts: Facts
+    facts: EnvFacts
     example: TimeStep
     idle_generators: tuple[str, ...]
 
-    def __init__(self, recipe: Recipe, concurrency: int | None) -> None:
+    def __init__(self, recipe: EnvRecipe, concurrency: int | None) -> None:
         self._recipe, self._concurrency, self._name = recipe, concurrency, recipe.maker.id
         self.timeout = DEFAULT_TIMEOUT
         self._speeds: list[Speed] = []
@@ -90,7 +90,7 @@ class Examination:
     def repeats_in_a_worker(self) -> bool:
         """A factory may be impossible to send, or may depend on what this process has set up."""
         try:
-            with Pool(self._recipe, Layout(1, timeout=self.timeout)) as pool:
+            with Pool(self._recipe, PoolLayout(1, timeout=self.timeout)) as pool:
                 return recordings.repeats(pool, self.facts.observation_space, self._recordings[:2])[0]
         except ActserveError as error:
             logger.info("%s is slow, but stays in this process: %s", self._name, error)
@@ -98,7 +98,7 @@ class Examination:
 
     def _examine(self, workers: int) -> Repeatability:
         folder = Path.cwd()
-        with Pool(self._recipe, Layout(workers, timeout=self.timeout)) as pool:
+        with Pool(self._recipe, PoolLayout(workers, timeout=self.timeout)) as pool:
             found = self._on_a_used_instance(pool)
             if Path.cwd() != folder:
                 return replace(found, changes_folder=True)

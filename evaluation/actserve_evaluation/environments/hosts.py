@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from actserve_evaluation.environments.instance import Instance, Recipe
+from actserve_evaluation.environments.instance import EnvRecipe, Instance
 from actserve_policy.errors import InvalidInput
 
 Call: TypeAlias = tuple[int, Callable[[Instance, Any], Any], Any]
@@ -14,7 +14,7 @@ Call: TypeAlias = tuple[int, Callable[[Instance, Any], Any], Any]
 class Host(dict[int, Instance]):
     """An instance is opened by the first call for its slot."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: EnvRecipe) -> None:
         self._recipe = recipe
         self._made: set[int] = set()
 

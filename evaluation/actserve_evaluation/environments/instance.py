@@ -59,7 +59,7 @@ class TimeStep(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EnvRecipe:
     """How to open an instance."""
 
     maker: EnvMaker
@@ -77,7 +77,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Facts:
+class EnvFacts:
     """What an instance says about itself."""
 
     observation_space: Space
@@ -97,7 +97,7 @@ class Facts:
     step_timeout: float | None
 
 
-def _spaces_of(env: Env, recipe: Recipe) -> tuple[Space, ActionSpace]:
+def _spaces_of(env: Env, recipe: EnvRecipe) -> tuple[Space, ActionSpace]:
     beyond = entries_beyond(env.observation_space, recipe.taken) if recipe.taken else ()
     observations = from_gymnasium(env.observation_space, [*recipe.maker.leave_out, *beyond])
     return observations, action_space_from_gymnasium(env.action_space)
@@ -106,7 +106,7 @@ def _spaces_of(env: Env, recipe: Recipe) -> tuple[Space, ActionSpace]:
 class Instance:
     """A pool calls a method with exactly one argument, so those that need none take `_`."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: EnvRecipe) -> None:
         self.name, self._info_keys = recipe.maker.id, recipe.info_keys
         self._made = recipe.maker()
         try:
@@ -116,7 +116,7 @@ class Instance:
             self.close()
             raise
 
-    def _prepare(self, recipe: Recipe) -> None:
+    def _prepare(self, recipe: EnvRecipe) -> None:
         for kind in "observation_space", "action_space":
             if not isinstance(space := getattr(self._made, kind, None), gymnasium.Space):
                 raise InvalidInput(f"{self.name} has the {kind} {brief(space)}, but one of gymnasium.spaces is needed")
@@ -138,14 +138,14 @@ class Instance:
     def open(self, _: None = None) -> None:
         """Something to call, so that a pool opens the instance."""
 
-    def facts(self, _: None = None) -> Facts:
+    def facts(self, _: None = None) -> EnvFacts:
         """Call it after a reset, which tells whether there are masks."""
         env, metadata = self.env, self.env.metadata
         timeout = metadata.get("step_timeout")
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise InvalidInput(f"{self.name} has the step_timeout {brief(timeout)}, but seconds above 0 are needed")
         file = getattr(sys.modules.get(type(env.unwrapped).__module__), "__file__", None)
-        return Facts(
+        return EnvFacts(
             self.observation_space,
             self.action_space,
             self._step_limit,

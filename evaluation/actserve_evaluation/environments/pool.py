@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from actserve_evaluation.environments.hosts import Call, Host
-from actserve_evaluation.environments.instance import Recipe
+from actserve_evaluation.environments.instance import EnvRecipe
 
 if TYPE_CHECKING:
     from actserve_evaluation.environments.workers import Workers
@@ -22,7 +22,7 @@ class Stopped(Exception):
 
 
 @dataclass(frozen=True)
-class Layout:
+class PoolLayout:
     """Where instances run, and how many. `checking.check` finds the one that is right for an environment."""
 
     workers: int = 0
@@ -40,7 +40,7 @@ class Pool:
     as it is until its slot gets a reset with a seed. After `close`, the pool can be used again.
     """
 
-    def __init__(self, recipe: Recipe, layout: Layout) -> None:
+    def __init__(self, recipe: EnvRecipe, layout: PoolLayout) -> None:
         self.recipe, self.layout = recipe, layout
         self.should_stop: Callable[[], bool] = lambda: False
         self.held = 0

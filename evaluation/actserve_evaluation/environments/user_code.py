@@ -89,9 +89,12 @@ def forget_edited_files() -> None:
         importlib.invalidate_caches()
 
 
+def is_installed(file: Path) -> bool:
+    return file.is_relative_to(_STANDARD_LIBRARY) or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+
+
 def _is_library(module: str, file: Path) -> bool:
-    installed = file.is_relative_to(_STANDARD_LIBRARY) or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
-    return installed or module.startswith(("actserve_", "gymnasium."))
+    return is_installed(file) or module.startswith(("actserve_", "gymnasium."))
 
 
 def _run_file(name: str, path: Path) -> None:

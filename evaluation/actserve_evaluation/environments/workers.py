@@ -19,7 +19,7 @@ import gymnasium
 
 from actserve_evaluation.environments.generators import reseed_global_generators
 from actserve_evaluation.environments.hosts import Call, Host
-from actserve_evaluation.environments.instance import EnvFailed, Instance, Recipe
+from actserve_evaluation.environments.instance import EnvFailed, EnvRecipe, Instance
 from actserve_evaluation.environments.user_code import running_user_code
 from actserve_policy.errors import ActserveError
 
@@ -33,7 +33,7 @@ _OPENING_ALLOWANCE = 10
 class Workers:
     """Slot i lives in worker i modulo `count`. A worker starts with the first call for it."""
 
-    def __init__(self, recipe: Recipe, count: int, timeout: float, waiting: Callable[[], None]) -> None:
+    def __init__(self, recipe: EnvRecipe, count: int, timeout: float, waiting: Callable[[], None]) -> None:
         """`waiting` is called ten times a second while a worker has not answered, and may raise to give up."""
         self._name, self._count, self._timeout, self._waiting = recipe.maker.id, count, timeout, waiting
         # The program may have registered the id itself, and a worker does not run the program.
@@ -41,7 +41,7 @@ class Workers:
         spec = gymnasium.registry.get(source) if isinstance(source, str) else None
         with running_user_code(f"sending {self._name} to a worker process"):
             self._setup: bytes = cloudpickle.dumps((recipe, spec))
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, _EnvProcess] = {}
         self._open: set[int] = set()
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
@@ -50,7 +50,7 @@ class Workers:
             shares.setdefault(call[0] % self._count, []).append(call)
         for number, share in shares.items():
             if number not in self._workers:
-                self._workers[number] = _Worker(f"worker {number} of {self._name}", self._setup)
+                self._workers[number] = _EnvProcess(f"worker {number} of {self._name}", self._setup)
             # A worker answers all its calls together, but only one of them is expected to be unusually slow.
             slowest = 1 if self._open.issuperset(call[0] for call in share) else _OPENING_ALLOWANCE
             allowance = slowest + (len(share) - 1) / 20
@@ -83,7 +83,7 @@ def prepare() -> Any:
     return multiprocessing.get_context("forkserver")
 
 
-class _Worker:
+class _EnvProcess:
     def __init__(self, name: str, setup: bytes) -> None:
         context = prepare()
         self._connection, theirs = context.Pipe()

@@ -14,9 +14,9 @@ import numpy as np
 from actserve_evaluation.comparison import check_margin
 from actserve_evaluation.returns_file import read_episode_returns
 from actserve_evaluation.traffic.assignments import COLUMNS, Assignments
-from actserve_evaluation.traffic.trial import Status, Trial
+from actserve_evaluation.traffic.trial import CanaryTrial, EpisodeStatus
 from actserve_evaluation.traffic.verdict import TrafficComparison, judge_trial
-from actserve_policy.decisions.episodes import State
+from actserve_policy.decisions.episodes import EpisodeState
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.decisions.scanning import scan_episodes
 from actserve_policy.errors import InvalidInput
@@ -52,7 +52,7 @@ def read_trial(
     since: datetime | None = None,
     returns: Location | None = None,
     sparse_rewards: bool = False,
-) -> Trial:
+) -> CanaryTrial:
     """The episodes of every period in which one of the two was live and the other the canary.
 
     Each is a policy, `NAME@VERSION`, or `NAME` for the live version. A `store` says which models those stand for, and
@@ -73,12 +73,14 @@ def read_trial(
         returns=given.by_episode if given else None,
         sparse_rewards=sparse_rewards,
     ):
-        starts, ends, whole = part.first["time"] / 1e6, part.latest / 1e6, part.states == State.WHOLE
+        starts, ends, whole = part.first["time"] / 1e6, part.latest / 1e6, part.states == EpisodeState.WHOLE
         spans = (ends - starts).astype(np.float32)
         durations.frombytes(spans[whole].tobytes())
-        ended += int(np.count_nonzero(part.states != State.UNFINISHED))
+        ended += int(np.count_nonzero(part.states != EpisodeState.UNFINISHED))
         last_record, last_finish = ends.max(initial=last_record), ends[whole].max(initial=last_finish)
-        states = np.select([~part.one_version, part.unrewarded], [Status.MIXED, Status.UNREWARDED], part.states)
+        states = np.select(
+            [~part.one_version, part.unrewarded], [EpisodeStatus.MIXED, EpisodeStatus.UNREWARDED], part.states
+        )
         columns = part.first["label"], part.first["key"], starts, spans, states, part.returns
         drawn = np.flatnonzero(part.first["label"])
         for so_far, column in zip(kept.values(), columns, strict=True):
@@ -104,7 +106,7 @@ def read_trial(
         "since": since and since.isoformat(),
         "sparse_rewards": sparse_rewards,
     }
-    return Trial(
+    return CanaryTrial(
         f"{log.name}@{versions[1]}",
         f"{log.name}@{versions[0]}",
         periods,

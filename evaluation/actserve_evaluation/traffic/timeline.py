@@ -7,7 +7,7 @@ import numpy as np
 
 from actserve_evaluation.statistics import Interval
 from actserve_evaluation.traffic.sequential import difference, episode_shares
-from actserve_evaluation.traffic.trial import Period, Trial
+from actserve_evaluation.traffic.trial import CanaryTrial, Period
 from actserve_policy.spaces import Array
 
 _MOST_BINS, _EPISODES_A_BIN, _LOOKS, _QUANTILES = 40, 40, 12, 2000
@@ -20,7 +20,7 @@ class PeriodCurve(NamedTuple):
     """[bins, 2] mean returns, the baseline's first. NaN where a side has no episode."""
 
 
-def mean_returns(trial: Trial) -> Iterator[PeriodCurve]:
+def mean_returns(trial: CanaryTrial) -> Iterator[PeriodCurve]:
     for place, period in enumerate(trial.periods):
         own = trial.scored & (trial.cells >> 1 == place)
         if not own.any():
@@ -34,7 +34,7 @@ def mean_returns(trial: Trial) -> Iterator[PeriodCurve]:
         yield PeriodCurve(period, edges, sums / np.where(counts, counts, np.nan))
 
 
-def differences_so_far(trial: Trial) -> Iterator[tuple[float, float, Interval]]:
+def differences_so_far(trial: CanaryTrial) -> Iterator[tuple[float, float, Interval]]:
     """At several times, the difference and its interval from the episodes that had begun by then."""
     if trial.scored.any():
         for time in np.unique(np.quantile(trial.starts[trial.scored], np.linspace(0, 1, _LOOKS + 1)[1:])):
@@ -43,7 +43,7 @@ def differences_so_far(trial: Trial) -> Iterator[tuple[float, float, Interval]]:
                 yield time, found.estimate, found.confidence_sequence()
 
 
-def return_quantiles(trial: Trial, side: int) -> Array:
+def return_quantiles(trial: CanaryTrial, side: int) -> Array:
     """Periods weigh as in the verdict. Pooled, returns that drift would favour the side whose share rose."""
     counts = np.bincount(trial.cells[trial.scored], minlength=2 * len(trial.periods)).reshape(-1, 2)
     own = np.flatnonzero(trial.scored & (trial.cells & 1 == side))

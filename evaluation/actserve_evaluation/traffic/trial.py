@@ -14,7 +14,7 @@ _STRAGGLERS = 0.01
 """The share of a period's episodes that may go on for ever, or change version, without holding up the later ones."""
 
 
-class Status(IntEnum):
+class EpisodeStatus(IntEnum):
     """The first three are the log's `State`, for an episode that one version answered."""
 
     SCORED = 0
@@ -35,7 +35,7 @@ class Period(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trial:
+class CanaryTrial:
     """An entry in each array for every episode. Times are in seconds since 1970."""
 
     candidate: str
@@ -48,7 +48,7 @@ class Trial:
     spans: Array
     """From its first decision to its last decision or reward."""
     states: Array
-    """A `Status` other than `WAITING`."""
+    """A `EpisodeStatus` other than `WAITING`."""
     returns: Array
     now: float
     patience: float
@@ -64,7 +64,7 @@ class Trial:
         """
         rows = np.flatnonzero(self.states)
         start, span, period = self.starts[rows], self.spans[rows], self.cells[rows] >> 1
-        age, mixed = self.now - start, self.states[rows] == Status.MIXED
+        age, mixed = self.now - start, self.states[rows] == EpisodeStatus.MIXED
         young = ~mixed & (age <= self.patience)
         # One that has been silent for longer than it ever ran, and than any took to finish, was abandoned.
         straggling = mixed | (~young & (age - span <= np.maximum(self.patience, span)))
@@ -81,9 +81,11 @@ class Trial:
 
     @cached_property
     def statuses(self) -> Array:
-        return np.where(~self.settled & (self.states == Status.SCORED), np.uint8(Status.WAITING), self.states)
+        return np.where(
+            ~self.settled & (self.states == EpisodeStatus.SCORED), np.uint8(EpisodeStatus.WAITING), self.states
+        )
 
     @cached_property
     def scored(self) -> Array:
-        scored: Array = self.statuses == Status.SCORED
+        scored: Array = self.statuses == EpisodeStatus.SCORED
         return scored

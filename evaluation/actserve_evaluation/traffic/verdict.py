@@ -16,7 +16,7 @@ from actserve_evaluation.comparison import (
 )
 from actserve_evaluation.statistics import Interval, unseen_rate
 from actserve_evaluation.traffic.sequential import Difference, difference
-from actserve_evaluation.traffic.trial import Status, Trial
+from actserve_evaluation.traffic.trial import CanaryTrial, EpisodeStatus
 from actserve_policy.spaces import Array
 
 _FEWEST_KEYS = 30
@@ -80,7 +80,7 @@ class TrafficComparison:
         return self.verdict in PASSING
 
 
-def judge_trial(trial: Trial, margin: float | None = None) -> TrafficComparison:
+def judge_trial(trial: CanaryTrial, margin: float | None = None) -> TrafficComparison:
     check_margin(margin)
     unfair = _rewards_left_out(trial) or _uneven_endings(trial)
     scored = trial.scored
@@ -108,16 +108,18 @@ def judge_trial(trial: Trial, margin: float | None = None) -> TrafficComparison:
     )
 
 
-def _statuses(trial: Trial, side: int) -> tuple[int, int, int, int, int]:
+def _statuses(trial: CanaryTrial, side: int) -> tuple[int, int, int, int, int]:
     own = trial.statuses[trial.cells & 1 == side]
-    scored, gaps, unfinished, mixed, waiting, unrewarded = (int(np.count_nonzero(own == s.value)) for s in Status)
+    scored, gaps, unfinished, mixed, waiting, unrewarded = (
+        int(np.count_nonzero(own == s.value)) for s in EpisodeStatus
+    )
     return scored, gaps + unrewarded, unfinished, mixed, waiting
 
 
-def _rewards_left_out(trial: Trial) -> str | None:
+def _rewards_left_out(trial: CanaryTrial) -> str | None:
     """If callers skip rewards, the episodes that have them all are the short or eventful ones, on both sides."""
-    lacking = np.count_nonzero(trial.states == Status.UNREWARDED)
-    ended = lacking + np.count_nonzero(trial.states == Status.SCORED)
+    lacking = np.count_nonzero(trial.states == EpisodeStatus.UNREWARDED)
+    ended = lacking + np.count_nonzero(trial.states == EpisodeStatus.SCORED)
     if lacking <= _MOST_UNREWARDED * ended:
         return None
     return (
@@ -126,10 +128,10 @@ def _rewards_left_out(trial: Trial) -> str | None:
     )
 
 
-def _uneven_endings(trial: Trial) -> str | None:
+def _uneven_endings(trial: CanaryTrial) -> str | None:
     """A version that crashes its callers leaves its worst episodes out of its mean."""
-    counted = trial.settled & (trial.states != Status.MIXED)
-    lost = trial.states[counted] != Status.SCORED
+    counted = trial.settled & (trial.states != EpisodeStatus.MIXED)
+    lost = trial.states[counted] != EpisodeStatus.SCORED
     shares = difference(lost, trial.cells[counted], trial.keys[counted]) if lost.any() else None
     if shares is None or abs(shares.estimate) <= _BEYOND_CHANCE * shares.error:
         return None
@@ -162,7 +164,7 @@ def _why_too_few(candidate: EpisodeCounts, baseline: EpisodeCounts) -> str:
     return "each side needs scored episodes of two keys in one period"
 
 
-def _periods(trial: Trial, returns: Array, cells: Array) -> list[PeriodResult]:
+def _periods(trial: CanaryTrial, returns: Array, cells: Array) -> list[PeriodResult]:
     size = 2 * len(trial.periods)
     counts, sums = (np.bincount(cells, weights, size).reshape(-1, 2).tolist() for weights in (None, returns))
     results = []

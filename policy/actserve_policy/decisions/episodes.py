@@ -24,7 +24,7 @@ REWARD = np.dtype([*_STEP, ("reward", "f8"), ("terminated", "?"), ("truncated", 
 _NO_END = 2**32 - 1
 
 
-class State(IntEnum):
+class EpisodeState(IntEnum):
     WHOLE = 0
     """It has a decision and a reward for every step from 0 to the one whose reward ended it."""
     GAP = 1
@@ -32,7 +32,7 @@ class State(IntEnum):
     UNFINISHED = 2
 
 
-class Episodes(NamedTuple):
+class LoggedEpisodes(NamedTuple):
     """An entry in each array for every episode that has a decision, in the order of `ids`."""
 
     ids: Array
@@ -52,7 +52,7 @@ class Episodes(NamedTuple):
 class Assembly(NamedTuple):
     """Episodes, and where their steps are among the rows that they were made from."""
 
-    episodes: Episodes
+    episodes: LoggedEpisodes
     decision_rows: Array
     """For each step in order, its last attempt: the caller gave up on the earlier ones."""
     reward_rows: Array
@@ -132,9 +132,11 @@ def assemble(decisions: Array, rewards: Array, sparse_rewards: bool = False) -> 
     decided, rewarded = np.bincount(owners[within], minlength=count), np.bincount(earners, minlength=count)
     unrewarded = (decided > last) & (rewarded <= last) & (not sparse_rewards)
     gap = (decided <= last) | unrewarded
-    states = np.where(last == _NO_END, State.UNFINISHED, np.where(gap, State.GAP, State.WHOLE)).astype(np.uint8)
+    states = np.where(
+        last == _NO_END, EpisodeState.UNFINISHED, np.where(gap, EpisodeState.GAP, EpisodeState.WHOLE)
+    ).astype(np.uint8)
     returns = np.bincount(earners, earned["reward"], count)
-    episodes = Episodes(ids, states, returns, decided, unrewarded, one_version, decisions[order[starts]], latest)
+    episodes = LoggedEpisodes(ids, states, returns, decided, unrewarded, one_version, decisions[order[starts]], latest)
 
     owners = owners[within]
     found = places(step_names(earned), ids[owners] + steps[within])

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from actserve_policy.decisions import episodes, steps
-from actserve_policy.decisions.episodes import Episodes, State
+from actserve_policy.decisions.episodes import EpisodeState, LoggedEpisodes
 from actserve_policy.decisions.keys import KINDS, Kind, LogFile
 from actserve_policy.decisions.reading import (
     CLOCK_SKEW,
@@ -86,7 +86,7 @@ class EpisodeFollower:
         assembly = steps.assemble_steps(self._log, decisions, reward_rows, self._sparseness.sparse)
         found = assembly.episodes
 
-        whole = found.states == State.WHOLE
+        whole = found.states == EpisodeState.WHOLE
         repeated = np.fromiter(map(self._given.__contains__, found.ids.tolist()), bool)
         stale = in_microseconds(self._position - self._patience)
         closed = whole | repeated | (found.latest < stale)
@@ -139,7 +139,7 @@ class EpisodeFollower:
         new, self._seen[kind] = entries - self._seen[kind], entries
         return [file for entry in new if (file := LogFile.parse(self._log.name, kind, entry))]
 
-    def _quietest(self, found: Episodes, still_open: Array, row_bytes: float) -> Array:
+    def _quietest(self, found: LoggedEpisodes, still_open: Array, row_bytes: float) -> Array:
         """The open episodes that must go, for the others to fit."""
         order = np.argsort(-found.latest)
         beyond = np.empty(len(order), bool)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from actserve_policy.decisions import episodes
-from actserve_policy.decisions.episodes import DECISION, DECISION_COLUMNS, REWARD, REWARD_COLUMNS, Episodes
+from actserve_policy.decisions.episodes import DECISION, DECISION_COLUMNS, REWARD, REWARD_COLUMNS, LoggedEpisodes
 from actserve_policy.decisions.reading import DecisionLog, mapped_ahead
 from actserve_policy.decisions.sparseness import Sparseness
 from actserve_policy.spaces import Array
@@ -25,7 +25,7 @@ def scan_episodes(
     since: datetime | None = None,
     returns: Mapping[str, float] | None = None,
     sparse_rewards: bool = False,
-) -> Iterator[Episodes]:
+) -> Iterator[LoggedEpisodes]:
     """Each episode once, in one of several parts.
 
     `annotate` gets a table of decisions with these `columns`, and sets the `label` and `key` of its rows.

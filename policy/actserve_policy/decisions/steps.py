@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from actserve_policy.decisions import episodes
 from actserve_policy.decisions.columns import from_column
-from actserve_policy.decisions.episodes import DECISION_COLUMNS, REWARD_COLUMNS, Assembly, State
+from actserve_policy.decisions.episodes import DECISION_COLUMNS, REWARD_COLUMNS, Assembly, EpisodeState
 from actserve_policy.decisions.keys import Kind
 from actserve_policy.decisions.reading import CLOCK_SKEW, DecisionLog, from_microseconds
 from actserve_policy.decisions.records import reward_schema, table_of
@@ -29,7 +29,7 @@ class Counts(NamedTuple):
     unfinished: int = 0
 
     def plus(self, states: Array) -> "Counts":
-        return Counts(*(np.bincount(states, minlength=len(State)) + self).tolist())
+        return Counts(*(np.bincount(states, minlength=len(EpisodeState)) + self).tolist())
 
 
 def step_columns(columns: Sequence[str]) -> dict[Kind, list[str]]:
@@ -54,7 +54,9 @@ def assemble_steps(log: DecisionLog, decisions: pa.Table, rewards: Array, sparse
         first, second = (from_column(log.spaces[1], decisions["action"].take(side))[0] for side in assembly.retries)
         doubtful = assembly.retries[0, (first != second).reshape(len(first), -1).any(axis=1)]
         found = assembly.episodes
-        found.states[np.isin(found.ids, rows["episode"][doubtful]) & (found.states == State.WHOLE)] = State.GAP
+        found.states[np.isin(found.ids, rows["episode"][doubtful]) & (found.states == EpisodeState.WHOLE)] = (
+            EpisodeState.GAP
+        )
     return assembly
 
 
@@ -90,7 +92,7 @@ def newest_episodes(
         served = part.first["label"] == 0
         counts = counts.plus(part.states[served])
         whole = np.rec.fromarrays([part.ids, part.first["time"], part.steps], kept.dtype)
-        kept = np.concatenate([kept, whole[served & (part.states == State.WHOLE)]])
+        kept = np.concatenate([kept, whole[served & (part.states == EpisodeState.WHOLE)]])
         if most_steps is not None:
             kept = kept.take(np.argsort(-kept["start"]))
             kept = kept[kept["steps"].cumsum() - kept["steps"] < most_steps]
@@ -113,4 +115,4 @@ def newest_episodes(
     assembly = assemble_steps(log, decisions, reward_rows, sparse_rewards=True)  # the scan found none lost
     doubtful = int(np.count_nonzero(assembly.episodes.states))
     counts = counts._replace(whole=counts.whole - doubtful, gaps=counts.gaps + doubtful)
-    return steps_of(assembly, assembly.episodes.states == State.WHOLE, decisions, rewards), counts
+    return steps_of(assembly, assembly.episodes.states == EpisodeState.WHOLE, decisions, rewards), counts

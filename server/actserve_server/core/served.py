@@ -9,7 +9,7 @@ import numpy as np
 from actserve_policy.errors import InvalidInput
 from actserve_policy.local import LocalPolicy
 from actserve_policy.query import Query
-from actserve_policy.spaces import leaves, stack
+from actserve_policy.spaces import byte_count, stack
 from actserve_policy.wire import encode_info
 from actserve_server.metrics.counters import Counters
 
@@ -33,9 +33,7 @@ class Served:
         self.base_seconds = self._time(1)
         """With `seconds_per_byte` of the request, an estimate of the CPU time that a call will take."""
         rows = _TIMED_ROWS if self.base_seconds < _SLOW_SECONDS else 2
-        row_bytes = self._state_size + sum(
-            math.prod(leaf.shape) * leaf.dtype.itemsize for _, leaf in leaves(self.space)
-        )
+        row_bytes = self._state_size + byte_count(self.space)
         per_row = (self._time(rows) - self.base_seconds) / (rows - 1)
         self.seconds_per_byte = max(per_row / row_bytes, _MIN_SECONDS_PER_BYTE)
         self.few_rows_bytes = _FEW_ROWS * row_bytes + 256

@@ -27,7 +27,7 @@ class _Loaded(NamedTuple):
     digest: str
 
 
-class _Failure(NamedTuple):
+class _FailedLoad(NamedTuple):
     problem: str
     digest: str | None
     """The one that was asked for."""
@@ -42,7 +42,7 @@ class LoadedVersions:
     def __init__(self, store: Store, settings: Settings, threads: int, counters: Counters) -> None:
         self._store, self._settings, self._threads, self._counters = store, settings, threads, counters
         self._loaded: OrderedDict[Key, _Loaded] = OrderedDict()
-        self._failed: OrderedDict[Key, _Failure] = OrderedDict()
+        self._failed: OrderedDict[Key, _FailedLoad] = OrderedDict()
         self._released: set[Key] = set()
         self._unasked: set[Key] = set()
         self._lock = threading.Lock()
@@ -84,7 +84,7 @@ class LoadedVersions:
             logger.error("a version does not load", extra=fields | {"problem": problem})
             self._counters.add(Series("loads", name, str(version), ("failed",)))
             with self._lock:
-                self._failed[key] = _Failure(problem, digest, stamp, started)
+                self._failed[key] = _FailedLoad(problem, digest, stamp, started)
                 if len(self._failed) > _KEPT_FAILURES:
                     self._failed.popitem(last=False)
             raise BrokenBundle(problem) from None

@@ -25,7 +25,7 @@ def _whole(value: Any) -> Any:
 _Integer = Annotated[int, BeforeValidator(_whole)]
 
 
-class _Body(BaseModel):
+class _JsonBody(BaseModel):
     """A misspelt field is refused, as an ignored mask would give a wrong action. A field that is null is not set."""
 
     model_config = ConfigDict(extra="forbid", strict=True, defer_build=True, val_json_bytes="base64")
@@ -43,7 +43,7 @@ class _Body(BaseModel):
             raise InvalidInput(f"the body does not fit: {first_problem(error)}") from None
 
 
-class PredictBody(_Body):
+class PredictBody(_JsonBody):
     mask: Any = None
     episode_key: str | None = None
     details: bool | None = None
@@ -58,7 +58,7 @@ class SampleBody(PredictBody):
     epsilon: float | None = None  # type: ignore[assignment]
 
 
-class RewardBody(_Body):
+class RewardBody(_JsonBody):
     reward: float | None = None
     terminated: bool | None = None
     truncated: bool | None = None

@@ -33,7 +33,7 @@ Origin: TypeAlias = tuple[str, bool, ChosenBy, InForce]
 _NO_ORIGIN: Origin = "", False, ChosenBy.LIVE, InForce()
 
 
-class _Run(NamedTuple):
+class _ModelRun(NamedTuple):
     """One run of a model. It holds no model, which must be free to leave memory while the log is down."""
 
     microseconds: int
@@ -74,7 +74,7 @@ class DecisionRecorder:
         kept = self._kept(query, origins, rows_of_calls) if self._percent < 100 or None in origins else None
         if count := rows if kept is None else sum(kept):
             answers = decisions.actions, decisions.log_probs, decisions.unclipped_actions
-            run = _Run(time.time_ns() // 1000, info, policy.digest, query, *answers, origins, rows_of_calls, kept)
+            run = _ModelRun(time.time_ns() // 1000, info, policy.digest, query, *answers, origins, rows_of_calls, kept)
             if not self.writer.add(info, run, count, size):
                 self.writer.count_dropped(info.name, count)
 
@@ -91,18 +91,18 @@ class DecisionRecorder:
         ]
 
 
-def _table(info: PolicyInfo, runs: list[_Run]) -> pa.Table:
+def _table(info: PolicyInfo, runs: list[_ModelRun]) -> pa.Table:
     schema = decision_schema(info.observation_space, info.action_space)
     for name in ("policy", "digest", "chosen_by"):  # the file is the same, but the text is not copied for each row
         schema = schema.set(schema.get_field_index(name), pa.field(name, pa.dictionary(pa.int32(), pa.string())))
-    alike: defaultdict[Hashable, list[_Run]] = defaultdict(list)
+    alike: defaultdict[Hashable, list[_ModelRun]] = defaultdict(list)
     for run in runs:
         alike[run.info.version, run.digest, run.query.form].append(run)
     tables = [_table_of_one_form(schema, group) for group in alike.values()]
     return pa.concat_tables(tables).sort_by("time") if len(tables) > 1 else tables[0]
 
 
-def _table_of_one_form(schema: pa.Schema, runs: list[_Run]) -> pa.Table:
+def _table_of_one_form(schema: pa.Schema, runs: list[_ModelRun]) -> pa.Table:
     info, query, sizes = runs[0].info, Query.merged([run.query for run in runs]), [len(run.actions) for run in runs]
     actions, space = np.concatenate([run.actions for run in runs]), info.action_space
     columns: dict[str, Any] = {
@@ -135,7 +135,7 @@ def _table_of_one_form(schema: pa.Schema, runs: list[_Run]) -> pa.Table:
     return table
 
 
-def _origin_columns(schema: pa.Schema, runs: list[_Run]) -> dict[str, pa.Array]:
+def _origin_columns(schema: pa.Schema, runs: list[_ModelRun]) -> dict[str, pa.Array]:
     """Calls have few distinct origins, so each is converted once."""
     distinct: dict[Origin | None, int] = {}
     index = np.array([distinct.setdefault(origin, len(distinct)) for run in runs for origin in run.origins])

@@ -12,7 +12,7 @@ from actserve_policy import Store, load
 from actserve_policy.spaces import flatten, stack
 from actserve_trainer import train
 from actserve_trainer.deep.encoders import RowEncoder
-from actserve_trainer.deep.observations import Layout
+from actserve_trainer.deep.observations import ObservationLayout
 from actserve_trainer.deep.settings import A2CSettings
 from tests.trainer.deep.tasks import advance, learning, parameters
 
@@ -123,7 +123,7 @@ def test_ranges_are_those_of_raw_observations():
 @pytest.mark.parametrize(("cell_bits", "bits"), [(True, [1, 0, 1, 0, 1, 1, 1, 1, 1]), (False, [])])
 def test_a_grids_cells_are_given_with_their_lowest_bits(cell_bits, bits):
     space = from_gymnasium(spaces.Tuple([spaces.Box(-9, 9, shape, np.int8) for shape in [(1, 3), (1,)]]))
-    layout = Layout(space, A2CSettings(cell_bits=cell_bits))
+    layout = ObservationLayout(space, A2CSettings(cell_bits=cell_bits))
     features = RowEncoder(layout, False, torch.device("cpu"))(torch.tensor([[5.0, 6, -1, 7]]))
     assert features.tolist() == [[5, 6, -1, 7, *bits]]
     assert layout.features == features.shape[1]

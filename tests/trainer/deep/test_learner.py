@@ -65,7 +65,7 @@ def test_the_value_after_a_time_limit_is_that_of_the_episode_that_was_cut_off(wa
             values += given["value"].tolist()
         with learner._torch():
             rollout = learner._collector.collect()
-            seen = Sequences.of(rollout).judged_by(learner._agent).values
+            seen = Sequences.of(rollout).predicted_by(learner._agent).values
     later = dict(zip(rollout.outcomes.cut_steps.tolist(), rollout.later_values[2:].tolist(), strict=True))
     assert [later[4], later[5], *rollout.later_values[:2]] == pytest.approx([values[3]] * 2 + [values[1]] * 2, abs=1e-6)
     assert seen[::2].tolist() == pytest.approx([*values[:3], values[0]], abs=1e-6)
@@ -79,11 +79,11 @@ def test_a_minibatch_of_sequences_repeats_the_probabilities_that_were_drawn_from
         advance(learner)
         with learner._torch():
             rollout = learner._collector.collect()
-            whole = Sequences.of(rollout).judged_by(learner._agent).log_probs
+            whole = Sequences.of(rollout).predicted_by(learner._agent).log_probs
             minibatches = list(learner._algorithm._minibatches(rollout))
             for places in minibatches:
                 torch.testing.assert_close(
-                    Sequences.at(rollout, places).judged_by(learner._agent).log_probs, whole[places.flatten()]
+                    Sequences.at(rollout, places).predicted_by(learner._agent).log_probs, whole[places.flatten()]
                 )
     assert sorted(torch.cat(minibatches, 1).flatten().tolist()) == list(range(36))
 

@@ -8,18 +8,18 @@ import numpy as np
 from actserve_evaluation.environments.spaces import from_gymnasium
 from actserve_policy.bundle.manifest import Curve
 from actserve_policy.spaces import flatten, stack
-from actserve_trainer.traffic.policies import Blueprint
+from actserve_trainer.traffic.learner_setup import LearnerSetup
+from actserve_trainer.traffic.policy_spec import PolicySpec
 from actserve_trainer.traffic.steps import Steps
-from actserve_trainer.traffic.trainee import Trainee
 
 
-def trainee_for(algorithm, env, start=None, **settings):
-    blueprint = Blueprint(algorithm, from_gymnasium(env.observation_space), from_gymnasium(env.action_space))
-    return Trainee.new(blueprint, settings, start)
+def setup_for(algorithm, env, start=None, **settings):
+    spec = PolicySpec(algorithm, from_gymnasium(env.observation_space), from_gymnasium(env.action_space))
+    return LearnerSetup.new(spec, settings, start)
 
 
-def served(trainee, version=1):
-    return trainee.bundle(0, Curve()).open("learnt", version)
+def served(setup, version=1):
+    return setup.bundle(0, Curve()).open("learnt", version)
 
 
 def play(policy, env, rng, least_steps, **options):
@@ -56,14 +56,14 @@ def greedy_return(policy, env, episodes=20):
     return total / episodes
 
 
-def followed(trainee, env, steps_a_round, lag=1, seed=0):
+def followed(setup, env, steps_a_round, lag=1, seed=0):
     """Each new version with the steps so far. The episodes of a round come from the version `lag` rounds before."""
-    rng, versions, total = np.random.default_rng(seed), [served(trainee)] * (lag + 1), 0
+    rng, versions, total = np.random.default_rng(seed), [served(setup)] * (lag + 1), 0
     while True:
         steps = play(versions.pop(0), env, rng, steps_a_round)
         total += len(steps)
-        trainee.learner.learn(steps, total, None)
-        versions.append(served(trainee))
+        setup.learner.learn(steps, total, None)
+        versions.append(served(setup))
         yield versions[-1], total
 
 

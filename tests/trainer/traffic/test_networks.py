@@ -9,11 +9,11 @@ from actserve_policy.bundle.manifest import Curve
 from actserve_policy.spaces import Discrete
 from actserve_trainer.deep.experience import Sequences, returns_of
 from actserve_trainer.starting import Start
-from actserve_trainer.traffic.policies import Blueprint
+from actserve_trainer.traffic.learner_setup import LearnerSetup
+from actserve_trainer.traffic.policy_spec import PolicySpec
 from actserve_trainer.traffic.rollouts import rollout_of
-from actserve_trainer.traffic.trainee import Trainee
 from tests.trainer.deep.tasks import Cue, Lock, Tank, Tolls
-from tests.trainer.traffic.played import episodes_of, followed, greedy_return, play, served, trainee_for
+from tests.trainer.traffic.played import episodes_of, followed, greedy_return, play, served, setup_for
 
 SMALL = {"envs": 8, "rollout_steps": 16, "epochs": 4, "minibatches": 2, "hidden": (16,), "learning_rate": 0.01}
 
@@ -29,30 +29,30 @@ SMALL = {"envs": 8, "rollout_steps": 16, "epochs": 4, "minibatches": 2, "hidden"
 )
 def test_the_agent_agrees_with_the_logged_probabilities_of_its_own_version(env, settings):
     """After an update, so that the normaliser and the weights have moved. Half of the tank's draws are clipped."""
-    trainee = trainee_for("ppo", env, **SMALL, **settings)
-    policy, _ = next(followed(trainee, env, 128, lag=0))
-    steps, learner = play(policy, env, np.random.default_rng(1), 70), trainee.learner
+    setup = setup_for("ppo", env, **SMALL, **settings)
+    policy, _ = next(followed(setup, env, 128, lag=0))
+    steps, learner = play(policy, env, np.random.default_rng(1), 70), setup.learner
     with learner._torch():
         rollout = rollout_of(steps, learner._agent)
         torch.testing.assert_close(
-            Sequences.of(rollout).judged_by(learner._agent).log_probs, rollout.log_probs, atol=1e-4, rtol=0
+            Sequences.of(rollout).predicted_by(learner._agent).log_probs, rollout.log_probs, atol=1e-4, rtol=0
         )
         for places in learner._algorithm._minibatches(rollout):
-            judged = Sequences.at(rollout, places).judged_by(learner._agent)
+            judged = Sequences.at(rollout, places).predicted_by(learner._agent)
             torch.testing.assert_close(judged.log_probs, rollout.log_probs[places.flatten()], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("memory", [None, "gru"])
 def test_a_return_bootstraps_from_where_its_own_episode_was_cut_off(memory):
     settings = {"rollout_steps": 2, "discount": 0.5, "gae_lambda": 1, "memory": memory}
-    trainee = Trainee.new(Blueprint("ppo", Discrete(3), Discrete(2)), settings, None)
+    setup = LearnerSetup.new(PolicySpec("ppo", Discrete(3), Discrete(2)), settings, None)
     steps = episodes_of([[(0, 0, 0.5, 1)], [(1, 0, 0.5, 2), (0, 0, 0.5, 4)], [(1, 0, 0.5, 8), (1, 0, 0.5, 0)]], {1: 2})
-    episode = served(trainee).episode()
+    episode = served(setup).episode()
     _, second, last = (episode.predict(observation, details=True).details.value for observation in (1, 0, 2))
-    with trainee.learner._torch():
-        agent = trainee.learner._agent
+    with setup.learner._torch():
+        agent = setup.learner._agent
         rollout = rollout_of(steps, agent)
-        returns = returns_of(rollout, Sequences.of(rollout).judged_by(agent).values, agent).view(2, 3).T.flatten()
+        returns = returns_of(rollout, Sequences.of(rollout).predicted_by(agent).values, agent).view(2, 3).T.flatten()
     # Columns of two steps: the second episode is split between two, and the first comes again to fill the last.
     assert returns[[0, 1, 2, 4, 5]].tolist() == pytest.approx([1, 2 + second / 2, 4 + last / 2, 0, 1], abs=1e-6)
 
@@ -61,24 +61,24 @@ def test_each_step_counts_by_the_probability_of_the_version_that_drew_it():
     """Action 1 always earns 1 more. But the version that preferred action 0 served on better days."""
     good_days = [[(0, 0, 0.8, 3)]] * 400 + [[(0, 1, 0.2, 4)]] * 100
     bad_days = [[(0, 0, 0.2, 0)]] * 100 + [[(0, 1, 0.8, 1)]] * 400
-    trainee = Trainee.new(Blueprint("ppo", Discrete(1), Discrete(2)), SMALL | {"envs": 64}, None)
-    list(trainee.learner.fit(episodes_of(good_days + bad_days)))
-    assert served(trainee).predict(0, details=True).details.probabilities[1] > 0.7
+    setup = LearnerSetup.new(PolicySpec("ppo", Discrete(1), Discrete(2)), SMALL | {"envs": 64}, None)
+    list(setup.learner.fit(episodes_of(good_days + bad_days)))
+    assert served(setup).predict(0, details=True).details.probabilities[1] > 0.7
 
 
 def test_a_memory_is_learnt_though_its_versions_arrive_late():
     env = Cue()
-    trainee = trainee_for("ppo", env, **SMALL, memory="gru", memory_size=16, sequence_steps=8)
-    policy = next(policy for policy, steps in followed(trainee, env, 512) if steps > 4000)
+    setup = setup_for("ppo", env, **SMALL, memory="gru", memory_size=16, sequence_steps=8)
+    policy = next(policy for policy, steps in followed(setup, env, 512) if steps > 4000)
     assert greedy_return(policy, env) == 1
 
 
 def test_going_on_keeps_the_values_in_rewards():
     env, rng = Tank(), np.random.default_rng(0)
-    first = trainee_for("ppo", env, **SMALL)
+    first = setup_for("ppo", env, **SMALL)
     policy = next(policy for policy, steps in followed(first, env, 256) if steps > 1000)
     start = Start("tank", 1, first.bundle(10**9, Curve()))  # so many steps that its normaliser stays put
-    second = trainee_for("ppo", env, start, learning_rate=1e-9, critic_learning_rate=1e-9, envs=1)
+    second = setup_for("ppo", env, start, learning_rate=1e-9, critic_learning_rate=1e-9, envs=1)
     assert second.learner.learn(play(policy, env, rng, 128), 128, None)
     before, after = (p.predict([1000], details=True).details.value for p in (policy, served(second)))
     assert before < -1

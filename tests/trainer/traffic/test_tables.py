@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 
 from actserve_policy.spaces import Box, Discrete
-from actserve_trainer.traffic.policies import Blueprint
-from actserve_trainer.traffic.trainee import Trainee
-from tests.trainer.traffic.played import cliff, episodes_of, followed, greedy_return, served, trainee_for
+from actserve_trainer.traffic.learner_setup import LearnerSetup
+from actserve_trainer.traffic.policy_spec import PolicySpec
+from tests.trainer.traffic.played import cliff, episodes_of, followed, greedy_return, served, setup_for
 
 
 def fitted(algorithm, steps, **settings):
-    learner = Trainee.new(Blueprint(algorithm, Discrete(3), Discrete(2)), {"discount": 0.5} | settings, None).learner
+    learner = LearnerSetup.new(
+        PolicySpec(algorithm, Discrete(3), Discrete(2)), {"discount": 0.5} | settings, None
+    ).learner
     list(learner.fit(steps))
     return learner.parameters()["q"]
 
@@ -39,9 +41,9 @@ def test_a_time_limit_bootstraps_and_termination_does_not(last, value):
 
 def test_a_last_observation_outside_the_table_counts_as_the_nearest_inside():
     steps = episodes_of([[([0], 0, 0.5, 1)], [([2], 0, 0.5, 10)]], cut_at={0: [7]})
-    trainee = Trainee.new(Blueprint("sarsa", Box.of(0, 2, [1], int), Discrete(1)), {"discount": 0.5}, None)
-    list(trainee.learner.fit(steps))
-    assert served(trainee).predict([0], details=True).details.value == pytest.approx(6)
+    setup = LearnerSetup.new(PolicySpec("sarsa", Box.of(0, 2, [1], int), Discrete(1)), {"discount": 0.5}, None)
+    list(setup.learner.fit(steps))
+    assert served(setup).predict([0], details=True).details.value == pytest.approx(6)
 
 
 def test_a_forbidden_action_lends_no_value():
@@ -59,22 +61,22 @@ def test_a_fixed_log_never_makes_an_action_the_best_that_it_has_hardly_tried():
 
 def test_sarsa_walks_round_the_cliff_though_its_versions_arrive_late():
     env = cliff()
-    policy = next(policy for policy, steps in followed(trainee_for("sarsa", env), env, 2000) if steps > 14_000)
+    policy = next(policy for policy, steps in followed(setup_for("sarsa", env), env, 2000) if steps > 14_000)
     assert greedy_return(policy, env, 1) >= -17
 
 
 def test_it_explores_until_the_first_reward_and_breaks_ties_at_random():
-    trainee = trainee_for("q-learning", gymnasium.make("FrozenLake-v1"))
-    trainee.learner.learn(episodes_of([[(state, 0, 0.25, 0)] for state in range(16)]), 50_000, None)
-    policy = served(trainee)
+    setup = setup_for("q-learning", gymnasium.make("FrozenLake-v1"))
+    setup.learner.learn(episodes_of([[(state, 0, 0.25, 0)] for state in range(16)]), 50_000, None)
+    policy = served(setup)
     assert policy.info.epsilon == 1
     assert set(policy.predict_batch(np.arange(16)).actions.tolist()) == {0, 1, 2, 3}
-    trainee.learner.learn(episodes_of([[(14, 2, 0.25, 1)]]), 60_000, None)
-    assert served(trainee).info.epsilon == pytest.approx(0.05 + 0.95 / np.e)
+    setup.learner.learn(episodes_of([[(14, 2, 0.25, 1)]]), 60_000, None)
+    assert served(setup).info.epsilon == pytest.approx(0.05 + 0.95 / np.e)
 
 
 def test_only_the_newest_steps_are_remembered():
-    learner = Trainee.new(Blueprint("q-learning", Discrete(3), Discrete(2)), {}, None).learner
+    learner = LearnerSetup.new(PolicySpec("q-learning", Discrete(3), Discrete(2)), {}, None).learner
     learner.steps_remembered = 10
     for reward in (5, 7):
         learner.learn(episodes_of([[(0, 0, 0.5, reward)]] * 10), 0, None)

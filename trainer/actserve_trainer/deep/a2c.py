@@ -5,7 +5,7 @@ import torch
 from actserve_trainer.deep.agent import Agent
 from actserve_trainer.deep.experience import Sequences, returns_of
 from actserve_trainer.deep.losses import policy_gradient_loss, value_loss
-from actserve_trainer.deep.optimizer import Optimizer, Updated
+from actserve_trainer.deep.optimizer import Optimizer, UpdateResult
 from actserve_trainer.deep.returns import standardized
 from actserve_trainer.deep.rollout import Rollout
 from actserve_trainer.deep.settings import A2CSettings
@@ -21,11 +21,11 @@ class A2C:
         self.value_gain = 0.1 if settings.center_values else 1
 
     @torch.enable_grad()
-    def update(self, rollout: Rollout) -> Updated:
+    def update(self, rollout: Rollout) -> UpdateResult:
         agent, settings = self._agent, self._settings
-        judged = Sequences.of(rollout).judged_by(agent)
-        targets = returns = returns_of(rollout, judged.values, agent)
-        advantages = returns - judged.values.detach()
+        predicted = Sequences.of(rollout).predicted_by(agent)
+        targets = returns = returns_of(rollout, predicted.values, agent)
+        advantages = returns - predicted.values.detach()
         if settings.center_values and len(returns) > 1:
             # Left to the gradient, an error that all states share is learnt by every weight. That makes unusual states
             # look better or worse than they are, and the actor settles on it before it has met a real reward.
@@ -34,5 +34,5 @@ class A2C:
             targets = returns - shared
         if settings.normalize_advantages and len(returns) > 1:
             advantages = standardized(advantages, settings.advantage_floor)
-        losses = policy_gradient_loss(judged.log_probs, advantages), value_loss(judged.values, targets)
-        return Updated(judged, returns, *losses, self.optimizer.step(*losses, judged))
+        losses = policy_gradient_loss(predicted.log_probs, advantages), value_loss(predicted.values, targets)
+        return UpdateResult(predicted, returns, *losses, self.optimizer.step(*losses, predicted))

@@ -12,7 +12,7 @@ from actserve_policy.spaces import Box, mask_size
 from actserve_trainer.deep.distributions import Categorical, Gaussian
 from actserve_trainer.deep.encoders import IMAGE_FEATURES, ImageEncoder, RowEncoder, orthogonal_
 from actserve_trainer.deep.memory import Recurrent, stack_frames
-from actserve_trainer.deep.observations import Layout, Observations, Packer
+from actserve_trainer.deep.observations import ObservationLayout, Observations, Packer
 from actserve_trainer.deep.perceptron import Layer, Perceptron
 from actserve_trainer.deep.settings import DeepSettings
 from actserve_trainer.task import Spaces
@@ -23,11 +23,11 @@ State: TypeAlias = dict[str, Tensor]
 MEMORY, STARTED = "memory", "started"
 
 
-def encoded_width(layout: Layout, settings: DeepSettings) -> int:
+def encoded_width(layout: ObservationLayout, settings: DeepSettings) -> int:
     return layout.features * settings.frames + IMAGE_FEATURES * len(layout.images)
 
 
-def head_widths(spaces: Spaces, layout: Layout, settings: DeepSettings) -> list[tuple[int, ...]]:
+def head_widths(spaces: Spaces, layout: ObservationLayout, settings: DeepSettings) -> list[tuple[int, ...]]:
     """The layers of the actor, and of the critic. A shared network has the value as its last output."""
     trunk = (encoded_width(layout, settings) + (settings.memory_size if settings.memory else 0), *settings.hidden)
     actions = mask_size(spaces.action_space) or math.prod(spaces.action_space.shape)
@@ -45,7 +45,7 @@ class Agent(nn.Module):
     def __init__(self, spaces: Spaces, settings: DeepSettings, device: torch.device) -> None:
         super().__init__()
         self.settings, space = settings, spaces.action_space
-        layout = self.layout = Layout(spaces.observation_space, settings)
+        layout = self.layout = ObservationLayout(spaces.observation_space, settings)
         self.pack = Packer(layout, device)
         normalize = settings.normalize_observations or spaces.needs_normalizing
         self.rows = RowEncoder(layout, normalize, device)
@@ -103,9 +103,9 @@ class Agent(nn.Module):
 
     def observe(self, rows: Tensor) -> None:
         """Takes rows into the ranges seen, and into the normalisation."""
-        columns = rows.T.contiguous()  # reductions are several times quicker along memory
-        self.pack.observe(columns)
-        self.rows.observe(columns.T)
+        rows = rows.T.contiguous().T  # column-major, as reductions are several times quicker along memory
+        self.pack.observe(rows)
+        self.rows.observe(rows)
 
     def initial_state(self, episodes: int) -> State:
         zeros, earlier, state = self.reward_scale.new_zeros, self.settings.frames - 1, {}

@@ -15,7 +15,7 @@ from actserve_trainer.deep.a2c import A2C
 from actserve_trainer.deep.agent import Agent
 from actserve_trainer.deep.experience import Sequences
 from actserve_trainer.deep.losses import approximate_kl, explained_variance
-from actserve_trainer.deep.optimizer import Updated, UpdateRule
+from actserve_trainer.deep.optimizer import UpdateResult, UpdateRule
 from actserve_trainer.deep.ppo import PPO
 from actserve_trainer.deep.rollout import Rollout
 from actserve_trainer.deep.settings import A2CSettings, PPOSettings
@@ -50,7 +50,7 @@ class AgentLearner:
         self._spaces, self._settings = spaces, settings
         self.output = output_for(spaces.action_space)
         self._updates = 0
-        self._last: tuple[Rollout, Updated] | None = None
+        self._last: tuple[Rollout, UpdateResult] | None = None
         with self._torch():
             # torch's CPU generator reads only 32 bits of a seed, so all of it is hashed into those.
             weights_seed, play_seed = np.random.SeedSequence(settings.seed).generate_state(2).tolist()
@@ -82,7 +82,7 @@ class AgentLearner:
             return {}
         rollout, (before, returns, policy_loss, value_loss, _) = self._last
         with self._torch():
-            after = Sequences.of(rollout).judged_by(self._agent)
+            after = Sequences.of(rollout).predicted_by(self._agent)
             return {
                 "loss/policy": policy_loss.item(),
                 "loss/value": value_loss.item(),

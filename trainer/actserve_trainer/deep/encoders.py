@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from actserve_trainer.deep.moments import Moments
-from actserve_trainer.deep.observations import CELL_BITS, Layout
+from actserve_trainer.deep.observations import CELL_BITS, ObservationLayout
 
 CLIP = 10.0
 """A normalised element goes no further from 0."""
@@ -22,7 +22,7 @@ class RowEncoder:
     A grid's cells are mostly codes, such as 5 for a key and 6 for a ball. As numbers those are nearly the same.
     """
 
-    def __init__(self, layout: Layout, normalize: bool, device: torch.device) -> None:
+    def __init__(self, layout: ObservationLayout, normalize: bool, device: torch.device) -> None:
         counts = layout.per_element(0)
         self.numeric = torch.tensor(np.flatnonzero(counts == 0), device=device)
         """The Box elements of a row."""
@@ -35,7 +35,7 @@ class RowEncoder:
         """...and the value that turns it on."""
         self.normalizes, self._has_codes = normalize and len(self.numeric) > 0, len(codes) > 0
         self._has_cells = len(self.cells) > 0
-        self.mean = torch.zeros(len(self.numeric) + CELL_BITS * len(self.cells), device=device)
+        self.mean = torch.zeros(layout.features - len(codes), device=device)
         self.scale = torch.ones_like(self.mean)
         self.moments = Moments(len(self.mean), device)
         self._added_variance = torch.full_like(self.moments.variance, _CELL_VARIANCE)

@@ -10,7 +10,7 @@ from actserve_trainer.deep.returns import lambda_returns, standardized_by_episod
 from actserve_trainer.deep.rollout import Rollout
 
 
-class Judged(NamedTuple):
+class Predictions(NamedTuple):
     """What the agent makes of some steps, one value a step."""
 
     log_probs: Tensor
@@ -50,10 +50,10 @@ class Sequences(NamedTuple):
             keep = _keep(rollout.outcomes.ended.take(places))
         return cls(inputs, masks, rollout.draws.index_select(0, flat), memory, keep)
 
-    def judged_by(self, agent: Agent) -> Judged:
+    def predicted_by(self, agent: Agent) -> Predictions:
         outputs, values = agent.forward(self.inputs, self.memory, self.keep)
         log_probs, entropy = agent.distribution.log_prob_and_entropy(outputs, self.masks, self.draws)
-        return Judged(log_probs, values, entropy, outputs)
+        return Predictions(log_probs, values, entropy, outputs)
 
 
 def _keep(ended: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from actserve_trainer.deep.training_envs import TrainingEnvs
 from actserve_trainer.learner import Arrays
 from actserve_trainer.task import Task
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def _ordinary_torch() -> torch.inference_mode:
@@ -62,7 +62,7 @@ class GymnasiumBatch:
             same = self._task.env.seeded and envs.replay() and all(map(torch.equal, self._read(envs.now), self._marked))
             if not same:
                 if self._task.env.seeded:
-                    log.warning(
+                    logger.warning(
                         "%s does not repeat an episode from its seed and actions, so the run goes on with new episodes",
                         self._task.spec.id,
                     )

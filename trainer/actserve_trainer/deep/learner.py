@@ -23,7 +23,7 @@ from actserve_trainer.deep.settings import A2CSettings, PPOSettings
 from actserve_trainer.deep.sizing import check_size, device_for
 from actserve_trainer.deep.snapshots import load, save
 from actserve_trainer.deep.tensor_batch import TensorBatch
-from actserve_trainer.learner import Arrays, Candidate, Diverged, Episodes, Findings
+from actserve_trainer.learner import Arrays, Candidate, Diverged, EndedEpisodes, Findings
 from actserve_trainer.task import Task
 from actserve_trainer.tensor_envs.selection import find_tensor_env
 
@@ -80,7 +80,7 @@ class DeepLearner(AgentLearner):
             self._agent.observe(rollout.rows)  # last, so that the update is of the very policy that acted
             return torch.cat([sums, updated.gradient_norm[None]])
 
-    def advance(self, until: float) -> Episodes:
+    def advance(self, until: float) -> EndedEpisodes:
         steps, returns, lengths = [], [], []
         with self._torch():
             if not self._envs.resume():
@@ -110,7 +110,7 @@ class DeepLearner(AgentLearner):
                     steps.append(self.steps)
                     returns.append(total / episodes)
                     lengths.append(length / episodes)
-        return Episodes(np.array(steps, np.int64), np.array(returns, np.float64), np.array(lengths, np.float64))
+        return EndedEpisodes(np.array(steps, np.int64), np.array(returns, np.float64), np.array(lengths, np.float64))
 
     def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
         parameters = self.parameters()

@@ -42,7 +42,7 @@ def _is_grid(leaf: Leaf) -> bool:
     return isinstance(leaf, Box) and leaf.dtype.kind in "iu" and len(leaf.shape) > 1 and not _image(0, leaf)
 
 
-class Layout:
+class ObservationLayout:
     def __init__(self, space: Space, settings: DeepSettings) -> None:
         self.leaves = leaves(space)
         images = (_image(i, leaf) for i, (_, leaf) in enumerate(self.leaves))
@@ -71,7 +71,7 @@ class Layout:
 class Packer:
     """Packs the leaves of a batch, and keeps the extremes of the rows that it is shown."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, layout: ObservationLayout, device: torch.device) -> None:
         self._layout = layout
         self._starts = [
             (i, torch.tensor(starts, device=device) if any(starts := choices(layout.leaves[i][1])[1]) else None)
@@ -92,10 +92,9 @@ class Packer:
             packed.append(pixels.movedim(-1, 1) if channels_last else pixels.view(-1, *shape))
         return packed
 
-    def observe(self, columns: Tensor) -> None:
-        """Takes rows, transposed."""
-        torch.minimum(self._low, columns.amin(1), out=self._low)
-        torch.maximum(self._high, columns.amax(1), out=self._high)
+    def observe(self, rows: Tensor) -> None:
+        torch.minimum(self._low, rows.amin(0), out=self._low)
+        torch.maximum(self._high, rows.amax(0), out=self._high)
 
     def tensors(self) -> dict[str, Tensor]:
         return {"seen.low": self._low, "seen.high": self._high}

@@ -8,17 +8,17 @@ from torch import Tensor
 from actserve_trainer.deep.adam import Adam
 from actserve_trainer.deep.agent import Agent
 from actserve_trainer.deep.distributions import Gaussian
-from actserve_trainer.deep.experience import Judged
+from actserve_trainer.deep.experience import Predictions
 from actserve_trainer.deep.rollout import Rollout
 
 _LOG_STD_LIMITS = -7.0, 2.0
 _OVERSHOOT_WEIGHT = 0.1
 
 
-class Updated(NamedTuple):
+class UpdateResult(NamedTuple):
     """What an update saw and did."""
 
-    before: Judged
+    before: Predictions
     returns: Tensor
     policy_loss: Tensor
     value_loss: Tensor
@@ -30,7 +30,7 @@ class UpdateRule(Protocol):
     value_gain: float
     """The scale of the critic's first output weights. At 0.1, all states start about equally good."""
 
-    def update(self, rollout: Rollout) -> Updated: ...
+    def update(self, rollout: Rollout) -> UpdateResult: ...
 
 
 class Optimizer:
@@ -51,14 +51,14 @@ class Optimizer:
         """For the update that follows so many."""
         self.adam.prepare(updates, 1 - progress if self._agent.settings.anneal else 1)
 
-    def step(self, policy_loss: Tensor, value_loss: Tensor, judged: Judged, number: int = 0) -> Tensor:
+    def step(self, policy_loss: Tensor, value_loss: Tensor, predicted: Predictions, number: int = 0) -> Tensor:
         """Descends  policy_loss + value_weight × value_loss - entropy_bonus × entropy.
 
         `number` counts within the update. Gives the gradient's length, which is not finite if the loss is not.
         """
-        terms = [policy_loss, value_loss, judged.entropy]
+        terms = [policy_loss, value_loss, predicted.entropy]
         if self._gaussian:
-            terms.append(self._gaussian.overshoot(judged.outputs))
+            terms.append(self._gaussian.overshoot(predicted.outputs))
         gradients = torch.autograd.grad(torch.stack(terms).dot(self._weights), self._parameters)
         with torch.no_grad():
             torch.cat([gradient.flatten() for gradient in gradients], out=self.adam.gradient)

@@ -8,7 +8,7 @@ from torch import Tensor
 from actserve_trainer.deep.agent import Agent
 from actserve_trainer.deep.experience import Sequences, returns_of
 from actserve_trainer.deep.losses import clipped_policy_loss, value_loss
-from actserve_trainer.deep.optimizer import Optimizer, Updated
+from actserve_trainer.deep.optimizer import Optimizer, UpdateResult
 from actserve_trainer.deep.returns import standardized
 from actserve_trainer.deep.rollout import Rollout
 from actserve_trainer.deep.settings import PPOSettings
@@ -23,9 +23,9 @@ class PPO:
         self._agent, self._settings, self._generator = agent, settings, generator
         self.optimizer = Optimizer(agent, settings.epochs * settings.minibatches)
 
-    def update(self, rollout: Rollout) -> Updated:
+    def update(self, rollout: Rollout) -> UpdateResult:
         agent, settings = self._agent, self._settings
-        old = Sequences.of(rollout).judged_by(agent)
+        old = Sequences.of(rollout).predicted_by(agent)
         returns = returns_of(rollout, old.values, agent)
         advantages = returns - old.values
         if settings.normalize_advantages and len(returns) > 1:
@@ -38,12 +38,12 @@ class PPO:
         for number, places in enumerate(self._minibatches(rollout)):
             old_log_probs, advantages, targets = by_step.index_select(1, places.flatten())
             with torch.enable_grad():
-                new = Sequences.at(rollout, places).judged_by(agent)
+                new = Sequences.at(rollout, places).predicted_by(agent)
                 policy_loss = clipped_policy_loss(new.log_probs, old_log_probs, advantages, settings.clip)
                 losses = policy_loss, value_loss(new.values, targets)
                 norm = self.optimizer.step(*losses, new, number)
             history.append(torch.stack([*losses, norm]))
-        return Updated(old, returns, *torch.stack(history).mean(0))
+        return UpdateResult(old, returns, *torch.stack(history).mean(0))
 
     def _minibatches(self, rollout: Rollout) -> Iterator[Tensor]:
         """[steps, sequences] places in the rollout. Without memory a sequence is one step."""

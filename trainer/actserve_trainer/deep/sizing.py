@@ -7,7 +7,7 @@ import torch
 from actserve_policy.errors import InvalidInput
 from actserve_trainer.deep.agent import encoded_width, head_widths
 from actserve_trainer.deep.encoders import IMAGE_FEATURES, convolutions
-from actserve_trainer.deep.observations import Layout
+from actserve_trainer.deep.observations import ObservationLayout
 from actserve_trainer.deep.perceptron import parameter_count
 from actserve_trainer.deep.settings import DeepSettings
 from actserve_trainer.devices import Device, choose_device
@@ -31,7 +31,7 @@ class _Size(NamedTuple):
 
 
 def _size(spaces: Spaces, settings: DeepSettings) -> _Size:
-    layout = Layout(spaces.observation_space, settings)
+    layout = ObservationLayout(spaces.observation_space, settings)
     networks, pixels, convolving = head_widths(spaces, layout, settings), 0, 0
     if settings.memory:
         networks.append((encoded_width(layout, settings), settings.memory_size, 8 * settings.memory_size))

@@ -10,7 +10,7 @@ from actserve_policy.errors import ActserveError, InvalidInput
 from actserve_policy.spaces import ActionSpace, Array, Space
 from actserve_trainer.task import Task
 
-Kind: TypeAlias = Literal[
+OutputKind: TypeAlias = Literal[
     "logits", "probabilities", "q_values", "gaussian", "squashed_gaussian", "action", "normalized_action"
 ]
 """What a network's output can mean."""
@@ -22,13 +22,13 @@ CERTAIN = 2.0**30
 
 
 @dataclass(frozen=True)
-class Given:
+class ImportOptions:
     """What the user said about a source. The arguments of `import_policy` explain the fields."""
 
     task: Task | None
     observation_space: Space | None
     action_space: ActionSpace | None
-    output: Kind | None
+    output: OutputKind | None
     spread: Spread | None
     graph_inputs: Sequence[str]
     graph_outputs: Sequence[str]
@@ -72,7 +72,7 @@ class Converted:
         return Description.checked(**fields | more)
 
 
-class Question(InvalidInput):
+class Ambiguous(InvalidInput):
     """Something that the source does not tell. Each answer is a condition, with the options to pass if it holds.
 
     An option whose value is None must be left out.

@@ -9,12 +9,12 @@ from actserve_evaluation.environments.normalizers import Statistics
 from actserve_policy.bundle import NETWORK
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array, Box
-from actserve_trainer.importing.conversion import Converted, Given
+from actserve_trainer.importing.conversion import Converted, ImportOptions
 
-_NORMALIZED = "normalizer.result"
+_NORMALIZED = "normalizer/result"
 
 
-def convert_for_raw_observations(convert: Callable[[Given], Converted], given: Given) -> Converted:
+def convert_for_raw_observations(convert: Callable[[ImportOptions], Converted], given: ImportOptions) -> Converted:
     """If the environment has the wrapper, its statistics go into the graph."""
     if given.task is None or (taken_off := given.task.env.facts.normalizers).space is None:
         return convert(given)
@@ -38,28 +38,21 @@ def convert_for_raw_observations(convert: Callable[[Given], Converted], given: G
 
 def _with_normalizer(network: bytes, space: Box, statistics: Statistics) -> bytes:
     import onnx  # only now, since importing a table does without it
-    from onnx import helper, numpy_helper
 
-    from actserve_trainer.importing.networks.graphs import tensor_info, walk
+    from actserve_trainer.importing.networks.graphs import walk
+    from actserve_trainer.onnx.nodes import Nodes, tensor_info
 
     model = onnx.load_model_from_string(network)
     graph, raw = model.graph, model.graph.input[0].name
     for node in walk(graph.node):
         node.input[:] = [_NORMALIZED if name == raw else name for name in node.input]
     graph.input[0].CopyFrom(tensor_info(raw, space.dtype, ["N", *space.shape]))
-    # In float64, since the mean may be far larger than the deviation.
-    nodes = [helper.make_node("Cast", [raw], ["normalizer.Cast"], to=onnx.TensorProto.DOUBLE)]
-
-    def add(operator: str, constant: Array, name: str = "") -> None:
-        graph.initializer.append(numpy_helper.from_array(constant, f"normalizer.{operator}.by"))
-        inputs = [nodes[-1].output[0], graph.initializer[-1].name]
-        nodes.append(helper.make_node(operator, inputs, [name or f"normalizer.{operator}"]))
-
-    add("Sub", statistics.mean.astype(np.float64))
-    add("Div", statistics.deviation.astype(np.float64))
-    nodes.append(helper.make_node("Cast", nodes[-1].output, ["normalizer.float"], to=onnx.TensorProto.FLOAT))
-    add("Max", statistics.low.astype(np.float32))
-    add("Min", statistics.high.astype(np.float32), _NORMALIZED)
-    for node in reversed(nodes):
+    added = Nodes("normalizer/")
+    x = added.cast(raw, np.float64)  # the mean may be far larger than the deviation
+    x = added("Div", added("Sub", x, statistics.mean.astype(np.float64)), statistics.deviation.astype(np.float64))
+    x = added("Max", added.cast(x, np.float32), statistics.low.astype(np.float32))
+    added("Min", x, statistics.high.astype(np.float32), output=_NORMALIZED)
+    graph.initializer.extend(added.constants)
+    for node in reversed(added.nodes):
         graph.node.insert(0, node)
     return bytes(model.SerializeToString())

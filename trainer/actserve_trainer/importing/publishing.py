@@ -18,7 +18,7 @@ from actserve_policy.description import Description, Score
 from actserve_policy.errors import BrokenBundle, InvalidInput, brief
 from actserve_policy.spaces import ActionSpace, Array, Space, unflatten
 from actserve_policy.store import Store, check_name
-from actserve_trainer.importing.conversion import Converted, Given, Kind, Question, Spread
+from actserve_trainer.importing.conversion import Ambiguous, Converted, ImportOptions, OutputKind, Spread
 from actserve_trainer.importing.given_spaces import SpaceLike, mismatch, random_leaves, read_space
 from actserve_trainer.importing.normalized import convert_for_raw_observations
 from actserve_trainer.importing.sequences import check_episodes, served_outputs
@@ -51,7 +51,7 @@ def import_policy(
     concurrency: int | None = None,
     observation_space: SpaceLike | None = None,
     action_space: SpaceLike | None = None,
-    output: Kind | None = None,
+    output: OutputKind | None = None,
     spread: Spread | None = None,
     graph_inputs: Sequence[str] = (),
     graph_outputs: Sequence[str] = (),
@@ -89,7 +89,7 @@ def import_policy(
     """
     store = Store(models)
     check_name(name)
-    for option, value, fitting in (("output", output, get_args(Kind)), ("spread", spread, get_args(Spread))):
+    for option, value, fitting in (("output", output, get_args(OutputKind)), ("spread", spread, get_args(Spread))):
         if value not in (None, *fitting):
             raise InvalidInput(f"{option} is {brief(value)}, but one of {', '.join(fitting)} is needed")
     for option, count in (("score_episodes", score_episodes), ("frames", frames)):
@@ -108,7 +108,7 @@ def import_policy(
             f"the action space ({actions}) is not supported: Discrete, MultiDiscrete, MultiBinary and Box are"
         )
     graph = _names(graph_inputs), _names(graph_outputs), _names(graph_state)
-    given = Given(
+    given = ImportOptions(
         task, observations, actions, output, spread, *graph, entry_sizes, memory, vec_normalize, frames, trust_pickle
     )
     on_progress("converting the policy")
@@ -182,7 +182,7 @@ def _check_masks_are_not_missed(player: Player, description: Description, output
 
     player.returns(act, selection_seeds(_MASK_EPISODES))
     if len(straying) > _MASK_EPISODES // 10:
-        raise Question(
+        raise Ambiguous(
             f"in {len(straying)} of {_MASK_EPISODES} episodes the policy's best action was one that the environment's"
             " mask forbids",
             {"it was trained with masks": {"masks": True}, "it is to be served without": {"masks": False}},

@@ -9,7 +9,7 @@ import numpy as np
 import webencodings
 
 from actserve_policy.errors import InvalidInput, brief
-from actserve_trainer.importing.conversion import Converted, Given
+from actserve_trainer.importing.conversion import Converted, ImportOptions
 from actserve_trainer.importing.pickles import allow_code
 from actserve_trainer.importing.tables.conversion import convert_table
 from actserve_trainer.importing.tables.csv_files import read_csv
@@ -20,7 +20,7 @@ _ONNX_OPTIONS = (*_MODULE_OPTIONS, "graph_inputs", "graph_state", "memory", "ent
 _SB3_OPTIONS = ("vec_normalize", "frames")
 
 
-def convert(source: Any, given: Given) -> Converted:
+def convert(source: Any, given: ImportOptions) -> Converted:
     if isinstance(source, str | os.PathLike):
         return _convert_file(Path(source), given)
     if isinstance(source, np.ndarray | list | tuple | Mapping):
@@ -47,7 +47,7 @@ def is_sb3_path(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() == ".zip"
 
 
-def _convert_file(path: Path, given: Given) -> Converted:
+def _convert_file(path: Path, given: ImportOptions) -> Converted:
     if not path.exists():
         raise InvalidInput(f"there is no file {brief(str(path))}")
     if is_sb3_path(path):
@@ -84,7 +84,7 @@ def _convert_file(path: Path, given: Given) -> Converted:
     )
 
 
-def _only(given: Given, source: str, *fitting: str) -> Given:
+def _only(given: ImportOptions, source: str, *fitting: str) -> ImportOptions:
     """An option that would be ignored is refused: the user expects it to change the policy."""
     for option in (*_ONNX_OPTIONS, *_SB3_OPTIONS):
         if option not in fitting and getattr(given, option):

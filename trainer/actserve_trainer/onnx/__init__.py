@@ -1,1 +1,1 @@
-"""Writing a trained network as an ONNX graph."""
+"""Writing ONNX graphs."""

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import numpy_helper
 from torch import Tensor
 
 from actserve_policy.errors import InvalidInput
@@ -98,7 +98,7 @@ def _rows(graph: Graph, agent: Agent) -> str:
         if any(starts := choices(leaf)[1]):
             x = graph("Sub", x, np.reshape(starts, leaf.shape))
         if leaf.dtype != np.float32:
-            x = graph("Cast", x, to=TensorProto.FLOAT)
+            x = graph.cast(x, np.float32)
         columns.append(x if len(leaf.shape) == 1 else graph("Reshape", x, [-1, math.prod(leaf.shape)]))
     return graph.joined(columns)
 
@@ -118,7 +118,7 @@ def _row_features(graph: Graph, encoder: RowEncoder, rows: str) -> str:
         parts.append(x)
     if len(encoder.coded):
         matches = graph("Equal", graph("Gather", rows, encoder.coded, axis=1), encoder.codes)
-        parts.append(graph("Cast", matches, to=TensorProto.FLOAT))
+        parts.append(graph.cast(matches, np.float32))
     return graph.joined(parts)
 
 
@@ -127,7 +127,7 @@ def _channels_first(graph: Graph, x: str, image: Image) -> str:
 
 
 def _image_features(graph: Graph, encoder: ImageEncoder, pixels: str) -> str:
-    x = graph("Div", graph("Cast", pixels, to=TensorProto.FLOAT), np.float32(255))
+    x = graph("Div", graph.cast(pixels, np.float32), np.float32(255))
     for layer in encoder.convolutions:
         x = graph("Relu", graph("Conv", x, *map(Weight, layer.parameters()), strides=layer.stride))
     return graph("Relu", _linear(graph, graph("Flatten", x), encoder.linear.weight, encoder.linear.bias))

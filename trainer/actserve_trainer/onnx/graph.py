@@ -1,12 +1,13 @@
-"""An ONNX graph, written node by node: torch's exporter takes longer than training does."""
+"""A trained network's graph, written node by node: torch's exporter takes longer than training does."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, helper
 from torch import Tensor
+
+from actserve_trainer.onnx.nodes import Nodes, tensor_info
 
 _OPSET, _IR_VERSION = 17, 8  # left to itself, onnx writes versions newer than onnxruntime reads
 
@@ -22,31 +23,19 @@ class Weight(NamedTuple):
     shift: Tensor | float = 0.0
 
 
-class Graph:
+class Graph(Nodes):
+    """Its constants may be tensors, or a `Weight`."""
+
     def __init__(self) -> None:
-        self.nodes: list[NodeProto] = []
-        self.constants: list[TensorProto] = []
+        super().__init__()
         self.weights: dict[str, Weight] = {}
-
-    def __call__(self, operator: str, *inputs: Any, output: str = "", **attributes: Any) -> str:
-        """Adds a node and names its result. An input is the name of another result, a `Weight`, or another constant."""
-        output = output or f"{operator}_{len(self.nodes)}"
-        names = [given if isinstance(given, str) else self._constant(given) for given in inputs]
-        self.nodes.append(helper.make_node(operator, names, [output], **attributes))
-        return output
-
-    def joined(self, parts: Sequence[str]) -> str:
-        return parts[0] if len(parts) == 1 else self("Concat", *parts, axis=1)
 
     def columns(self, x: str, start: int, stop: int, output: str = "") -> str:
         return self("Slice", x, [start], [stop], [1], output=output)
 
     def model(self, inputs: Ports, outputs: Ports) -> ModelProto:
         ports = [
-            [
-                helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), ["N", *shape])
-                for name, (dtype, shape) in side.items()
-            ]
+            [tensor_info(name, dtype, ["N", *shape]) for name, (dtype, shape) in side.items()]
             for side in (inputs, outputs)
         ]
         return helper.make_model(
@@ -57,11 +46,8 @@ class Graph:
         )
 
     def _constant(self, value: Any) -> str:
-        name = f"constant_{len(self.constants)}"
-        if isinstance(value, Weight):
-            self.weights[name] = value
-            value = value.tensor.detach() * value.scale + value.shift
-        self.constants.append(
-            numpy_helper.from_array(np.asarray(value.cpu() if torch.is_tensor(value) else value), name)
-        )
+        if not isinstance(value, Weight):
+            return super()._constant(value.cpu() if torch.is_tensor(value) else value)
+        name = self._constant(value.tensor.detach() * value.scale + value.shift)
+        self.weights[name] = value
         return name

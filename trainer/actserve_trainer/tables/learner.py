@@ -13,7 +13,7 @@ from actserve_policy.errors import InvalidInput
 from actserve_policy.models import table
 from actserve_policy.spaces import Array
 from actserve_trainer.devices import choose_device
-from actserve_trainer.learner import Arrays, Candidate, Diverged, Episodes, Findings
+from actserve_trainer.learner import Arrays, Candidate, Diverged, EndedEpisodes, Findings
 from actserve_trainer.tables import exact
 from actserve_trainer.tables.cpu import CpuEngine
 from actserve_trainer.tables.loop import FlatTransitions
@@ -85,7 +85,7 @@ class TableLearner(QTableLearner):
         population.updates[:, known != 0] = np.iinfo(population.updates.dtype).max  # or a first update would replace it
         self._engine.set(population)
 
-    def advance(self, until: float) -> Episodes:
+    def advance(self, until: float) -> EndedEpisodes:
         wanted = max(1, math.ceil(until * self._episodes - 1e-6) - self._played)
         returns, lengths = self._engine.play(self._played, wanted)
         self._played += returns.shape[1]
@@ -93,7 +93,7 @@ class TableLearner(QTableLearner):
         recorded = self._recorded_steps + lengths.sum(axis=0).cumsum()
         self._recorded_steps = int(recorded[-1])
         steps = (recorded * (self._shape[0] / len(returns))).astype(np.int64)
-        return Episodes(steps, returns.mean(axis=0), lengths.mean(axis=0))
+        return EndedEpisodes(steps, returns.mean(axis=0), lengths.mean(axis=0))
 
     def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
         tables = self._engine.get().q.reshape(self._shape)

@@ -12,7 +12,7 @@ from actserve_trainer.tables.rules import Q_LEARNING, SARSA, best_value, chance_
 NO_ACTION = -1
 
 
-class Logged(NamedTuple):
+class LoggedTransitions(NamedTuple):
     """Transitions, with a row for each."""
 
     entry: Array
@@ -57,5 +57,5 @@ def _sweep(
 
 # On import, and not while callers wait for the first version.
 _INTEGERS, _FLOATS = np.empty(0, np.int64), np.empty(0)
-_EMPTY = Logged(_INTEGERS, _FLOATS, np.empty(0, bool), _INTEGERS, np.empty((0, 0), bool), _INTEGERS, _FLOATS)
+_EMPTY = LoggedTransitions(_INTEGERS, _FLOATS, np.empty(0, bool), _INTEGERS, np.empty((0, 0), bool), _INTEGERS, _FLOATS)
 sweep = for_the_cpu(_sweep, 0, _FLOATS, tuple(_EMPTY), _INTEGERS, _FLOATS, 0.0, 0.0, np.uint64(0))

@@ -14,7 +14,7 @@ from torch import Tensor, add, addcmul
 from actserve_trainer.tensor_envs.interface import TensorEnv
 
 
-class _Task:
+class _ClassicControl:
     """A task whose state starts uniformly within a box."""
 
     def __init__(self, device: torch.device, low: list[float], high: list[float]) -> None:
@@ -37,7 +37,7 @@ def _wrapped(angle: Tensor) -> Tensor:
     return add(angle, (angle / math.tau).round_(), alpha=-math.tau)
 
 
-class CartPole(_Task):
+class CartPole(_ClassicControl):
     """The state is the cart's position and velocity, and the pole's angle and its rate."""
 
     def __init__(self, env: Any, device: torch.device) -> None:
@@ -61,7 +61,7 @@ class CartPole(_Task):
         return state, torch.where(fallen, self._last_reward, self._reward), fallen
 
 
-class Acrobot(_Task):
+class Acrobot(_ClassicControl):
     """The state is the two joints' angles, and their rates. The equations are those of Sutton and Barto's book."""
 
     def __init__(self, env: Any, device: torch.device) -> None:
@@ -108,7 +108,7 @@ class Acrobot(_Task):
         return torch.stack([angle_1.cos(), angle_1.sin(), angle_2.cos(), angle_2.sin(), rate_1, rate_2], 1)
 
 
-class _Car(_Task):
+class _Car(_ClassicControl):
     """The state is the position and the velocity."""
 
     def __init__(self, env: Any, device: torch.device, gravity: float) -> None:
@@ -149,7 +149,7 @@ class MountainCarContinuous(_Car):
         return state, (self._prize * arrived).addcmul_(throttle, throttle, value=-0.1), arrived
 
 
-class Pendulum(_Task):
+class Pendulum(_ClassicControl):
     """The state is the angle from upright, and its rate."""
 
     def __init__(self, env: Any, device: torch.device) -> None:

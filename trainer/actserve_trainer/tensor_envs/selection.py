@@ -19,7 +19,7 @@ from actserve_trainer.task import Task
 from actserve_trainer.tensor_envs.classic_control import VERSIONS
 from actserve_trainer.tensor_envs.interface import TensorEnv
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 _TRIAL_STEPS = 32
@@ -44,7 +44,7 @@ def find_tensor_env(task: Task, settings: DeepSettings, inputs: Inputs) -> Calla
         make = partial(VERSIONS[task.builtin], original)
         if not any(map(callable, vars(original).values())) and _moves_alike(make(_CPU), original):
             return make
-    log.info("%s differs from gymnasium's usual task, so its tensor version is not used", task.spec.id)
+    logger.info("%s differs from gymnasium's usual task, so its tensor version is not used", task.spec.id)
     return None
 
 

@@ -9,7 +9,7 @@ from datetime import datetime
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.decisions.steps import newest_episodes
 from actserve_policy.errors import InvalidInput
-from actserve_policy.spaces import Space, leaves
+from actserve_policy.spaces import byte_count
 from actserve_trainer.run import Progress
 from actserve_trainer.task import Spaces
 from actserve_trainer.traffic.exploration import check_exploration
@@ -29,7 +29,7 @@ def read_steps(
     returns: Mapping[str, float] | None,
 ) -> tuple[Steps, LeftOut]:
     """The newest episodes, so that memory does not grow with the log. Refuses a log that can teach nothing."""
-    most = settings.steps or min(_STEPS, _OBSERVATION_BYTES // _size(spaces.observation_space) + 1)
+    most = settings.steps or min(_STEPS, _OBSERVATION_BYTES // byte_count(spaces.observation_space) + 1)
     table, counts = newest_episodes(
         log, COLUMNS, most, since=since, returns=returns, sparse_rewards=settings.sparse_rewards
     )
@@ -57,7 +57,3 @@ def fit(
                 on_progress(Progress(share, round(share * len(steps)), logged_return, None))
             if time.monotonic() > deadline:
                 return
-
-
-def _size(space: Space) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for _, leaf in leaves(space))

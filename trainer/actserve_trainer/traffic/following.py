@@ -12,15 +12,15 @@ from actserve_policy.decisions.following import Cursor
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.errors import Unreachable
 from actserve_trainer.curve import CurveRecorder
-from actserve_trainer.learner import Episodes
+from actserve_trainer.learner import EndedEpisodes
 from actserve_trainer.run import Progress
 from actserve_trainer.scalars import ScalarLog
 from actserve_trainer.stopping import StopRequest
 from actserve_trainer.traffic.arrivals import Arrivals, Arrived
-from actserve_trainer.traffic.ledger import Ledger, Standing
+from actserve_trainer.traffic.followed_policy import FollowedPolicy, FollowerState
+from actserve_trainer.traffic.learner_setup import LearnerSetup
 from actserve_trainer.traffic.outcome import Learnt
 from actserve_trainer.traffic.scores import LEAST_EPISODES, Scores
-from actserve_trainer.traffic.trainee import Trainee
 
 KEPT_VERSIONS = 10
 UNSEEN_SECONDS = 60
@@ -31,15 +31,15 @@ logger = logging.getLogger(__name__)
 
 
 class Following:
-    def __init__(self, trainee: Trainee, ledger: Ledger, log: DecisionLog) -> None:
-        self._trainee, self._learner, self._settings = trainee, trainee.learner, trainee.settings
-        self._ledger = ledger
+    def __init__(self, setup: LearnerSetup, followed: FollowedPolicy, log: DecisionLog) -> None:
+        self._setup, self._learner, self._settings = setup, setup.learner, setup.settings
+        self._followed = followed
         now = Cursor.now()
-        start = self._start = ledger.standing or Standing(began=now.read_until, cursor=now)
-        self._arrivals = Arrivals(log, trainee.blueprint, trainee.settings, Cursor(*start.cursor))
-        self._scores, self._curve = Scores(start.scores, start.steps), CurveRecorder.of(trainee.curve)
+        start = self._start = followed.state or FollowerState(began=now.read_until, cursor=now)
+        self._arrivals = Arrivals(log, setup.spec, setup.settings, Cursor(*start.cursor))
+        self._scores, self._curve = Scores(start.scores, start.steps), CurveRecorder.of(setup.curve)
         self._steps, self._episodes, self._began = start.steps, start.episodes, time.monotonic()
-        self._latest: Episodes | None = None
+        self._latest: EndedEpisodes | None = None
         self._has_learnt, self._next_release = False, self._began
         self._previous = self._newest_seen = 0
         self._reported = ""
@@ -47,13 +47,15 @@ class Following:
 
     def run(self, folder: Path, stop: StopRequest, on_progress: Callable[[Progress], None] | None) -> Learnt:
         """TensorBoard logs go to the folder."""
-        if self._ledger.standing:
-            logger.info("resuming from %s@%d, after %s steps", self._ledger.name, self._ledger.live, f"{self._steps:,}")
+        if self._followed.state:
+            logger.info(
+                "resuming from %s@%d, after %s steps", self._followed.name, self._followed.live, f"{self._steps:,}"
+            )
             if earlier := self._arrivals.earlier(self._learner.steps_remembered, self._start.began):
                 self._learner.recall(earlier)
         else:
             self._release_new()
-        logger.info("%s@%d is live; waiting for episodes", self._ledger.name, self._ledger.live)
+        logger.info("%s@%d is live; waiting for episodes", self._followed.name, self._followed.live)
         reported, reachable = time.monotonic(), True
         with contextlib.closing(ScalarLog(folder, self._steps)) as scalars:
             while (ending := self._ending(stop)) is None:
@@ -95,8 +97,8 @@ class Following:
         return "budget" if self._share == 1 else "interrupted" if stop.is_set() else None
 
     def _advance(self, scalars: ScalarLog) -> None:
-        self._ledger.watch()
-        if arrived := self._arrivals.poll(self._ledger.live):
+        self._followed.watch()
+        if arrived := self._arrivals.poll(self._followed.live):
             self._learn(arrived)
         if self._has_learnt and self._is_time_to_release():
             self._release_new()
@@ -117,17 +119,19 @@ class Following:
     def _is_time_to_release(self) -> bool:
         rested = time.monotonic() >= self._next_release
         # Releases must not outrun the callers, or their episodes would all be too old.
-        followed = self._newest_seen >= (self._previous if self._settings.max_lag > 1 else self._ledger.live)
-        return rested and followed and self._arrivals.follower.caught_up and not self._scores.is_held(self._ledger.live)
+        followed = self._newest_seen >= (self._previous if self._settings.max_lag > 1 else self._followed.live)
+        return (
+            rested and followed and self._arrivals.follower.caught_up and not self._scores.is_held(self._followed.live)
+        )
 
     def _release_new(self) -> None:
         began = time.process_time()
-        bundle = self._trainee.bundle(self._steps, self._curve.curve())
-        version, previous = self._ledger.publish(bundle), self._ledger.live
+        bundle = self._setup.bundle(self._steps, self._curve.curve())
+        version, previous = self._followed.publish(bundle), self._followed.live
         self._scores.begin(
             version, self._steps * (1 / share - 1) if (share := self._share) and self._steps else math.inf
         )
-        self._ledger.release(version, self._standing(), f"learnt from {self._steps:,} steps of traffic")
+        self._followed.release(version, self._state(), f"learnt from {self._steps:,} steps of traffic")
         self._has_learnt, self._previous = False, previous
         self._retired_at[previous] = time.monotonic()
         # Every release costs time and stays in the store, so a long run makes them less and less often.
@@ -137,10 +141,10 @@ class Following:
         since = time.monotonic() - (UNSEEN_SECONDS if self._learner.state_tensors else 0)
         self._retired_at = {version: then for version, then in self._retired_at.items() if then > since}
         kept = {self._scores.best or 0, *sorted(self._scores.versions)[-KEPT_VERSIONS:], *self._retired_at}
-        self._scores.forget(self._ledger.prune(kept | self._arrivals.follower.versions_in_use.keys()))
+        self._scores.forget(self._followed.prune(kept | self._arrivals.follower.versions_in_use.keys()))
 
-    def _standing(self, ending: Ending | None = None) -> Standing:
-        return Standing(
+    def _state(self, ending: Ending | None = None) -> FollowerState:
+        return FollowerState(
             began=self._start.began,
             cursor=self._arrivals.follower.cursor,
             steps=self._steps,
@@ -153,10 +157,10 @@ class Following:
 
     def _report(self) -> None:
         _, steps, recent, best = self._progress()
-        line = f"{self._ledger.name}@{self._ledger.live} is live, after {steps:,} steps"
+        line = f"{self._followed.name}@{self._followed.live} is live, after {steps:,} steps"
         line += "" if recent is None else f"; latest return {recent:.4g}"
         line += "" if best is None else f", best {best:.4g} by version {self._scores.best}"
-        left_out = self._standing().left_out
+        left_out = self._state().left_out
         line += f"; episodes left out: {left_out}" if any(left_out) else ""
         line += "" if steps else f"; {self._arrivals.why_none()}"
         if line != self._reported:
@@ -164,20 +168,20 @@ class Following:
         self._reported = line
 
     def _close(self, ending: Ending) -> Learnt:
-        if arrived := self._arrivals.poll(self._ledger.live):  # too late to learn from, but not to count for a score
+        if arrived := self._arrivals.poll(self._followed.live):  # too late to learn from, but not to count for a score
             self._scores.add(*arrived)
-        self._scores.forget(self._scores.versions.keys() - set(self._ledger.versions()))
-        standing, best, newest = self._standing(ending), self._scores.best, self._ledger.live
+        self._scores.forget(self._scores.versions.keys() - set(self._followed.versions()))
+        state, best, newest = self._state(ending), self._scores.best, self._followed.live
         version = best if best and self._settings.keep == "best" else newest
         score = self._scores.versions[version] if self._scores.is_scored(version) else None
         reason = f"mean logged return {score.mean:.5g}" if score else f"fewer than {LEAST_EPISODES} logged episodes"
-        self._ledger.release(version, standing, f"following ended; {reason}")
+        self._followed.release(version, state, f"following ended; {reason}")
         return Learnt(
-            self._ledger.name,
+            self._followed.name,
             version,
-            standing.steps,
-            standing.episodes,
-            standing.left_out,
+            state.steps,
+            state.episodes,
+            state.left_out,
             ending,
             History(training=self._curve.curve()),
             score.mean if score else None,

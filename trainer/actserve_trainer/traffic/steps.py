@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from actserve_policy.decisions.columns import from_column, masks_from_column
 from actserve_policy.spaces import Array, Box
-from actserve_trainer.learner import Diverged, Episodes
+from actserve_trainer.learner import Diverged, EndedEpisodes
 from actserve_trainer.task import Spaces
 
 COLUMNS = "observation", "mask", "action", "unclipped_action", "log_prob"
@@ -95,8 +95,8 @@ class Steps:
         """Whether all of each episode's actions were drawn."""
         return np.logical_and.reduceat(np.isfinite(self.log_probs), self.starts)
 
-    def summary(self, steps_before: int = 0) -> Episodes:
-        return Episodes(steps_before + self.ends + 1, self.returns, self.lengths)
+    def summary(self, steps_before: int = 0) -> EndedEpisodes:
+        return EndedEpisodes(steps_before + self.ends + 1, self.returns, self.lengths)
 
     def allowed(self, actions: int) -> Array:
         return np.ones((len(self), actions), bool) if self.masks is None else self.masks

@@ -11,7 +11,7 @@ from actserve_policy.models.table import QTable
 from actserve_policy.spaces import Box, choices, leaves
 from actserve_trainer.learner import Arrays, Diverged
 from actserve_trainer.tables.q_tables import QTableLearner
-from actserve_trainer.tables.replay import NO_ACTION, Logged, sweep
+from actserve_trainer.tables.replay import NO_ACTION, LoggedTransitions, sweep
 from actserve_trainer.tables.rules import RULES
 from actserve_trainer.task import Spaces
 from actserve_trainer.traffic.settings import TableTrafficSettings
@@ -33,7 +33,7 @@ class TableTrafficLearner(QTableLearner):
         self._offered = np.ones(self._q.shape, bool)
         """The latest mask in each state, since a last observation comes without one."""
         self._visited = np.zeros(len(self._q), bool)
-        self._memory: list[Logged] = []
+        self._memory: list[LoggedTransitions] = []
         self._replay_due = False
         self._unrewarded_steps = 0
 
@@ -85,13 +85,15 @@ class TableTrafficLearner(QTableLearner):
     def observation_ranges(self) -> dict[str, Range]:
         return self._ranges_of(np.flatnonzero(self._visited))
 
-    def _forget(self) -> Logged:
+    def _forget(self) -> LoggedTransitions:
         """Keeps the newest transitions."""
-        kept = Logged(*(np.concatenate(parts)[-self.steps_remembered :] for parts in zip(*self._memory, strict=True)))
+        kept = LoggedTransitions(
+            *(np.concatenate(parts)[-self.steps_remembered :] for parts in zip(*self._memory, strict=True))
+        )
         self._memory = [kept]
         return kept
 
-    def _transitions(self, steps: Steps) -> Logged:
+    def _transitions(self, steps: Steps) -> LoggedTransitions:
         states, allowed = self._index(steps.observations), steps.allowed(self._actions)
         actions = steps.actions - choices(self._spaces.action_space)[1][0]
         self._visited[states], self._offered[states] = True, allowed
@@ -102,11 +104,11 @@ class TableTrafficLearner(QTableLearner):
         next_states[steps.ends] = self._index(last)
         next_allowed[steps.ends], next_actions[steps.ends] = self._offered[next_states[steps.ends]], NO_ACTION
         entries, chances = states * self._actions + actions, np.exp(np.roll(steps.log_probs, -1))
-        return Logged(
+        return LoggedTransitions(
             entries, steps.rewards, steps.terminated, next_states * self._actions, next_allowed, next_actions, chances
         )
 
-    def _replay(self, logged: Logged, updates: int) -> Generator[float, None, None]:
+    def _replay(self, logged: LoggedTransitions, updates: int) -> Generator[float, None, None]:
         """Sweeps with a step size that falls, so that each value ends as a mean of many targets."""
         settings, q, order = self._settings, self._q.ravel(), np.argsort(logged.entry, kind="stable")
         arrays = tuple(array[order] for array in logged)

@@ -19,12 +19,12 @@ from actserve_trainer.run_folders import locked, work_folder
 from actserve_trainer.starting import Start
 from actserve_trainer.stopping import stop_on_signal
 from actserve_trainer.traffic.fixed import fit, read_steps
+from actserve_trainer.traffic.followed_policy import FollowedPolicy
 from actserve_trainer.traffic.following import Following
-from actserve_trainer.traffic.ledger import Ledger
+from actserve_trainer.traffic.learner_setup import LearnerSetup
 from actserve_trainer.traffic.outcome import Learnt
-from actserve_trainer.traffic.policies import Blueprint
+from actserve_trainer.traffic.policy_spec import PolicySpec
 from actserve_trainer.traffic.settings import check_used
-from actserve_trainer.traffic.trainee import Trainee
 
 
 def train_on_traffic(
@@ -64,7 +64,7 @@ def train_on_traffic(
         raise InvalidInput("`observation_space=` and `action_space=` are needed together")
     given = None
     if observation_space is not None and action_space is not None:
-        given = Blueprint.of(algorithm, read_space(observation_space), read_space(action_space))
+        given = PolicySpec.of(algorithm, read_space(observation_space), read_space(action_space))
     store, log = Store(models), DecisionLog(decisions, check_name(name) if follow else source or name)
     if not follow:
         if given:
@@ -74,10 +74,10 @@ def train_on_traffic(
         raise InvalidInput(
             f"`{'since' if since else 'returns'}=` has no use with `follow=True`, which reads what is new"
         )
-    ledger = Ledger(store, name)
-    trainee = _to_follow(algorithm, store, ledger, given, chosen)
+    followed = FollowedPolicy(store, name)
+    setup = _to_follow(algorithm, store, followed, given, chosen)
     with locked(work_folder(store, name, work_dir) / "runs" / "following") as folder, stop_on_signal() as stop:
-        return Following(trainee, ledger, log).run(folder, stop, on_progress)
+        return Following(setup, followed, log).run(folder, stop, on_progress)
 
 
 def _learn_once(
@@ -92,32 +92,32 @@ def _learn_once(
 ) -> Learnt:
     start = Start.load(store, chosen["start_from"]) if chosen.get("start_from") else None
     earlier = start or (Start.load(store, name) if store.current(name) else None)
-    blueprint = Blueprint(algorithm, *log.spaces)
+    spec = PolicySpec(algorithm, *log.spaces)
     if earlier:
         earlier.check_spaces(*log.spaces)
-        blueprint = Blueprint.like(algorithm, earlier.bundle.manifest)
+        spec = PolicySpec.like(algorithm, earlier.bundle.manifest)
     store.check_publishable(name, *log.spaces)
-    trainee = Trainee.new(blueprint, chosen, start)
-    steps, left_out = read_steps(log, blueprint, trainee.settings, since, returns)
-    fit(trainee.learner, steps, trainee.settings.max_seconds, on_progress)
+    setup = LearnerSetup.new(spec, chosen, start)
+    steps, left_out = read_steps(log, spec, setup.settings, since, returns)
+    fit(setup.learner, steps, setup.settings.max_seconds, on_progress)
     curve = CurveRecorder()
     curve.add(steps.summary())
-    version = store.publish(name, trainee.bundle(len(steps), curve.curve(), "budget"), release=False)
+    version = store.publish(name, setup.bundle(len(steps), curve.curve(), "budget"), release=False)
     return Learnt(name, version, len(steps), len(steps.ends), left_out, "budget", History(training=curve.curve()))
 
 
 def _to_follow(
-    algorithm: str, store: Store, ledger: Ledger, given: Blueprint | None, chosen: dict[str, Any]
-) -> Trainee:
-    reference = f"{ledger.name}@{ledger.live}" if ledger.standing else chosen.get("start_from")
+    algorithm: str, store: Store, followed: FollowedPolicy, given: PolicySpec | None, chosen: dict[str, Any]
+) -> LearnerSetup:
+    reference = f"{followed.name}@{followed.live}" if followed.state else chosen.get("start_from")
     if not reference:
         if given is None:
             raise InvalidInput("a new name needs `observation_space=` and `action_space=`, or else `start_from=`")
-        return Trainee.new(given, chosen, None, follows=True)
+        return LearnerSetup.new(given, chosen, None, follows=True)
     start = Start.load(store, reference)
     if given:
         start.check_spaces(given.observation_space, given.action_space)
-    blueprint = Blueprint.like(algorithm, start.bundle.manifest)
-    if ledger.standing:
-        return Trainee.resumed(blueprint, chosen, start, ledger.standing.steps)
-    return Trainee.new(blueprint, chosen, start, follows=True)
+    spec = PolicySpec.like(algorithm, start.bundle.manifest)
+    if followed.state:
+        return LearnerSetup.resumed(spec, chosen, start, followed.state.steps)
+    return LearnerSetup.new(spec, chosen, start, follows=True)

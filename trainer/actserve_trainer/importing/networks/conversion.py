@@ -13,8 +13,8 @@ from actserve_policy.bundle import NETWORK
 from actserve_policy.description import StateTensor
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array, Space
-from actserve_trainer.importing.conversion import Converted, Given, explaining
-from actserve_trainer.importing.networks.feeds import Feed, Port
+from actserve_trainer.importing.conversion import Converted, ImportOptions, explaining
+from actserve_trainer.importing.networks.feeds import Feed, GraphInput
 from actserve_trainer.importing.networks.graphs import RANDOM, needed, serialised, walk
 from actserve_trainer.importing.networks.masks import check_mask
 from actserve_trainer.importing.networks.meanings import find_meaning
@@ -40,7 +40,7 @@ class SourceNetwork:
     space: Space
     feeds: Sequence[Feed]
     memories: Sequence[Memory] = ()
-    mask: Port | None = None
+    mask: GraphInput | None = None
     unused: Mapping[str, Array] = field(default_factory=dict)
 
     @property
@@ -73,7 +73,7 @@ class SourceNetwork:
         return outputs
 
 
-def convert_network(source: SourceNetwork, given: Given) -> Converted:
+def convert_network(source: SourceNetwork, given: ImportOptions) -> Converted:
     samples = sample_steps(source.space, source.state, source.outputs)
     outputs = source.outputs(samples)
     of_state = {*(tensor.output_name for tensor in source.state), *(memory.output for memory in source.memories)}

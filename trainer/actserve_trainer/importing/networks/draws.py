@@ -8,10 +8,11 @@ import onnx
 
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import ActionSpace, Box, Discrete, MultiDiscrete, choices
-from actserve_trainer.importing.conversion import CERTAIN, Given
+from actserve_trainer.importing.conversion import CERTAIN, ImportOptions
 from actserve_trainer.importing.given_spaces import mismatch
-from actserve_trainer.importing.networks.graphs import Nodes, attribute, clip_bounds, origin, scalar
+from actserve_trainer.importing.networks.graphs import attribute, clip_bounds, origin, scalar
 from actserve_trainer.importing.networks.onnx_files import OnnxFile
+from actserve_trainer.onnx.nodes import Nodes
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class DiscreteDraw:
     parts: list[str]
     drawn: bool
 
-    def expose(self, file: OnnxFile, given: Given) -> Given:
+    def expose(self, file: OnnxFile, given: ImportOptions) -> ImportOptions:
         """Adds the outputs to the file, and gives the options that import them."""
         parts_scores = file.evaluate(self.parts)
         if any(values.squeeze().ndim > 1 for values in parts_scores):
@@ -35,9 +36,9 @@ class DiscreteDraw:
             raise mismatch("action", own, "the network", given.action_space)
         graph = Nodes("cut/")
         parts = [graph.reshape(part, -1, count) for part, count in zip(self.parts, counts, strict=True)]
-        scores = graph.cast(graph.add("Concat", *parts, axis=1), np.float32)
+        scores = graph.cast(graph("Concat", *parts, axis=1), np.float32)
         as_they_are = self.drawn or given.output in ("logits", "q_values")
-        scores = scores if as_they_are else graph.add("Mul", scores, np.float32(CERTAIN))
+        scores = scores if as_they_are else graph("Mul", scores, np.float32(CERTAIN))
         file.extend(graph, [scores])
         output: Literal["q_values", "logits"] = "q_values" if given.output == "q_values" else "logits"
         return replace(given, output=output, graph_outputs=[scores], action_space=given.action_space or own)
@@ -53,7 +54,7 @@ class GaussianDraw:
     bounds: tuple[float, float]
     squashed: bool
 
-    def expose(self, file: OnnxFile, given: Given) -> Given:
+    def expose(self, file: OnnxFile, given: ImportOptions) -> ImportOptions:
         size = file.evaluate([self.mean])[0].size
         own = Box.of(self.scale * self.bounds[0], self.scale * self.bounds[1], (size,))
         space = given.action_space or own
@@ -62,7 +63,7 @@ class GaussianDraw:
         if not (same or rescaled or np.isinf(self.bounds).all()):
             raise mismatch("action", own, "the network", space)
         graph, scale = Nodes("cut/"), np.float32(1 if self.squashed else self.scale)
-        outputs = [graph.add("Mul", graph.cast(tensor, np.float32), scale) for tensor in (self.mean, self.std)]
+        outputs = [graph("Mul", graph.cast(tensor, np.float32), scale) for tensor in (self.mean, self.std)]
         file.extend(graph, outputs)
         kind: Literal["squashed_gaussian", "gaussian"] = "squashed_gaussian" if self.squashed else "gaussian"
         return replace(given, output=kind, spread="std", graph_outputs=outputs, action_space=space)

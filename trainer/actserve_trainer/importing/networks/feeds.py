@@ -9,10 +9,10 @@ import numpy as np
 
 from actserve_policy.errors import InvalidInput, brief, listed
 from actserve_policy.spaces import Array, Discrete, Leaf, MultiDiscrete, Space, Tuple, choices, leaves
-from actserve_trainer.importing.networks.graphs import Nodes, one_hot_columns
+from actserve_trainer.onnx.nodes import Nodes, one_hot_columns
 
 
-class Port(NamedTuple):
+class GraphInput(NamedTuple):
     """An input as a graph declares it. An axis of any length is None, and so is a shape that is not declared."""
 
     name: str
@@ -61,7 +61,7 @@ class Feed:
             if self.one_hot and is_categorical(leaf):
                 column = graph.one_hot(column, *choices(leaf))
             columns.append(graph.cast(column, self.dtype))
-        graph.reshape(graph.add("Concat", *columns, axis=1) if columns[1:] else columns[0], *self.shape, name=name)
+        graph.reshape(graph.joined(columns), *self.shape, output=name)
 
 
 def is_categorical(leaf: Leaf) -> bool:
@@ -76,11 +76,11 @@ def entry_names(space: Space) -> list[str]:
     return [path.removeprefix("observation").removeprefix(".") for path, _ in leaves(space)]
 
 
-def takes_whole(port: Port, space: Space) -> bool:
+def takes_whole(port: GraphInput, space: Space) -> bool:
     return _fitting(port, {i: leaf for i, (_, leaf) in enumerate(leaves(space))}) is not None
 
 
-def plan_feeds(ports: Sequence[Port], space: Space, order: Sequence[str]) -> list[Feed]:
+def plan_feeds(ports: Sequence[GraphInput], space: Space, order: Sequence[str]) -> list[Feed]:
     """One input takes the whole observation. Several take a leaf each, by `order` or else by what is certain."""
     parts = {i: leaf for i, (_, leaf) in enumerate(leaves(space))}
     names = entry_names(space)
@@ -112,7 +112,7 @@ def plan_feeds(ports: Sequence[Port], space: Space, order: Sequence[str]) -> lis
     return [_feed(port, {i: parts[i]}, parts[i]) for port, (i,) in zip(ports, options, strict=True)]
 
 
-def _feed(port: Port, parts: dict[int, Leaf], space: Space) -> Feed:
+def _feed(port: GraphInput, parts: dict[int, Leaf], space: Space) -> Feed:
     feed = _fitting(port, parts)
     if feed is None:
         batch = "" if port.batched else ". Its first axis, if that is the batch, must have any length or length 1"
@@ -125,7 +125,7 @@ def _feed(port: Port, parts: dict[int, Leaf], space: Space) -> Feed:
     return feed
 
 
-def _fitting(port: Port, parts: dict[int, Leaf]) -> Feed | None:
+def _fitting(port: GraphInput, parts: dict[int, Leaf]) -> Feed | None:
     """Only axes of length 1 may come or go, or all be flattened: equal sizes alone could hide a transposed image."""
     declared = None if port.shape is None else port.shape[port.batched :]
     own = [(leaf.shape, False) for leaf in parts.values() if len(parts) == 1]

@@ -9,9 +9,9 @@ import numpy as np
 
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.spaces import Box
-from actserve_trainer.importing.conversion import Given, Question
-from actserve_trainer.importing.networks.graphs import Nodes
+from actserve_trainer.importing.conversion import Ambiguous, ImportOptions
 from actserve_trainer.importing.networks.onnx_files import OnnxFile
+from actserve_trainer.onnx.nodes import Nodes
 
 _ONE_ENTRY_OR_MORE: dict[str, dict[str, Any]] = {
     "it has one continuous entry": {"output": "action"},
@@ -25,7 +25,7 @@ def is_godot(file: OnnxFile) -> bool:
     return [port.name for port in file.ports] == ["obs", "state_ins"] and file.outputs == ["output", "state_outs"]
 
 
-def godot_options(file: OnnxFile, given: Given) -> Given:
+def godot_options(file: OnnxFile, given: ImportOptions) -> ImportOptions:
     width, space = file.evaluate(["output"])[0].size, given.action_space
     output = given.output or (None if space is None else "action" if isinstance(space, Box) else "logits")
     # RLlib's networks give a log deviation for each mean. Its last layer's name tells.
@@ -33,7 +33,7 @@ def godot_options(file: OnnxFile, given: Given) -> Given:
     # Fewer than four logits cannot be split into parts.
     if output is None or (space is None and output == "logits" and width >= 4):
         one, several = f"Discrete({width})", "MultiDiscrete([SIZE, SIZE])"
-        raise Question(
+        raise Ambiguous(
             f"{file.path} is a Godot RL policy that gives {width} numbers, and only get_action_space() in the game"
             " says what they are",
             {
@@ -65,6 +65,6 @@ def _means_first(file: OnnxFile, sizes: Sequence[int], width: int) -> str:
         raise InvalidInput(f"`entry_sizes=` is {brief(sizes)}, but {file.path} needs sizes that add up to {width // 2}")
     is_spread = np.repeat([False, True] * len(sizes), np.repeat(sizes, 2))
     graph = Nodes("entries/")
-    ordered = graph.add("Gather", "output", np.argsort(is_spread, kind="stable"), axis=1)
+    ordered = graph("Gather", "output", np.argsort(is_spread, kind="stable"), axis=1)
     file.extend(graph, [ordered])
     return ordered

@@ -5,19 +5,20 @@ import onnx
 
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array, Space
-from actserve_trainer.importing.conversion import Given, Question
+from actserve_trainer.importing.conversion import Ambiguous, ImportOptions
 from actserve_trainer.importing.given_spaces import random_leaves
 from actserve_trainer.importing.networks.feeds import Feed
-from actserve_trainer.importing.networks.graphs import Nodes, attribute, needed, origin, scalar, tensor_info, walk
+from actserve_trainer.importing.networks.graphs import attribute, needed, origin, scalar, walk
 from actserve_trainer.importing.networks.memories import Memory
 from actserve_trainer.importing.networks.onnx_files import OnnxFile
+from actserve_trainer.onnx.nodes import Nodes, tensor_info
 
 # How many states each operator has. They are its inputs from the sixth on, and its outputs from the second on.
 _STATES = {"RNN": 1, "GRU": 1, "LSTM": 2}
 _FIRST_INPUT = 5
 
 
-def restore_lost_state(file: OnnxFile, feeds: list[Feed], space: Space, given: Given) -> list[Memory]:
+def restore_lost_state(file: OnnxFile, feeds: list[Feed], space: Space, given: ImportOptions) -> list[Memory]:
     """With `memory=True`, makes the layers' states inputs and outputs of the file."""
     graph = file.model.graph
     nodes = needed(graph, given.graph_outputs or file.outputs)[0]
@@ -25,7 +26,7 @@ def restore_lost_state(file: OnnxFile, feeds: list[Feed], space: Space, given: G
     observation = {feed.name: feed.values(random_leaves(space, 1)) for feed in feeds}
     lost = [node for node in layers if _starts_afresh(file, node, observation)]
     if given.memory is not False and any(_is_frozen_cell(file, node) for node in nodes):
-        raise Question(
+        raise Ambiguous(
             f"{file.path} has a recurrent cell whose state is a constant, so it would forget everything after each"
             " step. If the policy carried that state, import its module or .pt file, or export the state as an input"
             " and an output",
@@ -36,7 +37,7 @@ def restore_lost_state(file: OnnxFile, feeds: list[Feed], space: Space, given: G
     if not lost or given.memory is False:
         return []
     if given.memory is None:
-        raise Question(
+        raise Ambiguous(
             f"{file.path} has a recurrent layer ({lost[0].op_type}) whose state is no input, so it would forget"
             " everything after each step. An export from TorchScript does that; the .pt file itself can be imported",
             {

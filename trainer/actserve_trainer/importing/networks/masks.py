@@ -12,7 +12,7 @@ from actserve_policy.description import OUTPUT_NAMES
 from actserve_policy.errors import InvalidInput
 from actserve_policy.heads import Categorical
 from actserve_policy.spaces import ActionSpace, Array, Box, choices, mask_size
-from actserve_trainer.importing.networks.feeds import Port
+from actserve_trainer.importing.networks.feeds import GraphInput
 
 _MASK = re.compile(
     r"((valid|legal|available|avail|allowed)_)?((action_?)?masks?|actions?_masks?)|(legal|avail)_actions"
@@ -25,7 +25,7 @@ def is_mask(name: str) -> bool:
     return _MASK.fullmatch(name.lower().partition(":")[0]) is not None
 
 
-def check_mask(port: Port, space: ActionSpace, rows: int, source: Callable[[Array], Mapping[str, Array]]) -> None:
+def check_mask(port: GraphInput, space: ActionSpace, rows: int, source: Callable[[Array], Mapping[str, Array]]) -> None:
     """`source` gives a bundle's outputs on some steps, with a mask for each of those rows."""
     if isinstance(space, Box) or port.zeros().size != mask_size(space):
         raise InvalidInput(f"the input {port} does not have an entry for each action ({space}): {_WAY_OUT}")

@@ -11,19 +11,20 @@ import onnx
 from actserve_policy.description import OUTPUT_NAMES, Output
 from actserve_policy.errors import InvalidInput, brief, listed
 from actserve_policy.spaces import ActionSpace, Array, Box, Discrete, choices, mask_size
-from actserve_trainer.importing.conversion import Given, Kind, Question
-from actserve_trainer.importing.networks.graphs import Nodes, clip_bounds, one_hot_columns, origin
+from actserve_trainer.importing.conversion import Ambiguous, ImportOptions, OutputKind
+from actserve_trainer.importing.networks.graphs import clip_bounds, origin
+from actserve_trainer.onnx.nodes import Nodes, one_hot_columns
 
 _TINY = np.float32(1e-30)  # stands in for 0 under a logarithm
 _NEVER = np.float32(-1000)  # a logit whose probability is exactly 0 beside a logit of 0
 
-_NAMES: dict[Kind, tuple[str, ...]] = {
+_NAMES: dict[OutputKind, tuple[str, ...]] = {
     "logits": ("logits",),
     "probabilities": ("probabilities", "probs"),
     "q_values": ("q_values",),
     "action": ("action", "actions", "continuous_actions"),
 }
-_IN_WORDS: dict[Kind, str] = {
+_IN_WORDS: dict[OutputKind, str] = {
     "action": "the action itself",
     "normalized_action": "an action from -1 to 1, to be scaled to the bounds",
     "logits": "a logit for each action",
@@ -37,12 +38,12 @@ _MEAN, _SPREAD, _VARIANCE = (
     re.compile(rf"(?<![a-z])(log)?({'|'.join(words)})s?(?![a-z])")
     for words in (("mean", "mu", "loc"), (*_STD_NAMES, "var", "variance"), ("var", "variance"))
 )
-_LAST_OPERATORS: dict[str, Kind] = {"Softmax": "probabilities", "LogSoftmax": "logits"}
+_LAST_OPERATORS: dict[str, OutputKind] = {"Softmax": "probabilities", "LogSoftmax": "logits"}
 
 
 @dataclass(frozen=True)
 class Meaning:
-    kind: Kind
+    kind: OutputKind
     sources: tuple[str, ...]
     """The network's outputs that are used."""
     space: ActionSpace
@@ -87,18 +88,18 @@ class Meaning:
         if self.kind == "action" and self.output == "logits":
             chosen = graph.cast(graph.one_hot(tensors[0], *choices(self.space)), np.float32)
             # Where the network gives no action of the space, this divides by 0, and the call is refused.
-            found = graph.add("MatMul", chosen, np.ones((self.width, 1), np.float32))
-            valid = graph.add("Floor", graph.add("Div", found, np.float32(sizes[0])))
-            return [graph.add("Div", graph.add("Mul", graph.add("Sub", np.float32(1), chosen), _NEVER), valid)]
+            found = graph("MatMul", chosen, np.ones((self.width, 1), np.float32))
+            valid = graph("Floor", graph("Div", found, np.float32(sizes[0])))
+            return [graph("Div", graph("Mul", graph("Sub", np.float32(1), chosen), _NEVER), valid)]
         tensors = [graph.cast(tensor, np.float32) for tensor in tensors]
         if len(tensors) < len(OUTPUT_NAMES[self.output]):
-            tensors = [graph.add("Gather", tensors[0], half, axis=1) for half in np.arange(sizes[0]).reshape(2, -1)]
+            tensors = [graph("Gather", tensors[0], half, axis=1) for half in np.arange(sizes[0]).reshape(2, -1)]
         if self.logarithm:
-            tensors[-1] = graph.add("Log", graph.add("Max", tensors[-1], _TINY))
+            tensors[-1] = graph("Log", graph("Max", tensors[-1], _TINY))
         if self.kind == "normalized_action":
             middle, reach = self._middle_and_reach()
-            return [graph.add("Add", graph.add("Mul", tensors[0], reach), middle)]
-        return tensors[:1] + [graph.add("Expand", spread, graph.add("Shape", tensors[0])) for spread in tensors[1:]]
+            return [graph("Add", graph("Mul", tensors[0], reach), middle)]
+        return tensors[:1] + [graph("Expand", spread, graph("Shape", tensors[0])) for spread in tensors[1:]]
 
     def _middle_and_reach(self) -> tuple[Array, Array]:
         assert isinstance(self.space, Box)
@@ -110,7 +111,7 @@ class Meaning:
         return ((high + low) / 2).astype(np.float32), ((high - low) / 2).astype(np.float32)
 
 
-def find_meaning(graph: onnx.GraphProto, outputs: Mapping[str, Array], given: Given) -> Meaning:
+def find_meaning(graph: onnx.GraphProto, outputs: Mapping[str, Array], given: ImportOptions) -> Meaning:
     """`outputs` holds each output's [N, size] values on some observations."""
     shown = listed([f"{name!r} ({values.shape[1]} of {values.dtype})" for name, values in outputs.items()])
     if unknown := set(given.graph_outputs) - outputs.keys():
@@ -171,13 +172,13 @@ def _action_bounds(graph: onnx.GraphProto, name: str) -> tuple[float, float]:
     return (-1, 1) if node.op_type == "Tanh" else (-np.inf, np.inf)
 
 
-def _check_scale_is_certain(graph: onnx.GraphProto, name: str, values: Array, space: Box, given: Given) -> None:
+def _check_scale_is_certain(graph: onnx.GraphProto, name: str, values: Array, space: Box, given: ImportOptions) -> None:
     """For an output that only its name calls an action."""
     low, high = (bound.ravel() for bound in space.bounds())
     if not np.isfinite([low, high]).any():
         return
     if _action_bounds(graph, name) == (-1, 1) and (space.low, space.high) != ((-1,), (1,)):
-        raise Question(
+        raise Ambiguous(
             f"the output {name!r} lies between -1 and 1, but actions go from {brief(low.tolist())} to"
             f" {brief(high.tolist())}, so its scale is not certain",
             {
@@ -187,7 +188,7 @@ def _check_scale_is_certain(graph: onnx.GraphProto, name: str, values: Array, sp
         )
     unbounded = origin(graph, name).op_type in ("Gemm", "MatMul") or ((values < low) | (values > high)).any()
     if unbounded and given.task is None:
-        raise Question(
+        raise Ambiguous(
             f"the output {name!r} does not keep to the bounds of the action space that you gave",
             {
                 "actions are to be served as the network gives them": {"output": "action", "action_space": None},
@@ -196,24 +197,26 @@ def _check_scale_is_certain(graph: onnx.GraphProto, name: str, values: Array, sp
         )
 
 
-def _evident_kind(graph: onnx.GraphProto, name: str, values: Array) -> Kind | None:
+def _evident_kind(graph: onnx.GraphProto, name: str, values: Array) -> OutputKind | None:
     if values.dtype.kind != "f":
         return "action"
     by_name = next((kind for kind, names in _NAMES.items() if name.lower() in names), None)
     return _LAST_OPERATORS.get(origin(graph, name).op_type, by_name)
 
 
-def _certain_kind(evident: Mapping[str, Kind | None], shown: str) -> Kind:
+def _certain_kind(evident: Mapping[str, OutputKind | None], shown: str) -> OutputKind:
     kinds = {kind for kind in evident.values() if kind}
     if len(kinds) != 1:
-        raise Question(
+        raise Ambiguous(
             f"the network gives {shown}, and what that means is not certain",
             {f"it is {words}": {"output": kind} for kind, words in _IN_WORDS.items()},
         )
     return kinds.pop()
 
 
-def _gaussian(kind: Kind, outputs: Mapping[str, Array], space: ActionSpace, given: Given, shown: str) -> Meaning:
+def _gaussian(
+    kind: OutputKind, outputs: Mapping[str, Array], space: ActionSpace, given: ImportOptions, shown: str
+) -> Meaning:
     """The mean and the spread are two outputs, or the halves of one."""
     size = math.prod(space.shape)
     names = list(outputs)
@@ -235,7 +238,7 @@ def _gaussian(kind: Kind, outputs: Mapping[str, Array], space: ActionSpace, give
         )
     spread = given.spread or ("log_std" if "log" in label or not positive else "std" if label in _STD_NAMES else None)
     if spread is None:
-        raise Question(
+        raise Ambiguous(
             f"the spread in {names[-1]!r} is always positive, so its scale is not certain",
             {"it is a standard deviation": {"spread": "std"}, "it is the logarithm of one": {"spread": "log_std"}},
         )

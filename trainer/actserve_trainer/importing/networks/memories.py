@@ -10,8 +10,8 @@ import numpy as np
 
 from actserve_policy.description import StateTensor
 from actserve_policy.errors import InvalidInput, brief, listed
-from actserve_trainer.importing.networks.feeds import Port
-from actserve_trainer.importing.networks.graphs import Nodes
+from actserve_trainer.importing.networks.feeds import GraphInput
+from actserve_trainer.onnx.nodes import Nodes
 
 _TIME_WORDS = {"in", "ins", "input", "prev", "initial", "init", "out", "outs", "output", "next", "new", "final", "n"}
 _NEVER_STATE = {"", "obs", "observation", "observations", "action", "actions", "x"}
@@ -40,13 +40,13 @@ class Memory:
         shape = [-1 if i == axis else size for i, size in enumerate(self.shape)]
         before = math.prod(self.shape[: axis or 0])
         if before > 1:
-            flat = graph.add("Transpose", graph.reshape(flat, -1, before, self.size // before), perm=[1, 0, 2])
-        graph.reshape(flat, *shape, name=name)
+            flat = graph("Transpose", graph.reshape(flat, -1, before, self.size // before), perm=[1, 0, 2])
+        graph.reshape(flat, *shape, output=name)
 
     def build_output(self, graph: Nodes, tensor: str, batch_axis: int | None) -> str:
         before = math.prod(self.shape[: self._axis(batch_axis) or 0])
         if before > 1:
-            tensor = graph.add("Transpose", graph.reshape(tensor, before, -1, self.size // before), perm=[1, 0, 2])
+            tensor = graph("Transpose", graph.reshape(tensor, before, -1, self.size // before), perm=[1, 0, 2])
         return graph.reshape(graph.cast(tensor, self.dtype), -1, self.size)
 
     def _axis(self, wanted: int | None) -> int | None:
@@ -55,7 +55,7 @@ class Memory:
         return None if wanted is None or not axes else wanted if wanted in axes else axes[0]
 
 
-def pair_memories(ports: Sequence[Port], outputs: Sequence[str], named: Sequence[str]) -> list[Memory]:
+def pair_memories(ports: Sequence[GraphInput], outputs: Sequence[str], named: Sequence[str]) -> list[Memory]:
     """By the user's `INPUT=OUTPUT` pairs, or else by names that differ only in when, such as `h_in` and `h_out`."""
     by_name = {port.name: port for port in ports}
     pairs = dict(pair.partition("=")[::2] for pair in named)

@@ -13,11 +13,11 @@ from torch.utils import _pytree as pytree
 
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.spaces import Array, Box, Dict, Space, Tuple, leaves, mask_size, unflatten
-from actserve_trainer.importing.conversion import Converted, Given, summary
+from actserve_trainer.importing.conversion import Converted, ImportOptions, summary
 from actserve_trainer.importing.given_spaces import random_leaves
 from actserve_trainer.importing.networks import module_state
 from actserve_trainer.importing.networks.conversion import SourceNetwork, convert_network
-from actserve_trainer.importing.networks.feeds import Feed, Port, is_categorical, width
+from actserve_trainer.importing.networks.feeds import Feed, GraphInput, is_categorical, width
 from actserve_trainer.importing.networks.masks import is_mask
 from actserve_trainer.importing.networks.memories import Memory
 from actserve_trainer.importing.networks.robots import RSL_RL_EXPORTERS, with_own_actions
@@ -36,7 +36,7 @@ class _TensorsOnly(torch.nn.Module):
     """
 
     def __init__(
-        self, module: torch.nn.Module, space: Space, feeds: list[Feed], arguments: Arguments, mask: Port | None
+        self, module: torch.nn.Module, space: Space, feeds: list[Feed], arguments: Arguments, mask: GraphInput | None
     ) -> None:
         super().__init__()
         self.module, self.feeds, self._arguments = frozen_copy(module), feeds, arguments
@@ -112,7 +112,7 @@ class _TensorsOnly(torch.nn.Module):
             )
 
 
-def convert_module(module: torch.nn.Module, given: Given) -> Converted:
+def convert_module(module: torch.nn.Module, given: ImportOptions) -> Converted:
     space = given.observation_space or _space_of(module, given)
     wrapped = _fitting_call(module, space, given)
     scripted = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
@@ -135,7 +135,7 @@ def _is_rsl_rl(module: torch.nn.Module) -> bool:
     return getattr(module, "original_name", type(module).__name__) in RSL_RL_EXPORTERS
 
 
-def _space_of(module: torch.nn.Module, given: Given) -> Space:
+def _space_of(module: torch.nn.Module, given: ImportOptions) -> Space:
     """A row of floats, if the module takes rows of just one length: that of a layer's inputs."""
     lengths = {weights.shape[1] for weights in module.parameters() if weights.dim() == 2}
 
@@ -150,10 +150,10 @@ def _space_of(module: torch.nn.Module, given: Given) -> Space:
     return Box.of(-np.inf, np.inf, fitting)
 
 
-def _fitting_call(module: torch.nn.Module, space: Space, given: Given) -> _TensorsOnly:
+def _fitting_call(module: torch.nn.Module, space: Space, given: ImportOptions) -> _TensorsOnly:
     """The first way of passing an observation, and a mask, that the module accepts."""
     actions = mask_size(given.action_space) if given.action_space else 0
-    masks = [Port("mask", np.dtype(dtype), (1, actions)) for dtype in (np.float32, bool)] if actions else [None]
+    masks = [GraphInput("mask", np.dtype(dtype), (1, actions)) for dtype in (np.float32, bool)] if actions else [None]
     failures = {}
     for label, feeds, arguments in _calls(space):
         for mask in masks:

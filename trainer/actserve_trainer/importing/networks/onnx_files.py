@@ -11,8 +11,9 @@ from onnx import helper
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array
 from actserve_trainer.importing.conversion import explaining, summary
-from actserve_trainer.importing.networks.feeds import Port
-from actserve_trainer.importing.networks.graphs import Nodes, serialised, walk
+from actserve_trainer.importing.networks.feeds import GraphInput
+from actserve_trainer.importing.networks.graphs import serialised, walk
+from actserve_trainer.onnx.nodes import Nodes
 
 _OLDEST_OPSET = 9
 
@@ -84,10 +85,10 @@ def _session(model: onnx.ModelProto, path: Path) -> onnxruntime.InferenceSession
         raise InvalidInput(f"onnxruntime cannot load {path}: {summary(error)}") from None
 
 
-def _port(info: onnx.ValueInfoProto) -> Port:
+def _port(info: onnx.ValueInfoProto) -> GraphInput:
     tensor = info.type.tensor_type
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else np.dtype(object)
     if dtype.kind not in "biuf":
         raise InvalidInput(f"the network's input {info.name!r} is not a tensor of numbers")
     shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim)
-    return Port(info.name, dtype, shape if tensor.HasField("shape") else None)
+    return GraphInput(info.name, dtype, shape if tensor.HasField("shape") else None)

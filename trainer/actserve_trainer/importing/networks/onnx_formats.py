@@ -8,10 +8,10 @@ import numpy as np
 from actserve_policy.errors import InvalidInput, listed
 from actserve_policy.inputs import is_mask_path
 from actserve_policy.spaces import Box, Space, leaves
-from actserve_trainer.importing.conversion import Converted, Given
+from actserve_trainer.importing.conversion import Converted, ImportOptions
 from actserve_trainer.importing.networks.conversion import SourceNetwork, convert_network
 from actserve_trainer.importing.networks.draws import DiscreteDraw, find_draw
-from actserve_trainer.importing.networks.feeds import Port, entry_names, plan_feeds, takes_whole
+from actserve_trainer.importing.networks.feeds import GraphInput, entry_names, plan_feeds, takes_whole
 from actserve_trainer.importing.networks.godot import godot_options, is_godot
 from actserve_trainer.importing.networks.graphs import needed
 from actserve_trainer.importing.networks.lost_state import restore_lost_state
@@ -28,7 +28,7 @@ _FORMATS = (
 )
 
 
-def convert_onnx(path: Path, given: Given) -> Converted:
+def convert_onnx(path: Path, given: ImportOptions) -> Converted:
     file = OnnxFile(path)
     label = "onnx"
     for name, recognises, options in _FORMATS:
@@ -41,7 +41,7 @@ def convert_onnx(path: Path, given: Given) -> Converted:
     return with_metadata(convert_network(_wired(label, file, given), given), file.metadata)
 
 
-def _cut_before_draw(file: OnnxFile, given: Given) -> Given:
+def _cut_before_draw(file: OnnxFile, given: ImportOptions) -> ImportOptions:
     """A greedy choice needs no cut, unless it comes after a mask."""
     outputs = [name for name in given.graph_outputs or file.outputs if name in file.outputs]
     masked = any(is_mask(port.name) for port in file.ports)
@@ -53,7 +53,7 @@ def _cut_before_draw(file: OnnxFile, given: Given) -> Given:
     return draws.popitem()[1].expose(file, given)
 
 
-def _wired(label: str, file: OnnxFile, given: Given) -> SourceNetwork:
+def _wired(label: str, file: OnnxFile, given: ImportOptions) -> SourceNetwork:
     space = given.observation_space
     claimed = entry_names(space) if space else []
     every = len(given.graph_inputs) == len(file.ports)
@@ -79,7 +79,7 @@ def _wired(label: str, file: OnnxFile, given: Given) -> SourceNetwork:
     return SourceNetwork(label, file.model, file.run, space, feeds, memories, masks[0] if masks else None, blanks)
 
 
-def _space_of(ports: Sequence[Port]) -> Space:
+def _space_of(ports: Sequence[GraphInput]) -> Space:
     """Only a batch of floats speaks for itself. Whole numbers have a range, and a second input may be anything."""
     if len(ports) > 1:
         raise InvalidInput(

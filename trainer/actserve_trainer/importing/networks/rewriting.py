@@ -9,10 +9,11 @@ from onnx import helper
 
 from actserve_policy.description import OUTPUT_NAMES
 from actserve_policy.spaces import Space, leaves
-from actserve_trainer.importing.networks.feeds import Feed, Port
-from actserve_trainer.importing.networks.graphs import Nodes, constants, needed, tensor_info
+from actserve_trainer.importing.networks.feeds import Feed, GraphInput
+from actserve_trainer.importing.networks.graphs import constants, needed
 from actserve_trainer.importing.networks.meanings import Meaning
 from actserve_trainer.importing.networks.memories import Memory
+from actserve_trainer.onnx.nodes import Nodes, tensor_info
 
 _SOURCE = "source/"  # keeps the source's names apart from the new ones
 
@@ -23,7 +24,7 @@ class Rewriting:
     space: Space
     feeds: Sequence[Feed]
     memories: Sequence[Memory]
-    mask: Port | None
+    mask: GraphInput | None
     meaning: Meaning
     sizes: Sequence[int]
     """Of the outputs that the meaning uses."""
@@ -56,7 +57,7 @@ class Rewriting:
             names = [info.name for info in inputs]
             graph.nodes = [helper.make_node("Scan", names, results, body=body, num_scan_inputs=len(rows))]
         outputs = [
-            tensor_info(graph.reshape(result, -1, width, name=name), dtype, ["N", width])
+            tensor_info(graph.reshape(result, -1, width, output=name), dtype, ["N", width])
             for (name, dtype, width), result in zip(gives, results, strict=True)
         ]
         weights = [tensor for tensor in source.graph.initializer if tensor.name in read]
@@ -72,9 +73,9 @@ class Rewriting:
             ones = np.ones_like(self.mask.zeros())
             shape: str | np.ndarray = np.array(ones.shape)
             if batch_axis is not None:
-                rows = graph.add("Gather", graph.add("Shape", names[0]), np.array([0]))
-                shape = graph.add("Concat", rows, np.array(ones.shape[1:], np.int64), axis=0)
-            graph.add("Expand", ones, shape, name=_SOURCE + self.mask.name)
+                rows = graph("Gather", graph("Shape", names[0]), np.array([0]))
+                shape = graph("Concat", rows, np.array(ones.shape[1:], np.int64), axis=0)
+            graph("Expand", ones, shape, output=_SOURCE + self.mask.name)
 
 
 def _free_batch_axis(graph: Nodes, nodes: Sequence[onnx.NodeProto], source: onnx.GraphProto) -> None:
@@ -84,5 +85,5 @@ def _free_batch_axis(graph: Nodes, nodes: Sequence[onnx.NodeProto], source: onnx
         if node.op_type == "Reshape" and node.input[1] in known:
             shape = onnx.numpy_helper.to_array(known[node.input[1]])
             if shape[:1].tolist() == [1]:
-                node.input[1] = graph.add("Identity", np.array([0, *shape[1:]]))
+                node.input[1] = graph("Identity", np.array([0, *shape[1:]]))
                 node.ClearField("attribute")  # allowzero

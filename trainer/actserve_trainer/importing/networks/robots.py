@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from actserve_policy.spaces import Box, element_count
-from actserve_trainer.importing.conversion import Converted, Given
+from actserve_trainer.importing.conversion import Converted, ImportOptions
 from actserve_trainer.importing.networks.onnx_files import OnnxFile
 
 RSL_RL_EXPORTERS = ("PolicyExporterLSTM", "_TorchPolicyExporter", "_TorchMLPModel", "_TorchGRUModel", "_TorchLSTMModel")
@@ -29,13 +29,13 @@ def is_robot(file: OnnxFile) -> bool:
     return named and file.evaluate(file.outputs[:1])[0].dtype.kind == "f"
 
 
-def robot_options(file: OnnxFile, given: Given) -> Given:
+def robot_options(file: OnnxFile, given: ImportOptions) -> ImportOptions:
     if given.graph_outputs or given.output not in (None, "action", "normalized_action"):
         return given
     return with_own_actions(replace(given, graph_outputs=file.outputs[:1]))
 
 
-def with_own_actions(given: Given) -> Given:
+def with_own_actions(given: ImportOptions) -> ImportOptions:
     """With no action space, actions are served as the network gives them. With one, a doubtful scale is asked about."""
     return given if given.action_space else replace(given, output=given.output or "action")
 

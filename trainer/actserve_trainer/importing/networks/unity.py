@@ -7,7 +7,7 @@ import numpy as np
 
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Box, Dict, Discrete, MultiDiscrete, Space, leaves
-from actserve_trainer.importing.conversion import Given
+from actserve_trainer.importing.conversion import ImportOptions
 from actserve_trainer.importing.networks.draws import find_draw, from_log_probabilities
 from actserve_trainer.importing.networks.onnx_files import OnnxFile
 
@@ -19,7 +19,7 @@ def is_unity(file: OnnxFile) -> bool:
     return {"version_number", "memory_size"} <= set(file.outputs) and bool(actions.intersection(file.outputs))
 
 
-def unity_options(file: OnnxFile, given: Given) -> Given:
+def unity_options(file: OnnxFile, given: ImportOptions) -> ImportOptions:
     given = replace(given, observation_space=_observation_space(file, given.observation_space))
     one_kind = list(given.graph_outputs) in (["continuous_actions"], ["discrete_actions"])
     if given.graph_outputs and not (one_kind and given.graph_outputs[0] in file.outputs):

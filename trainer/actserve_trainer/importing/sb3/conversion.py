@@ -12,7 +12,7 @@ from actserve_policy.bundle import NETWORK
 from actserve_policy.errors import InvalidInput, listed
 from actserve_policy.heads import head_for
 from actserve_policy.spaces import ActionSpace, Array, Box, Space, choices, element_count, leaves
-from actserve_trainer.importing.conversion import Converted, Given, Question, explaining
+from actserve_trainer.importing.conversion import Ambiguous, Converted, ImportOptions, explaining
 from actserve_trainer.importing.given_spaces import mismatch, spelling
 from actserve_trainer.importing.networks.graphs import serialised
 from actserve_trainer.importing.networks.torch_export import export, frozen_copy
@@ -26,14 +26,14 @@ from actserve_trainer.importing.sb3.vec_normalize import find_statistics
 from actserve_trainer.importing.sequences import sample_steps
 
 
-def convert_agent(agent: SavedAgent, given: Given) -> Converted:
+def convert_agent(agent: SavedAgent, given: ImportOptions) -> Converted:
     model = load_model(agent.file)
     if agent.config and agent.config.wrappers:
         _check_wrappers_are_known(model, agent, given)
     return convert_sb3(model, given, agent)
 
 
-def convert_sb3(model: BaseAlgorithm, given: Given, agent: SavedAgent | None = None) -> Converted:
+def convert_sb3(model: BaseAlgorithm, given: ImportOptions, agent: SavedAgent | None = None) -> Converted:
     algorithm = name_of(model)
     own_space, action_space = from_gymnasium(model.observation_space), action_space_from_gymnasium(model.action_space)
     _check_starts(own_space, action_space)
@@ -82,7 +82,7 @@ def convert_sb3(model: BaseAlgorithm, given: Given, agent: SavedAgent | None = N
     return converted
 
 
-def _check_wrappers_are_known(model: BaseAlgorithm, agent: SavedAgent, given: Given) -> None:
+def _check_wrappers_are_known(model: BaseAlgorithm, agent: SavedAgent, given: ImportOptions) -> None:
     """Callers must apply them. A user who names a factory, or the wrapped observation's space, has said so."""
     assert agent.config is not None
     space = from_gymnasium(model.observation_space)
@@ -91,7 +91,7 @@ def _check_wrappers_are_known(model: BaseAlgorithm, agent: SavedAgent, given: Gi
     source = given.task.make_env.source if given.task else None
     named = given.observation_space is not None and (not isinstance(source, str) or ".py:" in source)
     if not named or element_count(given.observation_space or sent) not in (element_count(sent), element_count(space)):
-        raise Question(
+        raise Ambiguous(
             f"the model was trained behind {listed(agent.config.wrappers)}, which a bundle cannot reproduce, so every"
             " caller must apply the same to its environment",
             {

@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, unwrap_vec_wrapper
 
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Box, Leaf, Space, element_count
-from actserve_trainer.importing.conversion import Given, Question
+from actserve_trainer.importing.conversion import Ambiguous, ImportOptions
 from actserve_trainer.importing.sb3.folders import SavedAgent
 
 
@@ -38,7 +38,7 @@ class Frames:
         return Box.of(low, high, low.shape, stacked.dtype)
 
 
-def find_frames(model: BaseAlgorithm, own: Space, given: Given, agent: SavedAgent | None) -> Frames:
+def find_frames(model: BaseAlgorithm, own: Space, given: ImportOptions, agent: SavedAgent | None) -> Frames:
     """One frame means that callers send what the model takes, even if that is a stack."""
     wrapper = None if model.env is None else unwrap_vec_wrapper(model.env, VecFrameStack)
     assert isinstance(wrapper, VecFrameStack | None)
@@ -51,7 +51,7 @@ def find_frames(model: BaseAlgorithm, own: Space, given: Given, agent: SavedAgen
         return Frames(known or 1, wrapper)
     times, rest = divmod(element_count(own), element_count(given.observation_space))
     if known is None and times > 1 and not rest:
-        raise Question(
+        raise Ambiguous(
             f"the model takes {times} times the values of an observation ({given.observation_space}), and its file"
             " does not say why",
             {

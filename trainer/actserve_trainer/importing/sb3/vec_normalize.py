@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.spaces import Box, Space, leaves
-from actserve_trainer.importing.conversion import Given, Question
+from actserve_trainer.importing.conversion import Ambiguous, ImportOptions
 from actserve_trainer.importing.pickles import allow_code
 from actserve_trainer.importing.sb3.files import load_statistics
 from actserve_trainer.importing.sb3.folders import SavedAgent
@@ -20,7 +20,9 @@ from actserve_trainer.importing.sb3.observations import by_key
 logger = logging.getLogger(__name__)
 
 
-def find_statistics(model: BaseAlgorithm, space: Space, given: Given, agent: SavedAgent | None) -> VecNormalize | None:
+def find_statistics(
+    model: BaseAlgorithm, space: Space, given: ImportOptions, agent: SavedAgent | None
+) -> VecNormalize | None:
     """`space` is the model's own observation space."""
     statistics = given.vec_normalize
     attached = model.get_vec_normalize_env()
@@ -73,13 +75,13 @@ def _was_wrapped(model: BaseAlgorithm) -> bool | None:
     return None
 
 
-def _question(certain: bool) -> Question:
+def _question(certain: bool) -> Ambiguous:
     doubt = (
         "the model was trained under VecNormalize, and would answer wrongly without its statistics"
         if certain
         else "the model does not say whether it was trained under VecNormalize, and no statistics lie beside it"
     )
-    return Question(
+    return Ambiguous(
         doubt,
         {
             "observations were normalised, and VecNormalize.save wrote FILE": {"vec_normalize": "FILE"},

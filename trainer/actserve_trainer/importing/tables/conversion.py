@@ -10,12 +10,12 @@ from actserve_policy.bundle import TABLE
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.models.table import MAX_ENTRIES, StateIndex, dumps
 from actserve_policy.spaces import Array, Discrete, Space, Tuple
-from actserve_trainer.importing.conversion import Converted, Given
+from actserve_trainer.importing.conversion import Converted, ImportOptions
 from actserve_trainer.importing.tables.files import Pairs
 from actserve_trainer.importing.tables.keys import action_number, state_and_action, state_row
 
 
-def convert_table(table: Any, given: Given) -> Converted:
+def convert_table(table: Any, given: ImportOptions) -> Converted:
     if isinstance(table, Mapping):
         table = Pairs(table.items())
     if isinstance(table, Pairs) and len(table) == 1 and table[0][0] == "q_values":  # a bundle's own file
@@ -36,7 +36,7 @@ def convert_table(table: Any, given: Given) -> Converted:
     )
 
 
-def _dense(table: Any, given: Given) -> tuple[Space, Array]:
+def _dense(table: Any, given: ImportOptions) -> tuple[Space, Array]:
     array = _numbers(table, (f"row {i}" for i in range(len(table))))
     if array.ndim < 2:
         raise InvalidInput(f"the table has shape {list(array.shape)}, but a row of Q-values for each state is needed")
@@ -53,7 +53,7 @@ def _dense(table: Any, given: Given) -> tuple[Space, Array]:
     return space, array.reshape(-1, actions)
 
 
-def _keyed(pairs: Pairs, given: Given) -> tuple[Space, Array]:
+def _keyed(pairs: Pairs, given: ImportOptions) -> tuple[Space, Array]:
     """What is left out gets zeros, as in the `defaultdict` that such a table comes from."""
     keys, entries = [str(key) for key, _ in pairs], [entry for _, entry in pairs]
     first_action = given.action_space.start if isinstance(given.action_space, Discrete) else 0
@@ -94,7 +94,7 @@ def _counted_states(printed: Iterable[str]) -> Discrete:
     return Discrete(len(states))
 
 
-def _row(key: str, row: Any, first_action: int, given: Given) -> Any:
+def _row(key: str, row: Any, first_action: int, given: ImportOptions) -> Any:
     """A state's Q-values, which may themselves be keyed by action."""
     if isinstance(row, Pairs | Mapping):
         by_action = {action_number(str(action), given): value for action, value in dict(row).items()}
@@ -106,7 +106,7 @@ def _row(key: str, row: Any, first_action: int, given: Given) -> Any:
     raise InvalidInput(f"state {brief(key)} has {brief(row)}, but a list with a Q-value for each action is needed")
 
 
-def _action_count(given: Given, index: StateIndex, columns: int) -> int:
+def _action_count(given: ImportOptions, index: StateIndex, columns: int) -> int:
     space = given.action_space or Discrete(columns)
     if not isinstance(space, Discrete):
         raise InvalidInput(f"a Q-table needs Discrete actions, but the action space is ({space})")

@@ -12,7 +12,7 @@ from actserve_evaluation.spreadsheets import csv_rows, is_number, read_numbers
 from actserve_policy.errors import InvalidInput, brief, listed
 from actserve_policy.models.table import StateIndex
 from actserve_policy.spaces import Array, Discrete
-from actserve_trainer.importing.conversion import Given, Question
+from actserve_trainer.importing.conversion import Ambiguous, ImportOptions
 from actserve_trainer.importing.tables.files import Pairs
 from actserve_trainer.importing.tables.keys import action_number
 
@@ -27,7 +27,7 @@ class _Row(NamedTuple):
     cells: list[str]
 
 
-def read_csv(text: str, given: Given) -> Any:
+def read_csv(text: str, given: ImportOptions) -> Any:
     """An array, or pairs keyed by state, or by state and action."""
     delimiter = _delimiter(text)
     try:
@@ -92,7 +92,7 @@ def _names_state(title: str) -> bool:
     return bool(title and _STATE_TITLE.fullmatch(title))
 
 
-def _has_header(rows: list[_Row], given: Given) -> bool:
+def _has_header(rows: list[_Row], given: ImportOptions) -> bool:
     """pandas titles the columns 0, 1, 2, which could be Q-values too."""
     first = rows[0].cells
     if len(rows) == 1:
@@ -113,7 +113,7 @@ def _has_header(rows: list[_Row], given: Given) -> bool:
         return len(rows) == StateIndex(given.observation_space).states + 1
     if all(cell.isdigit() for cell in first) and not any(cell.isdigit() for row in rows[1:] for cell in row.cells):
         return True
-    raise Question(
+    raise Ambiguous(
         f"line {rows[0].line} is {listed(first, 6)}, which may be a header or the first state's Q-values",
         {
             "it is a header": {"observation_space": f"Discrete({len(rows) - 1})"},
@@ -142,7 +142,7 @@ def _column_order(header: list[str], rows: list[_Row]) -> list[int]:
     return columns
 
 
-def _key_columns(header: list[str] | None, rows: list[_Row], given: Given) -> int:
+def _key_columns(header: list[str] | None, rows: list[_Row], given: ImportOptions) -> int:
     """How many of the first columns say which state a row is for."""
     width = len(rows[0].cells)
     titled = next((i for i, title in enumerate(header or ()) if not _STATE_TITLE.fullmatch(title)), 0)
@@ -161,7 +161,7 @@ def _key_columns(header: list[str] | None, rows: list[_Row], given: Given) -> in
     column = [_COUNTED.fullmatch(cell) for cell in _column(rows, 0)]
     distinct = len(rows) > 2 and all(column) and len(set(_column(rows, 0))) == len(rows)
     if distinct and not (header and header[0] == "0"):
-        raise Question(
+        raise Ambiguous(
             "the first column holds whole numbers that all differ, which may be states or Q-values",
             {
                 "they are states": {"action_space": f"Discrete({width - 1})"},
@@ -180,7 +180,7 @@ def _values(rows: list[_Row], keys: int, delimiter: str) -> Array:
     return np.reshape(read_numbers(cells, delimiter, "Q-value"), (len(rows), -1))
 
 
-def _action_order(titles: Sequence[str], given: Given) -> Array:
+def _action_order(titles: Sequence[str], given: ImportOptions) -> Array:
     """Columns go by their titles if those are the actions' numbers or names, and otherwise as they stand."""
     numbers = [action_number(_whole(title), given) for title in titles]
     known = [number for number in numbers if number is not None]

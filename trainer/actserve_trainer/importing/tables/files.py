@@ -9,7 +9,7 @@ import numpy as np
 
 from actserve_policy.bundle import MAX_MODEL_BYTES
 from actserve_policy.errors import InvalidInput
-from actserve_trainer.importing.conversion import Given, explaining
+from actserve_trainer.importing.conversion import ImportOptions, explaining
 from actserve_trainer.importing.pickles import allow_code
 
 
@@ -23,7 +23,7 @@ def read_bytes(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def read_npy(path: Path, given: Given) -> Any:
+def read_npy(path: Path, given: ImportOptions) -> Any:
     with explaining(f"{path} is damaged, cut short, or no .npy array"), path.open("rb") as file:
         try:
             return np.lib.format.read_array(file, allow_pickle=False)
@@ -56,7 +56,7 @@ class _TableUnpickler(pickle.Unpickler):
         return missing
 
 
-def read_pickle(path: Path, given: Given) -> Any:
+def read_pickle(path: Path, given: ImportOptions) -> Any:
     allow_code(path, given)
     with explaining(f"{path} is damaged, cut short, or no pickle that loads here"), path.open("rb") as file:
         return _TableUnpickler(file).load()

@@ -7,7 +7,7 @@ from typing import Any
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.models.table import StateIndex
 from actserve_policy.spaces import MASK_ENTRY, Dict, Discrete, Space
-from actserve_trainer.importing.conversion import Given
+from actserve_trainer.importing.conversion import ImportOptions
 
 _NUMPY_WORDS = re.compile(r"\b(?:(?:np|numpy)\.)?(?:u?int\d+|float\d+|str_|array|tensor)(?=\()|,\s*dtype=[\w.]+")
 _NUMPY_BOOLEANS = re.compile(r"\bnp\.(True|False)_")
@@ -16,7 +16,7 @@ _BOOLEANS = {"true": 1, "false": 0}
 _LAST_PART = re.compile(r"(.*[,\s|:_])[\s('\"\[]*([-\w.]+)[\s)'\"\]]*", re.DOTALL)
 
 
-def action_number(text: str, given: Given) -> int | None:
+def action_number(text: str, given: ImportOptions) -> int | None:
     """An action by its number, or by one of the environment's names for it."""
     names = [name.casefold() for name in given.task.env.facts.action_names] if given.task else []
     if text.casefold() in names and isinstance(given.action_space, Discrete):
@@ -24,7 +24,7 @@ def action_number(text: str, given: Given) -> int | None:
     return int(text) if re.fullmatch(r"-?[0-9]{1,10}", text) else None
 
 
-def state_and_action(key: str, given: Given) -> tuple[str, int]:
+def state_and_action(key: str, given: ImportOptions) -> tuple[str, int]:
     """The printed state and the action of a key such as `((3, 1), 0)`."""
     parts = _LAST_PART.fullmatch(_plain(key))
     action = action_number(parts[2], given) if parts else None

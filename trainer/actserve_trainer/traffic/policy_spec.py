@@ -20,7 +20,7 @@ _INHERITED = "env", "needs_mask", "action_names", "observation_names"
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class PolicySpec:
     algorithm: str
     observation_space: Space
     action_space: ActionSpace
@@ -30,11 +30,11 @@ class Blueprint:
     needs_normalizing = False
 
     @classmethod
-    def like(cls, algorithm: str, earlier: Manifest) -> "Blueprint":
+    def like(cls, algorithm: str, earlier: Manifest) -> "PolicySpec":
         return cls(algorithm, earlier.observation_space, earlier.action_space, earlier)
 
     @classmethod
-    def of(cls, algorithm: str, observation_space: Space, action_space: Space) -> "Blueprint":
+    def of(cls, algorithm: str, observation_space: Space, action_space: Space) -> "PolicySpec":
         if isinstance(action_space, Tuple | Dict):
             raise InvalidInput(
                 f"the action space is ({action_space}), but Discrete, MultiDiscrete, MultiBinary or Box is needed"

@@ -10,7 +10,7 @@ from actserve_trainer.seeds import selection_seeds
 from actserve_trainer.settings import RunSettings
 
 
-class Selection:
+class Evaluations:
     def __init__(self, settings: RunSettings) -> None:
         self._settings = settings
         self.steps: list[int] = []

@@ -14,15 +14,15 @@ from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound, TooNew,
 from actserve_policy.store import Store
 from actserve_policy.store.pruning import delete_versions
 from actserve_policy.store.releases import Release
+from actserve_trainer.traffic.learner_setup import FOLLOW
 from actserve_trainer.traffic.outcome import LeftOut, Overruled
 from actserve_trainer.traffic.scores import VersionScore
-from actserve_trainer.traffic.trainee import FOLLOW
 
 FORMAT = 1
 _EVIDENCE = "follow"
 
 
-class Standing(Record):
+class FollowerState(Record):
     """How far a run has come. It is in the evidence of each release."""
 
     format: int = FORMAT
@@ -40,17 +40,17 @@ class Standing(Record):
     """Closes the name."""
 
 
-class Ledger:
+class FollowedPolicy:
     def __init__(self, store: Store, name: str) -> None:
         """Refuses a name that a follower did not create, or no longer has to itself."""
         self._store, self.name, self._writer = store, name, secrets.token_hex(8)
         self._last, self._watched = store.current(name), time.monotonic()
-        self.standing = self._last and self._standing_in(self._last)
+        self.state = self._state_in(self._last) if self._last else None
         """Of the run that this one resumes."""
         advice = f"Choose a new `name=`, and go on from this one with `start_from={name}`"
-        if self.standing and self.standing.ending:
+        if self.state and self.state.ending:
             raise InvalidInput(f"a run has followed {name} to its end, so it may now be in real use. {advice}")
-        if not self.standing and (self._last or not all(map(self._is_own, self.versions()))):
+        if not self.state and (self._last or not all(map(self._is_own, self.versions()))):
             raise InvalidInput(
                 f"{name} has a version or a release that following did not make. Following releases with no gate, so"
                 f" it runs only on a name of its own. {advice}"
@@ -73,8 +73,8 @@ class Ledger:
         self._check(self._store.current(self.name))
         return self._store.publish(self.name, bundle, release=False)
 
-    def release(self, version: int, standing: Standing, reason: str) -> None:
-        evidence = {"reason": reason, _EVIDENCE: standing.model_dump(mode="json") | {"writer": self._writer}}
+    def release(self, version: int, state: FollowerState, reason: str) -> None:
+        evidence = {"reason": reason, _EVIDENCE: state.model_dump(mode="json") | {"writer": self._writer}}
         self._last = self._store.promote(self.name, version, evidence, precondition=self._check)
 
     def prune(self, kept: Container[int]) -> list[int]:
@@ -90,13 +90,13 @@ class Ledger:
     def _check(self, current: Release | None) -> None:
         if current == self._last:
             return
-        standing = current and self._standing_in(current)
-        if not standing or standing.writer != self._writer:
+        state = current and self._state_in(current)
+        if not state or state.writer != self._writer:
             what = f"a {current.change} left {self.name}@{current.live} live" if current else "its releases are gone"
             raise Overruled(f"following has stopped, since somebody else has changed {self.name}: {what}")
         self._last = current  # the store took it, though its answer was lost
 
-    def _standing_in(self, release: Release) -> Standing | None:
+    def _state_in(self, release: Release) -> FollowerState | None:
         match release.evidence.get(_EVIDENCE):
             case None:
                 return None
@@ -104,7 +104,7 @@ class Ledger:
                 raise TooNew(f"a newer actserve followed {self.name}: upgrade to go on")
             case fields:
                 try:
-                    return Standing.model_validate(fields)
+                    return FollowerState.model_validate(fields)
                 except ValidationError as error:
                     raise BrokenBundle(f"the last release of {self.name} is damaged: {first_problem(error)}") from None
 

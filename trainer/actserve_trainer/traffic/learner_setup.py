@@ -11,7 +11,7 @@ from actserve_trainer.algorithms import on_traffic
 from actserve_trainer.config import validated
 from actserve_trainer.starting import Start
 from actserve_trainer.traffic.learner import TrafficLearner
-from actserve_trainer.traffic.policies import Blueprint
+from actserve_trainer.traffic.policy_spec import PolicySpec
 from actserve_trainer.traffic.settings import TrafficSettings
 
 FOLLOW = "follow"
@@ -22,8 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Trainee:
-    blueprint: Blueprint
+class LearnerSetup:
+    spec: PolicySpec
     settings: TrafficSettings
     learner: TrafficLearner
     follows: bool
@@ -33,42 +33,40 @@ class Trainee:
     """Of this run, before a restart."""
 
     @classmethod
-    def new(cls, blueprint: Blueprint, chosen: dict[str, Any], start: Start | None, follows: bool = False) -> "Trainee":
+    def new(
+        cls, spec: PolicySpec, chosen: dict[str, Any], start: Start | None, follows: bool = False
+    ) -> "LearnerSetup":
         inherited, steps = {}, 0
         if start:
             with start.blamed():
-                inherited = on_traffic(blueprint.algorithm).settings.continuing(start.bundle.manifest)
+                inherited = on_traffic(spec.algorithm).settings.continuing(start.bundle.manifest)
             steps = start.bundle.manifest.settings.get("steps_used", 0)
             logger.info("going on from %s", start)
-        return cls(blueprint, *_learner(blueprint, inherited | chosen, start), follows, steps, Curve())
+        return cls(spec, *_learner(spec, inherited | chosen, start), follows, steps, Curve())
 
     @classmethod
-    def resumed(cls, blueprint: Blueprint, chosen: dict[str, Any], live: Start, steps: int) -> "Trainee":
+    def resumed(cls, spec: PolicySpec, chosen: dict[str, Any], live: Start, steps: int) -> "LearnerSetup":
         """It keeps the settings that are not given again, but for those that end it. `steps` are its own so far."""
         manifest, history = live.bundle.manifest, live.bundle.history()
-        if manifest.algorithm != blueprint.algorithm:
+        if manifest.algorithm != spec.algorithm:
             raise InvalidInput(
                 f"{live.name} is being learnt by {manifest.algorithm}: resume that, or choose a new name"
             )
-        kept = manifest.settings.keys() & on_traffic(blueprint.algorithm).settings.model_fields.keys() - _ENDS
-        made = _learner(blueprint, {name: manifest.settings[name] for name in kept} | chosen, live)
-        return cls(
-            blueprint, *made, True, manifest.settings["steps_used"] - steps, history.training if history else Curve()
-        )
+        kept = manifest.settings.keys() & on_traffic(spec.algorithm).settings.model_fields.keys() - _ENDS
+        made = _learner(spec, {name: manifest.settings[name] for name in kept} | chosen, live)
+        return cls(spec, *made, True, manifest.settings["steps_used"] - steps, history.training if history else Curve())
 
     def bundle(self, steps: int, curve: Curve, ending: Ending | None = None) -> Bundle:
         """The policy as it is now, after so many steps of this run."""
         recorded = self.settings.model_dump(mode="json", exclude=self.settings.UNUSED)
         recorded |= {"steps_used": self.earlier_steps + steps, FOLLOW: self.follows}
-        return self.blueprint.bundle(self.learner, recorded, curve, ending)
+        return self.spec.bundle(self.learner, recorded, curve, ending)
 
 
-def _learner(
-    blueprint: Blueprint, fields: dict[str, Any], start: Start | None
-) -> tuple[TrafficSettings, TrafficLearner]:
-    algorithm = on_traffic(blueprint.algorithm)
+def _learner(spec: PolicySpec, fields: dict[str, Any], start: Start | None) -> tuple[TrafficSettings, TrafficLearner]:
+    algorithm = on_traffic(spec.algorithm)
     settings = validated(algorithm.settings, fields)
-    learner = algorithm.learner(blueprint, settings)
+    learner = algorithm.learner(spec, settings)
     if start:
         with start.blamed():
             learner.start_from(start.bundle)
