@@ -4,7 +4,7 @@ import csv
 import json
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from actserve_cli.terminal import one_line
 
@@ -12,19 +12,15 @@ from actserve_cli.terminal import one_line
 _FORMULA = re.compile(r"(^|;)(?=[\s\"]*[-+=@])")
 
 
-def print_csv(rows: Iterable[Mapping[str, object]]) -> int:
-    """The first row's keys are the header. Returns the number of rows."""
-    writer, count = csv.writer(sys.stdout, lineterminator="\n"), 0
-    for count, row in enumerate(rows, 1):
-        if count == 1:
-            writer.writerow(map(_cell, row))
-        writer.writerow(map(_cell, row.values()))
-    return count
+def print_csv(rows: Sequence[Mapping[str, object]]) -> None:
+    """The first row's keys are the header."""
+    lines = [rows[0], *(row.values() for row in rows)]
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(cell, line) for line in lines)
 
 
-def _cell(value: object) -> object:
+def cell(value: object) -> object:
     if isinstance(value, str):
         return _FORMULA.sub(r"\1'", one_line(value))
     if isinstance(value, bool):
         return "true" if value else "false"
-    return _cell(json.dumps(value)) if isinstance(value, dict | list | tuple) else value
+    return cell(json.dumps(value)) if isinstance(value, dict | list | tuple) else value

@@ -1,7 +1,6 @@
 """Logged decisions as JSON objects, rows of a spreadsheet, and lines of a table."""
 
 import json
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from actserve_cli.csv_output import cell
 from actserve_cli.tables import number
 from actserve_policy.decisions.columns import from_column
 from actserve_policy.spaces import ActionSpace, Discrete, Space, element_count, flatten, leaves, unflatten
@@ -26,36 +26,42 @@ class DecisionRows:
     observation_names: tuple[str, ...] = ()
     action_names: tuple[str, ...] = ()
 
-    def records(self, tables: Iterable[pa.Table]) -> Iterator[Record]:
+    def records(self, table: pa.Table) -> list[Record]:
         """Observations and actions are in the form that a call takes."""
-        spaces = {
-            "observation": self.observation_space,
-            "action": self.action_space,
-            "replayed_action": self.action_space,
-        }
-        for table in tables:
-            columns = {}
-            for name in table.column_names:
-                if name in spaces:
-                    parts = zip(*(leaf.tolist() for leaf in from_column(spaces[name], table[name])), strict=True)
-                    columns[name] = [unflatten(spaces[name], iter(row)) for row in parts]
-                elif name == "time":
-                    columns[name] = pc.strftime(table[name], "%Y-%m-%dT%H:%M:%SZ").to_pylist()
-                elif name not in ("state", "digest", "differs"):
-                    columns[name] = table[name].to_pylist()
-            yield from (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        columns = {name: self._values(name, column) for name, column in _shown_columns(table).items()}
+        return [dict(zip(columns, row, strict=False)) for row in zip(*columns.values(), strict=True)]
 
-    def spreadsheet_row(self, record: Record) -> Record:
-        """A column for each element, unless there are too many."""
-        row: Record = {}
-        for name, value in record.items():
-            titles = self._titles.get(name)
-            if titles is None:
-                row[name] = value
+    def spreadsheet(self, table: pa.Table) -> pa.Table:
+        """A column for each element, unless there are too many. Text is safe for a spreadsheet."""
+        columns: list[tuple[str, Any]] = []
+        for name, column in _shown_columns(table).items():
+            titles, space = self._titles.get(name), self._space_of(name)
+            if titles and space:
+                parts = (part for leaf in from_column(space, column) for part in leaf.reshape(len(leaf), -1).T)
+                parts = (part.astype(np.float32) if part.dtype == np.float16 else part for part in parts)
+                columns += zip(titles, parts, strict=True)
+            elif titles:
+                columns += [(title, pc.list_element(column, i)) for i, title in enumerate(titles)]
+            elif name == "time" or pa.types.is_primitive(column.type):
+                columns.append((name, column))
+            elif pa.types.is_string(column.type):
+                coded = column.combine_chunks().dictionary_encode()
+                texts = pa.array(map(cell, coded.dictionary.to_pylist()), pa.string())
+                columns.append((name, texts.take(coded.indices)))
             else:
-                parts = _elements(self.observation_space, value) if name == "observation" else _flat(value)
-                row.update(zip(titles, [None] * len(titles) if value is None else parts, strict=True))
-        return row
+                columns.append((name, pa.array(map(cell, self._values(name, column)), pa.string())))
+        return pa.table([column for _, column in columns], [cell(title) for title, _ in columns])
+
+    def _space_of(self, column: str) -> Space | None:
+        actions = self.action_space
+        return {"observation": self.observation_space, "action": actions, "replayed_action": actions}.get(column)
+
+    def _values(self, name: str, column: pa.ChunkedArray) -> list[Any]:
+        if space := self._space_of(name):
+            rows = zip(*(leaf.tolist() for leaf in from_column(space, column)), strict=True)
+            return [unflatten(space, iter(row)) for row in rows]
+        values: list[Any] = column.to_pylist()
+        return values
 
     def table_row(self, record: Record) -> dict[str, str]:
         row = {
@@ -118,6 +124,11 @@ class DecisionRows:
         elif not isinstance(space, Discrete) and element_count(space) <= _MOST_COLUMNS:
             titles |= {name: _element_titles(space, name, self.action_names) for name in ("action", "replayed_action")}
         return titles
+
+
+def _shown_columns(table: pa.Table) -> dict[str, pa.ChunkedArray]:
+    columns = {name: table[name] for name in table.column_names if name not in ("state", "digest", "differs")}
+    return columns | {"time": pa.array(np.datetime_as_string(table["time"].to_numpy(), timezone="UTC"))}
 
 
 def _element_titles(space: Space, prefix: str, names: tuple[str, ...]) -> list[str]:

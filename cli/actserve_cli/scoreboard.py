@@ -186,7 +186,7 @@ class Scoreboard:
 
     def _show(self) -> None:
         if self._summaries and self._config.csv:
-            print_csv(map(scores.csv_row, self._summaries))
+            print_csv([scores.csv_row(summary) for summary in self._summaries])
         elif self._summaries and not self._config.json:
             print_table([scores.table_row(summary) for summary in self._summaries])
             for line in self._episodes:

@@ -7,8 +7,10 @@ import json
 import numpy as np
 import pytest
 
+from actserve_cli import decision_rows
 from actserve_cli.main import main
 from actserve_client import Client
+from actserve_evaluation.traffic import listing
 from actserve_policy import Store, spaces
 from actserve_policy.decisions import reading
 from tests.bundles import cliff_bundle, network_bundle, random_observations
@@ -79,7 +81,23 @@ def test_a_decision_is_listed_once_with_its_names_probabilities_and_values(run):
     assert "Up 70% (Q 1), Right 10% (Q 0)" in text
     assert FORMULA in text
     (row,) = csv.DictReader(io.StringIO(run("decisions", "cliff", "--episode", FORMULA, "--csv").out))
-    assert (row["episode_id"], row["q_values.Up"]) == ("'=HYPERLINK(\"x\");'@a", "1.0")
+    assert (row["episode_id"], float(row["q_values.Up"])) == ("'=HYPERLINK(\"x\");'@a", 1)
+
+
+@pytest.mark.parametrize(("name", "field"), [("arm", "observation"), ("arm", "action"), ("memory", "mask")])
+@pytest.mark.parametrize("most_columns", [256, 1])
+def test_csv_has_a_column_for_each_element_or_else_one_of_json(run, monkeypatch, name, field, most_columns):
+    monkeypatch.setattr(decision_rows, "_MOST_COLUMNS", most_columns)
+    monkeypatch.setattr(listing, "ROWS_AT_ONCE", 7)
+    rows = list(csv.DictReader(io.StringIO(run("decisions", name, "--csv").out)))
+    for row, record in zip(rows, objects(run("decisions", name, "--json")), strict=True):
+        value = record[field]
+        if most_columns == 1:
+            assert json.loads(row[field]) == value
+        else:
+            cells = [json.loads(text) for title, text in row.items() if title.startswith((f"{field}.", f"{field}["))]
+            assert cells == pytest.approx([*np.ravel(value["joints"]), value["tool"]] if "tool" in value else value)
+    assert len(rows) == 60
 
 
 def test_filters_and_rewards(run):

@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
+import io
 import json as jsonlib
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated
 
 from cyclopts import Parameter
+from pydantic_core import to_json
 
-from actserve_cli.csv_output import print_csv
 from actserve_cli.extras import needs
 from actserve_cli.log_options import TIME, Since
 from actserve_cli.options import DEFAULT_MODELS, FLAG_ONLY, Json, Models
@@ -19,6 +20,9 @@ from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound
 from actserve_policy.store import Store, parse_reference
 
 with needs("client"):
+    import pyarrow as pa
+    import pyarrow.csv
+
     from actserve_cli.decision_rows import DecisionRows, Record
     from actserve_evaluation.traffic.differences import Differences, summarise_replay
     from actserve_evaluation.traffic.listing import list_decisions
@@ -71,19 +75,19 @@ def decisions(
             selection = dataclasses.replace(selection, newest=None, evaluation=episode is not None)
             if csv:
                 changed = (table.filter(table["differs"]) for table in replayed.tables(selection))
-                print_csv(map(rows.spreadsheet_row, rows.records(changed)))
+                _print_decisions(changed, rows, json, csv)
                 for reason, count in replayed.skipped.items():
                     err.print(f"warning: {count:,} decisions were not replayed: {reason}")
             else:
                 summary, firsts = summarise_replay(replayed, selection, limit or _EXAMPLES)
-                _print_replay(summary, list(rows.records(firsts)), rows, json)
+                _print_replay(summary, [record for table in firsts for record in rows.records(table)], rows, json)
                 if not (summary.decisions or summary.skipped):
                     err.print(f"no decision of {policy} matches, and those of evaluations are not replayed")
             return 0
         cut = not (limit or json or csv or episode)
         rows = _rows(log, store, version)
         selection = dataclasses.replace(selection, newest=_TABLE_ROWS) if cut else selection
-        count = _print_decisions(rows.records(list_decisions(log, store, selection)), rows, json, csv)
+        count = _print_decisions(list_decisions(log, store, selection), rows, json, csv)
     if not count:
         err.print(f"no decision of {policy} matches")
     elif cut and count == _TABLE_ROWS:
@@ -110,16 +114,22 @@ def _rows(log: DecisionLog, store: Store, version: int | None) -> DecisionRows:
     return DecisionRows(*spaces)
 
 
-def _print_decisions(records: Iterable[Record], rows: DecisionRows, json: bool, csv: bool) -> int:
+def _print_decisions(tables: Iterable[pa.Table], rows: DecisionRows, json: bool, csv: bool) -> int:
     """Returns how many there were."""
-    if csv:
-        return print_csv(map(rows.spreadsheet_row, records))
-    if json:
-        return sum(1 for _ in map(print, map(jsonlib.dumps, records)))
-    lines = list(map(rows.table_row, records))
+    count, lines = 0, list[dict[str, str]]()
+    for table in filter(len, tables):
+        if csv:
+            text, options = io.BytesIO(), pyarrow.csv.WriteOptions(include_header=not count)
+            pyarrow.csv.write_csv(rows.spreadsheet(table), text, options)
+            print(text.getvalue().decode(), end="")
+        elif json:
+            print(b"\n".join([to_json(record, ensure_ascii=True) for record in rows.records(table)]).decode())
+        else:
+            lines += map(rows.table_row, rows.records(table))
+        count += len(table)
     if lines:
         print_table(lines)
-    return len(lines)
+    return count
 
 
 def _print_replay(summary: Differences, firsts: list[Record], rows: DecisionRows, json: bool) -> None:
