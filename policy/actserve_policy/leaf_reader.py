@@ -80,6 +80,9 @@ class LeafReader:
     def _converted(self, array: Array, field: str) -> Array:
         if isinstance(self._space, Box) and self._whole and array.dtype == self._dtype:
             return array
+        # Either extreme is NaN if any element is.
+        if not self._whole and self._low <= float(array.min()) and float(array.max()) <= self._high:
+            return array.astype(self._dtype, copy=False)
         wide = array.astype(np.float32) if array.dtype == np.float16 else array
         wide = wide.astype(np.uint8) if wide.dtype.kind == "b" else wide
         fits = (wide >= self._low) & (wide <= self._high)
