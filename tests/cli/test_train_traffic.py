@@ -31,16 +31,16 @@ def test_the_node_simulator_trains_a_policy_through_crashes_and_then_runs_on_it(
     follow = [*ACTSERVE, *map(str, follow), "--epsilon-decay-steps", "1000", "--json"]
     simulate = [program("node"), SIMULATOR, address]
 
-    def standing():
+    def follower_state():
         current = store.current("greenhouse")
         return FollowerState.model_validate(current.evidence["follow"] if current else {"began": 0, "cursor": (0, 0)})
 
     def learns_more():
-        before = standing().steps
-        wait_until(lambda: standing().steps > before, 120)
+        before = follower_state().steps
+        wait_until(lambda: follower_state().steps > before, 120)
 
     def has_learnt():
-        return any(score.alone >= 30 and score.mean > -35 for score in standing().scores.values())
+        return any(score.alone >= 30 and score.mean > -35 for score in follower_state().scores.values())
 
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(

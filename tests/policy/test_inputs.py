@@ -36,6 +36,14 @@ def test_a_bad_box_observation_is_named(observation, message):
         policy_for().predict(observation)
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e39, -1e39])
+def test_one_bad_number_in_a_large_batch_is_found(value):
+    rows = np.zeros((5000, 4))
+    rows[4321, 2] = value
+    with pytest.raises(InvalidInput, match=r"observations\[4321, 2\] is"):
+        policy_for().predict_batch(rows)
+
+
 def test_a_finite_observation_outside_the_bounds_is_answered():
     policy = policy_for(spaces.Box.of(-1, 1, [2]), hidden=(), weights=[[[0, 1], [0, 0]]])
     assert policy.predict([1.5, 0]).action == 1

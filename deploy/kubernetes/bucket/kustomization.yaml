@@ -5,8 +5,8 @@ kind: Kustomization
 resources:
   - ../base
 images:
-  - { name: actserve-server, newName: registry.example/actserve-server, newTag: 0.1.0 }
-  - { name: actserve-trainer, newName: registry.example/actserve-trainer, newTag: 0.1.0 }
+  - { name: actserve-server, newName: registry.example/actserve-server, newTag: 0.2.0 }
+  - { name: actserve-trainer, newName: registry.example/actserve-trainer, newTag: 0.2.0 }
 configMapGenerator:
   - name: actserve-store
     literals:

@@ -4,8 +4,8 @@ kind: Kustomization
 resources:
   - ../base
 images:
-  - { name: actserve-server, newName: registry.example/actserve-server, newTag: 0.1.0 }
-  - { name: actserve-trainer, newName: registry.example/actserve-trainer, newTag: 0.1.0-cuda }
+  - { name: actserve-server, newName: registry.example/actserve-server, newTag: 0.2.0 }
+  - { name: actserve-trainer, newName: registry.example/actserve-trainer, newTag: 0.2.0-cuda }
 patches:
   - target: { kind: Job, name: actserve-train }
     patch: |
