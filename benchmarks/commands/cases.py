@@ -35,13 +35,17 @@ class Cases(list):
 
         return register
 
-    def command(self, line, usual=None, unit="", given=lambda size: None):
-        """`actserve LINE`, with the size for {n}. `given(size)` makes its input."""
+    def command(self, line, usual=None, unit="", given=lambda size: None, says=lambda size: ""):
+        """`actserve LINE`, with the size for {n}. `given(size)` makes its input, and it must print `says(size)`."""
 
         @self.add(f"actserve {line}".replace("{n}", "N"), usual, unit)
         def prepare(size):
+            def run():
+                printed = actserve(*line.format(n=size).split())
+                assert says(size) in printed, printed
+
             given(size)
-            yield lambda: actserve(*line.format(n=size).split())
+            yield run
 
 
 def actserve(*arguments, **variables):

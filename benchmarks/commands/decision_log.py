@@ -49,13 +49,14 @@ for line in [
     "decisions p --json",
     "decisions p --episode episode-7",
     "decisions p --replay 2",
-    "compare p@2 p@1",
-    "compare p@2 p@1 --report out",
-    "promote p@2",
     "train q-learning --from p",
     "train ppo --name p",
 ]:
     CASES.command(f"{line} --decisions log", 70_000, "decisions", canary_traffic)
+
+for line in "compare p@2 p@1", "compare p@2 p@1 --report out", "promote p@2":
+    whole_log = f"--decisions log --since {START.date()}"  # it is dated before the canary's release
+    CASES.command(f"{line} {whole_log}", 70_000, "decisions", canary_traffic, lambda n: f" {n // LENGTH:,} scored")
 
 
 @CASES.add("actserve train sarsa --follow --steps N", 70_000, "steps")
