@@ -35,6 +35,7 @@ def test_sarsa_walks_the_cliff_with_each_of_50_seeds(tmp_path):
     assert min(scores) >= -15
 
 
+@pytest.mark.slow
 def test_a2c_balances_the_pole_with_9_of_10_seeds(tmp_path):
     for seed in range(10):
         train("a2c", "CartPole-v1", name=f"seed-{seed}", models=tmp_path, seed=seed)

@@ -39,7 +39,9 @@ def test_the_defaults_find_the_best_policy_of_an_unknown_task(env, tolerance, se
     assert found == pytest.approx(best, rel=tolerance)
 
 
-@pytest.mark.parametrize(("env", "tolerance"), [(Tolls, 0.01), (Lock, 0), (Tank, 0.05)])
+@pytest.mark.parametrize(
+    ("env", "tolerance"), [(Tolls, 0.01), pytest.param(Lock, 0, marks=pytest.mark.slow), (Tank, 0.05)]
+)
 def test_so_does_ppo_in_a_short_run(env, tolerance, tmp_path):
     policy = load(tmp_path / train("ppo", env, models=tmp_path, steps=250_000).name)
     found, best = mean_return(env(), lambda seen: policy.predict(seen).action), mean_return(env(), env.best)
