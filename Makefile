@@ -51,7 +51,7 @@ examples/clients/node/node_modules: examples/clients/node/package.json
 	touch $@
 
 test: setup tools
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile --no-loadscope-reorder
 
 $(TOOLS)/python3.13/.installed:
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.13
