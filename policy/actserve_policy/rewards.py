@@ -24,6 +24,8 @@ class Reward(NamedTuple):
     """Where a truncated episode ended, as a batch of one."""
     version: int
     """The one that decided, or 0 if that is not known."""
+    reward_id: str | None = None
+    """Tells two equal rewards of one step from a retry."""
 
     @classmethod
     def checked(
