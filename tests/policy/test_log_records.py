@@ -74,7 +74,7 @@ def test_a_key_is_in_utc_and_names_its_file():
 
 
 def test_a_newer_file_is_told_from_a_foreign_one():
-    with pytest.raises(TooNew, match="format 2"):
-        spaces_of("it", {b"actserve": b'{"format": 2}'})
+    with pytest.raises(TooNew, match="format 99"):
+        spaces_of("it", {b"actserve": b'{"format": 99}'})
     with pytest.raises(BrokenBundle, match="not a file of a decision log"):
         spaces_of("it", None)

@@ -20,3 +20,9 @@ def test_its_whole_episodes_are_read_as_they_were_played():
     stock, camera, day = from_column(log.spaces[0], steps["last_observation"][-1:])
     assert (stock.tolist(), camera.shape, camera.mean(), day.tolist()) == ([[2, 2.5]], (1, 20, 20, 3), 2, [2])
     assert from_column(log.spaces[0], steps["observation"])[0].tolist() == [[0, 0.5], [1, 1.5]] * 3
+
+
+def test_its_rewards_have_no_ids():
+    (rewards,) = DecisionLog(SAMPLE / "log", "shop").batches("rewards", ["time", "reward_id", "step"])
+    assert rewards.column_names == ["time", "reward_id", "step"]
+    assert set(rewards["reward_id"].to_pylist()) == {None}

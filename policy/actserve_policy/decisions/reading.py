@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from actserve_policy.cores import usable_cores
 from actserve_policy.decisions.keys import Kind, LogFile, hour_folder, parse_hour
-from actserve_policy.decisions.records import spaces_of
+from actserve_policy.decisions.records import ADDED_COLUMNS, spaces_of
 from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound, listed
 from actserve_policy.spaces import ActionSpace, Array, Space
 from actserve_policy.store.blobs import open_blobs
@@ -132,6 +132,9 @@ class DecisionLog:
             except BrokenBundle:
                 spaces = spaces_of(self._place(file), metadata)  # raises again, and names the file
             table = parquet.read(columns, use_threads=False)
+            for name, kind in ADDED_COLUMNS.items():
+                if name in columns and name not in table.column_names:
+                    table = table.add_column(columns.index(name), name, pa.nulls(len(table), kind))
             if table.num_columns < len(columns):
                 raise ValueError(f"it lacks {listed(sorted(set(columns) - set(table.column_names)))}")
         except (pa.ArrowException, OSError, ValueError) as error:

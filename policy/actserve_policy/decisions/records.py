@@ -18,6 +18,8 @@ from actserve_policy.spaces import ActionSpace, Box, Space
 from actserve_policy.wire_spaces import space_from_json, space_to_json
 
 FORMAT = 1
+ADDED_COLUMNS = {"reward_id": pa.string()}
+"""Those that format 1 lacks, and that are read from it as nulls."""
 TIME_TYPE = pa.timestamp("us", "UTC")
 _METADATA = b"actserve"
 _RARELY_REPEATED = "seed", "log_prob", "state", "observation"
@@ -65,6 +67,7 @@ def reward_schema(observation_space: Space, action_space: ActionSpace) -> pa.Sch
         "terminated": pa.bool_(),
         "truncated": pa.bool_(),
         "observation": column_type(observation_space),
+        "reward_id": pa.string(),
     }
     return _schema(columns, observation_space, action_space)
 

@@ -38,7 +38,7 @@ class RewardRecorder:
             rewards = [reward for reward in rewards if is_kept(reward.episode_id, self._percent)]
         if not rewards:
             return None
-        size = sum([_REWARD_BYTES + len(reward.episode_id) for reward in rewards])
+        size = sum([_REWARD_BYTES + len(reward.episode_id) + len(reward.reward_id or "") for reward in rewards])
         size += sum([_LEAF_BYTES + leaf.nbytes for reward in rewards for leaf in reward.observation or ()])
         stored: Future[None] | None = Future() if durable else None
         if not self.writer.add(info, _Report(time.time_ns() // 1000, info, rewards), len(rewards), size, stored):
@@ -47,17 +47,19 @@ class RewardRecorder:
 
 
 def _table(info: PolicyInfo, reports: list[_Report]) -> pa.Table:
-    ids, steps, values, terminated, truncated, *_ = zip(*[one for it in reports for one in it.rewards], strict=True)
+    rewards = [reward for report in reports for reward in report.rewards]
+    fields = dict(zip(Reward._fields, zip(*rewards, strict=True), strict=True))
     return table_of(
         reward_schema(info.observation_space, info.action_space),
-        len(ids),
+        len(rewards),
         time=np.repeat([report.microseconds for report in reports], [len(report.rewards) for report in reports]),
         policy=info.name,
-        episode_id=ids,
-        step=np.array(steps, np.uint64).view(np.int64),
-        reward=values,
-        terminated=terminated,
-        truncated=truncated,
+        episode_id=fields["episode_id"],
+        step=np.array(fields["step"], np.uint64).view(np.int64),
+        reward=fields["value"],
+        terminated=fields["terminated"],
+        truncated=fields["truncated"],
+        reward_id=fields["reward_id"],
         observation=_last_observations(reports),
     )
 
