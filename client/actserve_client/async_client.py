@@ -212,9 +212,19 @@ class AsyncPolicy:
         *,
         observation: Any = None,
         durable: bool = False,
+        reward_id: str | None = None,
     ) -> None:
         codec = await self._known()
-        checked = Reward.checked(codec.inputs, episode_id, step, reward, terminated, truncated, observation)
+        checked = Reward.checked(
+            codec.inputs,
+            episode_id=episode_id,
+            step=step,
+            value=reward,
+            terminated=terminated,
+            truncated=truncated,
+            observation=observation,
+            reward_id=reward_id,
+        )
         await self._client._report(codec, checked, durable)
 
     @contextlib.asynccontextmanager

@@ -58,9 +58,10 @@ class AsyncEpisode:
         *,
         observation: Any = None,
         durable: bool = False,
+        reward_id: str | None = None,
     ) -> Awaitable[None]:
         """Queues the reward at once. Only a `durable` one has anything to await."""
-        return self._report(self._progress.reward(reward, terminated, truncated, observation), durable)
+        return self._report(self._progress.reward(reward, terminated, truncated, observation, reward_id), durable)
 
     async def _step(self, query: Query) -> Decision:
         request, attempts = self._codec.request(query), Attempts(self._endpoint.timeout)

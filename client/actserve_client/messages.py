@@ -108,6 +108,8 @@ class PolicyCodec:
         message.version = reward.version or self.version
         if reward.terminated or reward.truncated:
             message.terminated, message.truncated = reward.terminated, reward.truncated
+        if reward.reward_id:
+            message.reward_id = reward.reward_id
         if reward.observation:
             write_value(message.observation, self._space, iter(reward.observation))
         return message

@@ -35,12 +35,21 @@ class EpisodeProgress:
         self._state = decision.state = decision.state or None
         return decision
 
-    def reward(self, value: Any, terminated: Any, truncated: Any, observation: Any) -> Reward:
+    def reward(self, value: Any, terminated: Any, truncated: Any, observation: Any, reward_id: Any) -> Reward:
         """For the last step that was answered."""
         if not self._step:
             raise InvalidInput("a reward is for the episode's last step, but it has taken none yet")
-        decision = self.episode_id, self._step - 1
-        return Reward.checked(self._inputs, *decision, value, terminated, truncated, observation, self._version)
+        return Reward.checked(
+            self._inputs,
+            episode_id=self.episode_id,
+            step=self._step - 1,
+            value=value,
+            terminated=terminated,
+            truncated=truncated,
+            observation=observation,
+            reward_id=reward_id,
+            version=self._version,
+        )
 
 
 class Episode:
@@ -78,6 +87,7 @@ class Episode:
         *,
         observation: Any = None,
         durable: bool = False,
+        reward_id: str | None = None,
     ) -> None:
         """`Policy.reward` for the last step."""
-        self._report(self._progress.reward(reward, terminated, truncated, observation), durable)
+        self._report(self._progress.reward(reward, terminated, truncated, observation, reward_id), durable)

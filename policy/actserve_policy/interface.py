@@ -103,10 +103,22 @@ class Policy(ABC):
         *,
         observation: Any = None,
         durable: bool = False,
+        reward_id: str | None = None,
     ) -> None:
         """Reports what followed a decision to the server's log. `observation` is kept if the episode was truncated.
 
         It is sent in the background, and a failure is raised by a later reward or by the client's `flush` or `close`.
-        With `durable`, it returns once the reward is stored.
+        With `durable`, it returns once the reward is stored. A step may get several rewards: equal ones count once, as
+        retries, unless each has a `reward_id` of its own.
         """
-        self.report(Reward.checked(self.inputs, episode_id, step, reward, terminated, truncated, observation), durable)
+        checked = Reward.checked(
+            self.inputs,
+            episode_id=episode_id,
+            step=step,
+            value=reward,
+            terminated=terminated,
+            truncated=truncated,
+            observation=observation,
+            reward_id=reward_id,
+        )
+        self.report(checked, durable)

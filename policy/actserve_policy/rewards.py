@@ -31,19 +31,30 @@ class Reward(NamedTuple):
     def checked(
         cls,
         inputs: Inputs,
+        *,
         episode_id: Any,
         step: Any,
         value: Any,
         terminated: Any,
         truncated: Any,
         observation: Any,
+        reward_id: Any,
         version: int = 0,
     ) -> "Reward":
         if step is None:
             raise InvalidInput("step is missing, but it takes that and episode_id to name the decision")
-        ended, cut = _flag(terminated, "terminated"), _flag(truncated, "truncated")
-        last = inputs.observation(observation) if cut and observation is not None else None
-        return cls(checked_id(episode_id), counter(step, "step"), _finite(value), ended, cut, last, version)
+        terminated = _flag(terminated, "terminated")
+        truncated = _flag(truncated, "truncated")
+        return cls(
+            episode_id=checked_id(episode_id),
+            step=counter(step, "step"),
+            value=_finite(value),
+            terminated=terminated,
+            truncated=truncated,
+            observation=inputs.observation(observation) if truncated and observation is not None else None,
+            version=version,
+            reward_id=None if reward_id is None else checked_id(reward_id, "reward_id"),
+        )
 
 
 def _finite(value: Any) -> float:

@@ -1,3 +1,10 @@
-from tests.server.conftest import catalogue_client, catalogue_server, catalogue_store, logging_server, store
+from tests.server.conftest import (
+    catalogue_client,
+    catalogue_server,
+    catalogue_store,
+    logging_client,
+    logging_server,
+    store,
+)
 
 __all__ = ["catalogue_client", "catalogue_server", "catalogue_store", "logging_server", "store"]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from actserve_client import AsyncClient, Client, InvalidInput, NoDecisionLog, Overloaded, Unavailable, rewards
+from tests.server.catalogue import BUNDLES
 from tests.server.logged import awaited, rows
 from tests.servers import Server, frozen
 
@@ -49,6 +50,31 @@ def test_the_asyncio_client_takes_a_reward_with_or_without_an_await(logging_serv
     asyncio.run(play())
     found = awaited(3, logging_server.folder, NAME, "rewards", episode_id="async")
     assert [(row["step"], row["reward"], row["terminated"]) for row in found] == [(0, 1, 0), (1, 2, 0), (2, 3, 1)]
+
+
+def test_every_way_to_report_takes_a_reward_id_also_after_the_episode(logging_server, logging_client):
+    logging_server.store.publish("sales", BUNDLES[NAME])
+    policy = logging_client.policy("sales")
+    with policy.episode() as episode:
+        episode.predict(36)
+        episode.reward(1, reward_id="a")
+    for reward_id in ("a", "b"):
+        episode.reward(1, reward_id=reward_id)
+    policy.reward(episode.id, 0, 1, reward_id="c")
+    with pytest.raises(InvalidInput, match="reward_id is 7"):
+        episode.reward(1, reward_id=7)
+    logging_client.flush()
+
+    async def play():
+        async with AsyncClient(logging_server.address, timeout=60) as client:
+            async with client.policy("sales").episode(episode_id=episode.id) as again:
+                await again.predict(36)
+                again.reward(1, reward_id="d")
+            again.reward(1, reward_id="e")
+            await client.policy("sales").reward(episode.id, 0, 1, reward_id="f")
+
+    asyncio.run(play())
+    assert logging_server.metric("reward_gains_total", policy="sales") == 6
 
 
 def test_a_program_that_never_closes_its_client_still_sends(logging_server):

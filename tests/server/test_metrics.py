@@ -1,3 +1,5 @@
+import subprocess
+
 import grpc
 import numpy as np
 import pytest
@@ -7,7 +9,10 @@ from actserve.v1.policy_pb2_grpc import PolicyServiceStub
 from actserve_client import Client
 from actserve_server.metrics.counters import Series
 from actserve_server.metrics.totals import KEPT_VERSIONS, MetricsReport, Totals
-from tests.servers import ANY_PORT, Server
+from tests.programs import program
+from tests.server.load import telltale_bundle
+from tests.server.logged import post
+from tests.servers import ANY_PORT, HTTP, Server, http
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -38,6 +43,33 @@ def test_counts_are_exact_across_workers(catalogue_store, workers):
         assert each("actions_total", "clipped", action="low") + each("actions_total", "clipped", action="high") == 4
         assert server.metric("loads_total", policy="deep", result="ok") == workers
         assert server.metric("serving_workers", policy="deep", version=1, role="live") == workers
+
+
+def test_counters_that_alerts_use_are_there_before_they_move(logging_server):
+    logging_server.store.publish("untouched", telltale_bundle(1))
+    http(logging_server, "/v1/policies/untouched")
+    zeros = {
+        (sample.name.removeprefix("actserve_"), *sample.labels.values())
+        for sample in logging_server.samples()
+        if sample.value == 0
+    }
+    assert zeros >= {
+        ("worker_restarts_total",),
+        ("load_failures_total",),
+        ("loads_total", "untouched", "failed", "1"),
+        ("log_dropped_total", "decisions", "untouched"),
+        ("log_written_total", "rewards", "untouched"),
+        ("reward_losses_total", "untouched", "1"),
+        ("episodes_total", "truncated", "untouched", "1"),
+    }
+
+
+def test_promtool_finds_no_fault(logging_server):
+    post(logging_server, "cartpole-a2c/sample", observation=[0, 0, 0, 0], episode_id="lint", step=0)
+    post(logging_server, "cartpole-a2c/reward", episode_id="lint", step=0, reward=-1, terminated=True)
+    with HTTP.open(f"http://{logging_server.metrics_address}/metrics", timeout=30) as reply:
+        checked = subprocess.run([program("promtool"), "check", "metrics"], input=reply.read(), capture_output=True)
+    assert (checked.returncode, checked.stderr) == (0, b"")
 
 
 def test_callers_cannot_add_series(store):

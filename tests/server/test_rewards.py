@@ -49,6 +49,7 @@ def test_a_reward_is_stored_with_the_observation_that_a_truncation_led_to(loggin
         ("deep", GOOD | {"step": None}, JSON, 400, "step is missing"),
         ("deep", GOOD | {"step": -1}, JSON, 400, "step is -1"),
         ("deep", GOOD | {"episode_id": None}, JSON, 400, "episode_id is missing"),
+        ("deep", GOOD | {"reward_id": "a\nb"}, JSON, 400, "reward_id is"),
         ("deep", GOOD | {"done": True}, JSON, 400, "done: Extra inputs"),
         ("deep", GOOD | {"truncated": True, "observation": [1]}, JSON, 400, "observation has 1 value"),
     ],
@@ -89,9 +90,22 @@ def test_rewards_and_episodes_are_counted_by_the_version_that_decided(logging_se
         return [server.metric(name, policy="counted", version=version, **labels) for version in (1, 2, "", 99)]
 
     assert by_version("rewards_total") == [1, 2, 1, 0]
-    assert by_version("reward_sum") == [-3, 7, 7, 0]
+    assert by_version("reward_gains_total") == [0, 7, 7, 0]
+    assert by_version("reward_losses_total") == [3, 0, 0, 0]
     assert by_version("episodes_total", end="terminated") == [1, 0, 0, 0]
     assert by_version("episodes_total", end="truncated") == [0, 1, 0, 0]
+
+
+def test_several_rewards_of_a_step_count_but_equal_ones_only_with_ids_of_their_own(logging_server):
+    server = logging_server
+    server.store.publish("several", telltale_bundle(1))
+    sale = GOOD | {"reward": 5, "terminated": True}
+    report(server, "several", sale, sale, sale | {"reward": -1}, sale | {"reward": -2})
+    for _ in range(2):
+        report(server, "several", sale | {"reward_id": "order 2"})
+        post(server, "several/reward", **sale, reward_id="order 3")
+    names = "rewards_total", "reward_gains_total", "reward_losses_total", "episodes_total"
+    assert [server.metric(name, policy="several") for name in names] == [5, 15, 3, 1]
 
 
 def test_a_reward_needs_the_token(store, tmp_path):

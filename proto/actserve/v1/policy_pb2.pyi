@@ -756,7 +756,7 @@ global___ReportRewardsResponse = ReportRewardsResponse
 
 @typing.final
 class Reward(google.protobuf.message.Message):
-    """What followed one decision."""
+    """What followed one decision. A step may get several, which the policy's reward rules combine."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -767,6 +767,7 @@ class Reward(google.protobuf.message.Message):
     TRUNCATED_FIELD_NUMBER: builtins.int
     OBSERVATION_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
+    REWARD_ID_FIELD_NUMBER: builtins.int
     episode_id: builtins.str
     """That of the decision. Required."""
     step: builtins.int
@@ -779,6 +780,10 @@ class Reward(google.protobuf.message.Message):
     """Whether the episode was cut off after this step, as by a time limit. Default: false."""
     version: builtins.int
     """The version that decided, for the metrics alone. Default: 0, and the server uses it if it still remembers it."""
+    reward_id: builtins.str
+    """Up to 256 characters that the caller makes up, such as an order's number. Equal rewards of one step count once, as
+    retries, unless their ids differ. Default: none.
+    """
     @property
     def observation(self) -> global___Value:
         """What the step led to, which learning bootstraps from. It is kept only if `truncated`. Default: none."""
@@ -793,9 +798,10 @@ class Reward(google.protobuf.message.Message):
         truncated: builtins.bool = ...,
         observation: global___Value | None = ...,
         version: builtins.int = ...,
+        reward_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_reward", b"_reward", "_step", b"_step", "observation", b"observation", "reward", b"reward", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "_step", b"_step", "episode_id", b"episode_id", "observation", b"observation", "reward", b"reward", "step", b"step", "terminated", b"terminated", "truncated", b"truncated", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "_step", b"_step", "episode_id", b"episode_id", "observation", b"observation", "reward", b"reward", "reward_id", b"reward_id", "step", b"step", "terminated", b"terminated", "truncated", b"truncated", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_reward", b"_reward"]) -> typing.Literal["reward"] | None: ...
     @typing.overload

@@ -391,7 +391,7 @@ class RewardServiceServicer(object):
     """
 
     def ReportRewards(self, request, context):
-        """Takes all of the rewards or none. It is safe to repeat, on any replica, since a step's first reward counts.
+        """Takes all of the rewards or none. It is safe to repeat, on any replica, since equal rewards count once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

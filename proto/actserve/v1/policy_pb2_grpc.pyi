@@ -189,7 +189,7 @@ class RewardServiceStub:
         actserve.v1.policy_pb2.ReportRewardsRequest,
         actserve.v1.policy_pb2.ReportRewardsResponse,
     ]
-    """Takes all of the rewards or none. It is safe to repeat, on any replica, since a step's first reward counts."""
+    """Takes all of the rewards or none. It is safe to repeat, on any replica, since equal rewards count once."""
 
 class RewardServiceAsyncStub:
     """Takes the rewards that decisions earned, for the decision log. A server that keeps none answers FAILED_PRECONDITION."""
@@ -198,7 +198,7 @@ class RewardServiceAsyncStub:
         actserve.v1.policy_pb2.ReportRewardsRequest,
         actserve.v1.policy_pb2.ReportRewardsResponse,
     ]
-    """Takes all of the rewards or none. It is safe to repeat, on any replica, since a step's first reward counts."""
+    """Takes all of the rewards or none. It is safe to repeat, on any replica, since equal rewards count once."""
 
 class RewardServiceServicer(metaclass=abc.ABCMeta):
     """Takes the rewards that decisions earned, for the decision log. A server that keeps none answers FAILED_PRECONDITION."""
@@ -209,6 +209,6 @@ class RewardServiceServicer(metaclass=abc.ABCMeta):
         request: actserve.v1.policy_pb2.ReportRewardsRequest,
         context: _ServicerContext,
     ) -> typing.Union[actserve.v1.policy_pb2.ReportRewardsResponse, collections.abc.Awaitable[actserve.v1.policy_pb2.ReportRewardsResponse]]:
-        """Takes all of the rewards or none. It is safe to repeat, on any replica, since a step's first reward counts."""
+        """Takes all of the rewards or none. It is safe to repeat, on any replica, since equal rewards count once."""
 
 def add_RewardServiceServicer_to_server(servicer: RewardServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,8 +1,8 @@
 """Takes rewards from any protocol to the decision log, and counts them by version."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -27,7 +27,9 @@ class Rewards:
     """For the event loop alone. One that waits to be stored is not in flight, so a slow log refuses no decision."""
 
     def __init__(self, dispatcher: Dispatcher, counters: Counters, log: "Recorders | None") -> None:
-        self._dispatcher, self._counters, self._log = dispatcher, counters, log
+        self._dispatcher = dispatcher
+        self._counters = counters
+        self._log = log
         self._counted = Recent(_RECENT_REWARDS)
 
     async def report(
@@ -56,22 +58,29 @@ class Rewards:
         return (router.find(choice, None) or await router.fetch(choice, None, 0, deadline))[0]
 
     def _count(self, name: str, rewards: list[Reward], version_of: Callable[[str, str], int]) -> None:
-        counts: Counter[int] = Counter()
-        sums: dict[int, float] = {}
+        """Equal rewards of one step count once, unless their ids differ. So does the end of an episode."""
+        values: defaultdict[int, list[float]] = defaultdict(list)
         for reward in rewards:
-            if self._counted.get(step := hash((name, reward.episode_id, reward.step))):  # a retry
-                continue
-            self._counted.set(step, 1)
             version = reward.version or version_of(name, reward.episode_id)
-            counts[version] += 1
-            sums[version] = sums.get(version, 0) + reward.value
-            if reward.terminated or reward.truncated:
+            value = (reward.value + 0.0).hex()  # -1.0 and -2.0 have the same hash
+            if self._is_new((name, reward.episode_id, reward.step, value, reward.reward_id)):
+                values[version].append(reward.value)
+            if (reward.terminated or reward.truncated) and self._is_new((name, reward.episode_id, reward.step)):
                 end = "terminated" if reward.terminated else "truncated"
                 self._counters.add(Series("episodes", name, self._label(name, version), (end,)))
-        for version, count in counts.items():
+        for version, counted in values.items():
             label = self._label(name, version)
-            self._counters.add(Series("rewards", name, label), count)
-            self._counters.add(Series("reward_sum", name, label), sums[version])
+            self._counters.add(Series("rewards", name, label), len(counted))
+            self._counters.add(Series("reward_gains", name, label), sum([value for value in counted if value > 0]))
+            self._counters.add(Series("reward_losses", name, label), sum([-value for value in counted if value < 0]))
+
+    def _is_new(self, key: Hashable) -> bool:
+        """Only the hash is kept, as ids can be long."""
+        digest = hash(key)
+        if self._counted.get(digest):
+            return False
+        self._counted.set(digest, 1)
+        return True
 
     def _label(self, name: str, version: int) -> str:
         """A caller cannot make up a series."""

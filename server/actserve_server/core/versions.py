@@ -83,6 +83,7 @@ class LoadedVersions:
             problem = str(error) if isinstance(error, ActserveError) else f"{name}@{version}: {error!r}"
             logger.error("a version does not load", extra=fields | {"problem": problem})
             self._counters.add(Series("loads", name, str(version), ("failed",)))
+            self._counters.add(Series("load_failures"))
             with self._lock:
                 self._failed[key] = _FailedLoad(problem, digest, stamp, started)
                 if len(self._failed) > _KEPT_FAILURES:
@@ -90,6 +91,7 @@ class LoadedVersions:
             raise BrokenBundle(problem) from None
         logger.info("loaded a version", extra=fields | {"seconds": round(time.monotonic() - started, 3)})
         self._counters.add(Series("loads", name, str(version), ("ok",)))
+        self._counters.start_at_zero(name, str(version), keeps_log=bool(self._settings.decisions))
         with self._lock:
             self._failed.pop(key, None)
             self._loaded[key] = _Loaded(served, digest)

@@ -45,6 +45,18 @@ class Counters:
         with self._lock:
             self._counts[series] += amount
 
+    def start_at_zero(self, policy: str, version: str, keeps_log: bool) -> None:
+        """Prometheus's `increase` misses the first rise of a counter that was absent until then."""
+        series = [Series("loads", policy, version, ("failed",)), Series("observations", policy, version)]
+        if keeps_log:
+            for label in (version, ""):
+                series += [Series(metric, policy, label) for metric in ("rewards", "reward_gains", "reward_losses")]
+                series += [Series("episodes", policy, label, (end,)) for end in ("terminated", "truncated")]
+            for kind in ("decisions", "rewards"):
+                series += [Series(metric, policy, labels=(kind,)) for metric in ("log_written", "log_dropped")]
+        for one in series:
+            self.add(one, 0)
+
     def of_version(self, policy: LocalPolicy) -> "VersionCounters":
         counters = VersionCounters(self, policy)
         self._versions.append((weakref.ref(policy), counters))
@@ -80,6 +92,8 @@ class VersionCounters:
             for i, (path, _) in enumerate(parts)
             if path in ranges
         ]
+        for _, path, _, _ in self._seen:
+            self.add("observations_outside", (path,), 0)
         counts, self._starts = choices(info.action_space)
         self._counts_actions = (sum(counts) or 3 * info.output_width) <= _MAX_ACTION_SERIES
         bounds = getattr(info.action_space, "bounds", None)

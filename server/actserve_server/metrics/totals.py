@@ -18,7 +18,10 @@ _COUNTERS = {
     "observations_outside": ((*_OF_VERSION, "part"), "Observations with a value outside the range seen in training."),
     "actions": ((*_OF_VERSION, "part", "action"), "Actions chosen. A continuous one is low, inside or high."),
     "loads": ((*_OF_VERSION, "result"), "Attempts to load a version."),
+    "load_failures": ((), "Attempts to load any version that failed."),
     "rewards": (_OF_VERSION, "Rewards that were reported. The version is empty where it is not known."),
+    "reward_gains": (_OF_VERSION, "The sum of the positive rewards that were reported."),
+    "reward_losses": (_OF_VERSION, "The sum of the negative rewards that were reported, as a positive number."),
     "episodes": ((*_OF_VERSION, "end"), "Episodes that a reward ended, as terminated or truncated."),
     "log_written": (("policy", "kind"), "Decisions and rewards that the decision log has stored."),
     "log_dropped": (("policy", "kind"), "Rows that the decision log has lost, as its queue was full."),
@@ -37,7 +40,6 @@ _GAUGES = {
     "loaded_versions": ((), "Versions in memory, summed over the workers."),
     "in_flight": ((), "Calls that wait for their batch, a thread or a load."),
     "open_streams": ((), "Open StreamActions calls."),
-    "reward_sum": (_OF_VERSION, "The sum of the rewards that were reported. It can fall, so it is no counter."),
     "log_queue_bytes": (("kind",), "Memory of what the decision log has not stored yet."),
     "log_failing": (("kind",), "Workers that cannot write the decision log."),
 }
@@ -57,6 +59,7 @@ class Totals:
         self._policies: defaultdict[str, OrderedDict[str, defaultdict[Series, float]]] = defaultdict(OrderedDict)
         self._gauges: dict[Series, float] = {}
         self._lock = threading.Lock()
+        self.count({Series(name): 0 for name, (label_names, _) in _COUNTERS.items() if not label_names})
 
     @property
     def ready(self) -> bool:

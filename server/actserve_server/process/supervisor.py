@@ -70,7 +70,7 @@ class Supervisor:
         self._config, self._snapshots, self._set_up_logs = config, snapshots, set_up_logs
         self._snapshot: Snapshot | None = None
         self._slots = [_Slot() for _ in range(config.settings.workers)]
-        self._counts: list[dict[Series, float]] = [{Series("worker_restarts"): 0}]
+        self._counts: list[dict[Series, float]] = []
         self._stopping = asyncio.Event()
         self._announced = self._failed = False
 

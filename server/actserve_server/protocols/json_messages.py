@@ -63,10 +63,21 @@ class RewardBody(_JsonBody):
     terminated: bool | None = None
     truncated: bool | None = None
     durable: bool | None = None
+    reward_id: str | None = None
 
     def rewards(self, version: int, served: Served) -> list[Reward]:
-        given = self.episode_id, self.step, self.reward, bool(self.terminated), bool(self.truncated)
-        return [Reward.checked(served.inputs, *given, self.observation, version)]
+        reward = Reward.checked(
+            served.inputs,
+            episode_id=self.episode_id,
+            step=self.step,
+            value=self.reward,
+            terminated=bool(self.terminated),
+            truncated=bool(self.truncated),
+            observation=self.observation,
+            reward_id=self.reward_id,
+            version=version,
+        )
+        return [reward]
 
 
 def choice_of(name: str, version: int | None, key: str | None = None, evaluation: bool | None = None) -> Choice:

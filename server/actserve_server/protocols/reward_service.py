@@ -35,11 +35,18 @@ def _decode(request: pb.ReportRewardsRequest, served: Served) -> list[Reward]:
     rewards: list[Reward] = []
     try:
         for given in request.rewards:
-            step = given.step if given.HasField("step") else None
-            value = given.reward if given.HasField("reward") else None
-            last = read_value(given.observation, served.space, "observation") if given.truncated else None
-            fields = given.episode_id or None, step, value, given.terminated, given.truncated, last, given.version
-            rewards.append(Reward.checked(served.inputs, *fields))
+            reward = Reward.checked(
+                served.inputs,
+                episode_id=given.episode_id or None,
+                step=given.step if given.HasField("step") else None,
+                value=given.reward if given.HasField("reward") else None,
+                terminated=given.terminated,
+                truncated=given.truncated,
+                observation=read_value(given.observation, served.space, "observation") if given.truncated else None,
+                reward_id=given.reward_id or None,
+                version=given.version,
+            )
+            rewards.append(reward)
     except InvalidInput as error:
         raise InvalidInput(f"rewards[{len(rewards)}]: {error}") from None
     return rewards
