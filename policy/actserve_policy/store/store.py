@@ -12,12 +12,14 @@ from actserve_policy.bundle.bundle import MANIFEST, Bundle
 from actserve_policy.bundle.manifest import Manifest
 from actserve_policy.errors import ActserveError, BrokenBundle, Incompatible, InvalidInput, NotFound, listed
 from actserve_policy.local import LocalPolicy
+from actserve_policy.reward_rules import RewardRules
 from actserve_policy.signature import Signature
 from actserve_policy.spaces import Space
 from actserve_policy.store import changes
 from actserve_policy.store.blobs import open_blobs
 from actserve_policy.store.names import NUMBER, check_name, names_among, parse_reference
 from actserve_policy.store.releases import Canary, Release, ReleaseLog
+from actserve_policy.store.reward_rules import RulesLog
 from actserve_policy.store.versions import Versions
 
 logger = logging.getLogger(__name__)
@@ -50,6 +52,16 @@ class Store:
     def current(self, name: str) -> Release | None:
         """The newest release, or None if nothing is live."""
         return self.releases(name).current()[1]
+
+    def rules_log(self, name: str) -> RulesLog:
+        return RulesLog(self.blobs, check_name(name))
+
+    def reward_rules(self, name: str) -> RewardRules:
+        return self.rules_log(name).rules()
+
+    def set_reward_rules(self, name: str, rules: RewardRules) -> None:
+        """Replaces them all. The policy need not exist yet."""
+        self.rules_log(name).change(lambda _: rules)
 
     def folder(self, name: str, version: int) -> Path | str:
         """Where a bundle's files are."""
@@ -171,7 +183,14 @@ class Store:
         return release
 
     def canary(
-        self, name: str, version: int, percent: float, evidence: dict[str, Any] | None = None, *, force: bool = False
+        self,
+        name: str,
+        version: int,
+        percent: float,
+        evidence: dict[str, Any] | None = None,
+        *,
+        force: bool = False,
+        precondition: Callable[[Release | None], None] = lambda _: None,
     ) -> Release:
         """Sends a share of episodes to a version, in place of any other canary. A share of 0 ends its trial."""
         if not 0 <= percent <= 100:
@@ -180,6 +199,7 @@ class Store:
         candidate, digest = self._open_to_release(name, version) if percent else (None, None)
 
         def change(_: int, current: Release | None) -> Release:
+            precondition(current)
             if current is None:
                 raise nothing_live(name, versions)
             if current.live == version:
@@ -202,7 +222,13 @@ class Store:
         assert release is not None
         return release
 
-    def rollback(self, reference: str, evidence: dict[str, Any] | None = None) -> Release | None:
+    def rollback(
+        self,
+        reference: str,
+        evidence: dict[str, Any] | None = None,
+        *,
+        precondition: Callable[[Release | None], None] = lambda _: None,
+    ) -> Release | None:
         """Withdraws `NAME@VERSION` if it is live or the canary, and returns None if it no longer is.
 
         A bare name means its canary if there is one, and otherwise its live version.
@@ -212,6 +238,7 @@ class Store:
 
         def change(number: int, current: Release | None) -> Release | None:
             nonlocal version
+            precondition(current)
             if current is None:
                 raise nothing_live(name, versions)
             # Fixed at the first attempt, so that the loser of a race does not go back a second step.
