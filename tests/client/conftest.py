@@ -7,4 +7,4 @@ from tests.server.conftest import (
     store,
 )
 
-__all__ = ["catalogue_client", "catalogue_server", "catalogue_store", "logging_server", "store"]
+__all__ = ["catalogue_client", "catalogue_server", "catalogue_store", "logging_client", "logging_server", "store"]
