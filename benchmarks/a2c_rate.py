@@ -1,18 +1,23 @@
-"""Prints A2C's steps a second on CartPole, for settings given as JSON. It runs on 0.1.0 too."""
+"""Prints A2C's steps a second of CPU time on CartPole, for settings given as JSON. It runs on every release."""
 
 import json
 import sys
+import tempfile
 import time
 
-from actserve_evaluation.environments import EnvMaker
-from actserve_trainer.algorithms import algorithm_named
-from actserve_trainer.config import resolve_settings
-from actserve_trainer.task import Task
+from actserve_trainer import train
 
-settings = resolve_settings("a2c", "CartPole-v1", {"device": "cpu"} | json.loads(sys.argv[1]))
-learner = algorithm_named("a2c").learner(Task.inspect(EnvMaker("CartPole-v1")), settings)
-learner.advance(0.05)
-first, began = learner.steps, time.perf_counter()
-while learner.progress < 1:
-    learner.advance(1)
-print((learner.steps - first) / (time.perf_counter() - began))
+BRIEF_EVALUATIONS = {"evaluations": 10, "eval_episodes": 1, "score_episodes": 1, "max_episode_steps": 100}
+
+marks = []
+with tempfile.TemporaryDirectory() as models:
+    train(
+        "a2c",
+        "CartPole-v1",
+        models=models,
+        device="cpu",
+        on_progress=lambda progress: marks.append((progress.steps, time.process_time())),
+        **BRIEF_EVALUATIONS | json.loads(sys.argv[1]),
+    )
+(first_steps, began), (last_steps, ended) = marks[0], marks[-1]
+print((last_steps - first_steps) / (ended - began))

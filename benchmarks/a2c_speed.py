@@ -18,8 +18,8 @@ import gymnasium
 import torch
 
 from actserve_evaluation.environments.making import EnvMaker
-from actserve_trainer.config import resolve_settings
-from actserve_trainer.task import Task
+from actserve_trainer.envs.task import Task
+from actserve_trainer.settings.resolving import resolve_settings
 from benchmarks import learners
 from benchmarks.figures import report
 from benchmarks.learners import seconds_to_threshold, timed

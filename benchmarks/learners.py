@@ -6,10 +6,10 @@ import time
 import gymnasium
 import numpy as np
 
-from actserve_trainer.config import resolve_settings
 from actserve_trainer.deep.learner import DeepLearner
-from actserve_trainer.scoring import greedy_actor
-from actserve_trainer.task import Task
+from actserve_trainer.envs.task import Task
+from actserve_trainer.run.scoring import greedy_actor
+from actserve_trainer.settings.resolving import resolve_settings
 
 
 class Ours:

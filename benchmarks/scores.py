@@ -10,8 +10,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 from actserve_policy.cores import usable_cores
-from actserve_trainer.config import resolve_settings
-from actserve_trainer.run import fit
+from actserve_trainer.run.loop import fit
+from actserve_trainer.settings.resolving import resolve_settings
 from benchmarks.figures import report
 
 PRESETS = "CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Pendulum-v1", "MountainCarContinuous-v0", "LunarLander-v3"

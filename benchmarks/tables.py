@@ -16,9 +16,9 @@ import gymnasium
 
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_trainer import train
-from actserve_trainer.config import resolve_settings
+from actserve_trainer.envs.task import Task
+from actserve_trainer.settings.resolving import resolve_settings
 from actserve_trainer.tables.learner import TableLearner
-from actserve_trainer.task import Task
 from benchmarks.figures import report
 from benchmarks.memory import report_longer_training
 

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from actserve_policy.store import Store
-from actserve_trainer.config import resolve_settings
 from actserve_trainer.importing.given_spaces import read_space
-from actserve_trainer.run import fit
+from actserve_trainer.run.loop import fit
+from actserve_trainer.settings.resolving import resolve_settings
 from benchmarks.figures import report
 from tests.commands import ACTSERVE, environment
 from tests.logs import START, LogWriter

@@ -18,8 +18,8 @@ with needs("trainer"):
     import actserve_trainer
     from actserve_cli.progress import progress_display
     from actserve_trainer import Interrupted, Published
-    from actserve_trainer.config import given_settings
-    from actserve_trainer.run_folders import work_folder
+    from actserve_trainer.run.folders import work_folder
+    from actserve_trainer.settings.resolving import given_settings
     from actserve_trainer.training import finished_version, policy_name
 
 

@@ -9,8 +9,8 @@ from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.episodes import Player
 from actserve_evaluation.scoring import evaluate
 from actserve_policy import Store, spaces
-from actserve_trainer.scoring import score_and_sample, without_rounding_noise
-from actserve_trainer.seeds import scoring_seeds
+from actserve_trainer.envs.seeds import scoring_seeds
+from actserve_trainer.run.scoring import score_and_sample, without_rounding_noise
 from tests.bundles import random_observations
 from tests.recurrent import Recurrent, balancer
 

@@ -13,10 +13,10 @@ from actserve_evaluation.environments.making import EnvMaker
 from actserve_policy import Store
 from actserve_policy.bundle import Bundle
 from actserve_trainer import train
-from actserve_trainer.algorithms import ALGORITHMS
-from actserve_trainer.config import resolve_settings
-from actserve_trainer.scoring import score_and_sample
-from actserve_trainer.task import Task
+from actserve_trainer.catalogue import ALGORITHMS
+from actserve_trainer.envs.task import Task
+from actserve_trainer.run.scoring import score_and_sample
+from actserve_trainer.settings.resolving import resolve_settings
 from tests.commands import ROOT, actserve
 from tests.servers import Server
 

@@ -10,7 +10,7 @@ import pytest
 
 from actserve_policy import ActserveError, InvalidInput
 from actserve_trainer import Interrupted, train
-from actserve_trainer.checkpoints import FILE
+from actserve_trainer.run.checkpoints import FILE
 from tests.commands import actserve
 
 LAKE = "sarsa", "FrozenLake-v1"

@@ -5,9 +5,9 @@ import gymnasium
 import pytest
 
 from actserve_policy import InvalidInput
-from actserve_trainer.algorithms import ALGORITHMS
-from actserve_trainer.config import resolve_settings
-from actserve_trainer.toml_files import read_toml
+from actserve_trainer.catalogue import ALGORITHMS
+from actserve_trainer.settings.resolving import resolve_settings
+from actserve_trainer.settings.toml_files import read_toml
 
 
 def from_file(tmp_path, data, **flags):

@@ -14,8 +14,8 @@ from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.scoring import evaluate
 from actserve_policy import ActserveError, InvalidInput, Store, load
 from actserve_trainer import Interrupted, train
-from actserve_trainer.seeds import training_seed
-from actserve_trainer.task import Task
+from actserve_trainer.envs.seeds import training_seed
+from actserve_trainer.envs.task import Task
 from tests.commands import ACTSERVE, actserve, environment
 from tests.evaluation.simulators import FILE, Prices, Walk
 

@@ -11,8 +11,8 @@ from actserve_evaluation.environments.recordings import FIRST_SEED
 from actserve_evaluation.tasks import default_name
 from actserve_policy import InvalidInput, Store
 from actserve_trainer import Diverged, Interrupted, train
-from actserve_trainer.curve import MAX_POINTS, CurveRecorder
-from actserve_trainer.learner import EndedEpisodes
+from actserve_trainer.run.curve import MAX_POINTS, CurveRecorder
+from actserve_trainer.run.learner import EndedEpisodes
 from actserve_trainer.training import finished_version
 from tests.commands import ACTSERVE, actserve, environment
 

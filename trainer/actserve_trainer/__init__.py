@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from actserve_trainer.learner import Diverged
-from actserve_trainer.run import Progress
+from actserve_trainer.run.learner import Diverged
+from actserve_trainer.run.loop import Progress
 from actserve_trainer.traffic.outcome import Learnt, Overruled
 from actserve_trainer.training import Interrupted, Published, train
 

@@ -14,15 +14,15 @@ from actserve_evaluation.environments.making import EnvSource, source_id
 from actserve_evaluation.tasks import Variant, default_name
 from actserve_policy.errors import BrokenBundle, NotFound
 from actserve_policy.store import Store, check_name, parse_reference
-from actserve_trainer import checkpoints
-from actserve_trainer.checkpoints import Checkpoint, Job
-from actserve_trainer.config import given_settings, resolve_settings
-from actserve_trainer.provenance import provenance_of
-from actserve_trainer.run import Progress, Run, Trained
-from actserve_trainer.run_folders import folder_to_resume, locked, new_run_folder, work_folder
-from actserve_trainer.settings import OPERATING, RunSettings
-from actserve_trainer.starting import Start
-from actserve_trainer.stopping import stop_on_signal
+from actserve_trainer.run import checkpoints
+from actserve_trainer.run.checkpoints import Checkpoint, Job
+from actserve_trainer.run.folders import folder_to_resume, locked, new_run_folder, work_folder
+from actserve_trainer.run.loop import Progress, Run, Trained
+from actserve_trainer.run.provenance import provenance_of
+from actserve_trainer.run.starting import Start
+from actserve_trainer.run.stopping import stop_on_signal
+from actserve_trainer.settings.resolving import given_settings, resolve_settings
+from actserve_trainer.settings.run import OPERATING, RunSettings
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from actserve_cli.options import DEFAULT_MODELS, FLAG_ONLY, EnvKwargs, Json, Mod
 from actserve_policy.errors import InvalidInput
 
 with needs("trainer"):
-    from actserve_trainer.algorithms import ALGORITHMS, Algorithm
+    from actserve_trainer.catalogue import ALGORITHMS, Algorithm
 
 _SETTINGS = cyclopts.Group("Settings (an environment's preset replaces these defaults)")
 _TRAFFIC = cyclopts.Group("Learning from served traffic")

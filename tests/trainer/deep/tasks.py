@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_trainer.deep.learner import DeepLearner
-from actserve_trainer.deep.settings import A2CSettings, PPOSettings
-from actserve_trainer.task import Task
+from actserve_trainer.envs.task import Task
+from actserve_trainer.settings.networks import A2CSettings, PPOSettings
 from tests.commands import ROOT
 
 SHOP = f"{ROOT}/examples/own_environment/shop.py:Shop"

@@ -5,7 +5,7 @@ import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 from scipy.stats import ks_2samp
 
-from actserve_trainer.tensor_envs.classic_control import VERSIONS
+from actserve_trainer.envs.classic_control import VERSIONS
 from tests.trainer.deep.tasks import learning
 
 CPU = torch.device("cpu")

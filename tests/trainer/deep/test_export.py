@@ -13,7 +13,7 @@ from actserve_policy.spaces import flatten, stack
 from actserve_trainer import train
 from actserve_trainer.deep.encoders import RowEncoder
 from actserve_trainer.deep.observations import ObservationLayout
-from actserve_trainer.deep.settings import A2CSettings
+from actserve_trainer.settings.networks import A2CSettings
 from tests.trainer.deep.tasks import advance, learning, parameters
 
 OBSERVATIONS = {

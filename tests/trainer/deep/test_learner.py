@@ -10,10 +10,10 @@ import torch
 from actserve_policy import InvalidInput
 from actserve_policy.errors import ActserveError
 from actserve_trainer import Diverged, train
-from actserve_trainer.config import resolve_settings
 from actserve_trainer.deep import learner as learner_module
 from actserve_trainer.deep.experience import Sequences
-from actserve_trainer.deep.settings import A2CSettings
+from actserve_trainer.settings.networks import A2CSettings
+from actserve_trainer.settings.resolving import resolve_settings
 from tests.commands import ROOT
 from tests.trainer.deep.tasks import (
     SHOP,

@@ -13,7 +13,7 @@ from actserve_evaluation.environments import EnvMaker
 from actserve_evaluation.scoring import evaluate
 from actserve_policy import load
 from actserve_trainer import train
-from actserve_trainer.config import resolve_settings
+from actserve_trainer.settings.resolving import resolve_settings
 from tests.commands import ROOT
 from tests.servers import Server
 from tests.trainer.deep.tasks import Cue, Lamp, Lock, Tank, Tolls

@@ -11,9 +11,9 @@ import pytest
 
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_trainer import train
+from actserve_trainer.envs.task import Task
 from actserve_trainer.tables.learner import TableLearner
 from actserve_trainer.tables.settings import TableSettings
-from actserve_trainer.task import Task
 from tests.commands import ROOT
 
 pytest.importorskip("numba_cuda")

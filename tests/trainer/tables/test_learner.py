@@ -9,11 +9,11 @@ from gymnasium.envs.toy_text import CliffWalkingEnv
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_policy import InvalidInput, load
 from actserve_trainer import train
+from actserve_trainer.envs.task import Task
 from actserve_trainer.tables.exact import best_possible_return
 from actserve_trainer.tables.learner import TableLearner
 from actserve_trainer.tables.settings import TableSettings
 from actserve_trainer.tables.transitions import transitions_of
-from actserve_trainer.task import Task
 
 RULES = ["sarsa", "expected-sarsa", "q-learning"]
 

@@ -8,7 +8,7 @@ import torch
 from actserve_policy.bundle.manifest import Curve
 from actserve_policy.spaces import Discrete
 from actserve_trainer.deep.experience import Sequences, returns_of
-from actserve_trainer.starting import Start
+from actserve_trainer.run.starting import Start
 from actserve_trainer.traffic.learner_setup import LearnerSetup
 from actserve_trainer.traffic.policy_spec import PolicySpec
 from actserve_trainer.traffic.rollouts import rollout_of

@@ -8,7 +8,7 @@ from actserve_trainer.deep.losses import policy_gradient_loss, value_loss
 from actserve_trainer.deep.optimizer import Optimizer, UpdateResult
 from actserve_trainer.deep.returns import standardized
 from actserve_trainer.deep.rollout import Rollout
-from actserve_trainer.deep.settings import A2CSettings
+from actserve_trainer.settings.networks import A2CSettings
 
 _CENTERING_RATE = 0.5
 _LOG_STD_RATE_SCALE = 5  # Adam moves each parameter about equally far, and the mean has thousands where log σ has one

@@ -14,8 +14,8 @@ from actserve_trainer.deep.encoders import IMAGE_FEATURES, ImageEncoder, RowEnco
 from actserve_trainer.deep.memory import Recurrent, stack_frames
 from actserve_trainer.deep.observations import ObservationLayout, Observations, Packer
 from actserve_trainer.deep.perceptron import Layer, Perceptron
-from actserve_trainer.deep.settings import DeepSettings
-from actserve_trainer.task import Spaces
+from actserve_trainer.envs.task import Spaces
+from actserve_trainer.settings.networks import DeepSettings
 
 State: TypeAlias = dict[str, Tensor]
 """What a batch of episodes carries from step to step, under the names that a bundle gives it. It may be empty."""

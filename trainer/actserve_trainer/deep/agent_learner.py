@@ -18,11 +18,11 @@ from actserve_trainer.deep.losses import approximate_kl, explained_variance
 from actserve_trainer.deep.optimizer import UpdateResult, UpdateRule
 from actserve_trainer.deep.ppo import PPO
 from actserve_trainer.deep.rollout import Rollout
-from actserve_trainer.deep.settings import A2CSettings, PPOSettings
 from actserve_trainer.deep.snapshots import load, save
-from actserve_trainer.learner import Arrays
+from actserve_trainer.envs.task import Spaces
 from actserve_trainer.onnx.builder import load_weights, to_onnx
-from actserve_trainer.task import Spaces
+from actserve_trainer.run.learner import Arrays
+from actserve_trainer.settings.networks import A2CSettings, PPOSettings
 
 
 def output_for(space: ActionSpace) -> Output:

@@ -13,11 +13,11 @@ from actserve_policy.inputs import Inputs
 from actserve_policy.spaces import Box
 from actserve_trainer.deep.observations import Observations, Packer
 from actserve_trainer.deep.rollout import Outcomes
-from actserve_trainer.deep.settings import DeepSettings
 from actserve_trainer.deep.snapshots import save
 from actserve_trainer.deep.training_envs import TrainingEnvs
-from actserve_trainer.learner import Arrays
-from actserve_trainer.task import Task
+from actserve_trainer.envs.task import Task
+from actserve_trainer.run.learner import Arrays
+from actserve_trainer.settings.networks import DeepSettings
 
 logger = logging.getLogger(__name__)
 

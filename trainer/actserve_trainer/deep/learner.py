@@ -19,13 +19,13 @@ from actserve_trainer.deep.cuda_graph import capture
 from actserve_trainer.deep.episode_sums import EpisodeSums
 from actserve_trainer.deep.gymnasium_batch import GymnasiumBatch
 from actserve_trainer.deep.rollout import EnvBatch
-from actserve_trainer.deep.settings import A2CSettings, PPOSettings
 from actserve_trainer.deep.sizing import check_size, device_for
 from actserve_trainer.deep.snapshots import load, save
 from actserve_trainer.deep.tensor_batch import TensorBatch
-from actserve_trainer.learner import Arrays, Candidate, Diverged, EndedEpisodes, Findings
-from actserve_trainer.task import Task
-from actserve_trainer.tensor_envs.selection import find_tensor_env
+from actserve_trainer.envs.task import Task
+from actserve_trainer.envs.tensor_selection import find_tensor_env
+from actserve_trainer.run.learner import Arrays, Candidate, Diverged, EndedEpisodes, Findings
+from actserve_trainer.settings.networks import A2CSettings, PPOSettings
 
 _PAUSE_SECONDS = 0.5
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from actserve_policy.bundle.manifest import Range
 from actserve_policy.spaces import Box, Leaf, Space, choices, leaves
-from actserve_trainer.deep.settings import DeepSettings
-from actserve_trainer.ranges import ranges_by_leaf
+from actserve_trainer.run.ranges import ranges_by_leaf
+from actserve_trainer.settings.networks import DeepSettings
 
 Observations: TypeAlias = list[Tensor]
 

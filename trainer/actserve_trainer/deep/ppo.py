@@ -11,7 +11,7 @@ from actserve_trainer.deep.losses import clipped_policy_loss, value_loss
 from actserve_trainer.deep.optimizer import Optimizer, UpdateResult
 from actserve_trainer.deep.returns import standardized
 from actserve_trainer.deep.rollout import Rollout
-from actserve_trainer.deep.settings import PPOSettings
+from actserve_trainer.settings.networks import PPOSettings
 
 _MOST_WEIGHT = 4  # or one unlikely draw would make up a whole minibatch's gradient
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from actserve_trainer.deep.observations import Observations
-from actserve_trainer.learner import Arrays
+from actserve_trainer.run.learner import Arrays
 
 
 class Outcomes(NamedTuple):

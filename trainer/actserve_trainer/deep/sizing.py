@@ -9,9 +9,9 @@ from actserve_trainer.deep.agent import encoded_width, head_widths
 from actserve_trainer.deep.encoders import IMAGE_FEATURES, convolutions
 from actserve_trainer.deep.observations import ObservationLayout
 from actserve_trainer.deep.perceptron import parameter_count
-from actserve_trainer.deep.settings import DeepSettings
-from actserve_trainer.devices import Device, choose_device
-from actserve_trainer.task import Spaces, Task
+from actserve_trainer.envs.task import Spaces, Task
+from actserve_trainer.run.devices import Device, choose_device
+from actserve_trainer.settings.networks import DeepSettings
 
 _MOST_INPUTS = 2**20
 _MOST_PARAMETERS = 2**26

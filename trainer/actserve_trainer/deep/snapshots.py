@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from actserve_policy.errors import InvalidInput
-from actserve_trainer.learner import Arrays
+from actserve_trainer.run.learner import Arrays
 
 
 def save(tensors: Mapping[str, Tensor]) -> Arrays:

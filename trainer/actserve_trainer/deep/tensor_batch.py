@@ -9,12 +9,12 @@ from actserve_policy.spaces import MASK_ENTRY, flatten
 from actserve_trainer.deep.agent import Agent
 from actserve_trainer.deep.observations import Observations, Packer
 from actserve_trainer.deep.rollout import Outcomes
-from actserve_trainer.deep.settings import DeepSettings
 from actserve_trainer.deep.snapshots import load, save
-from actserve_trainer.learner import Arrays
-from actserve_trainer.seeds import selection_seeds
-from actserve_trainer.task import Task
-from actserve_trainer.tensor_envs.interface import TensorEnv
+from actserve_trainer.envs.seeds import selection_seeds
+from actserve_trainer.envs.task import Task
+from actserve_trainer.envs.tensor_env import TensorEnv
+from actserve_trainer.run.learner import Arrays
+from actserve_trainer.settings.networks import DeepSettings
 
 
 def masks_of(env: TensorEnv, state: Tensor) -> Tensor:

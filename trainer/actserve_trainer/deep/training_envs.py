@@ -11,8 +11,8 @@ import numpy as np
 
 from actserve_evaluation.environments.instance import Instance, TimeStep
 from actserve_evaluation.environments.pool import Pool
-from actserve_trainer.learner import Arrays
-from actserve_trainer.seeds import training_seed
+from actserve_trainer.envs.seeds import training_seed
+from actserve_trainer.run.learner import Arrays
 
 
 class _Mark(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 from actserve_policy.description import Description, Output, StateTensor
 from actserve_policy.errors import ActserveError, InvalidInput
 from actserve_policy.spaces import ActionSpace, Array, Space
-from actserve_trainer.task import Task
+from actserve_trainer.envs.task import Task
 
 OutputKind: TypeAlias = Literal[
     "logits", "probabilities", "q_values", "gaussian", "squashed_gaussian", "action", "normalized_action"

@@ -18,15 +18,15 @@ from actserve_policy.description import Description, Score
 from actserve_policy.errors import BrokenBundle, InvalidInput, brief
 from actserve_policy.spaces import ActionSpace, Array, Space, unflatten
 from actserve_policy.store import Store, check_name
+from actserve_trainer.envs.seeds import selection_seeds
+from actserve_trainer.envs.task import Task
 from actserve_trainer.importing.conversion import Ambiguous, Converted, ImportOptions, OutputKind, Spread
 from actserve_trainer.importing.given_spaces import SpaceLike, mismatch, random_leaves, read_space
 from actserve_trainer.importing.normalized import convert_for_raw_observations
 from actserve_trainer.importing.sequences import check_episodes, served_outputs
 from actserve_trainer.importing.sources import convert
-from actserve_trainer.provenance import provenance_of
-from actserve_trainer.scoring import greedy_actor, probe_count, score_and_sample
-from actserve_trainer.seeds import selection_seeds
-from actserve_trainer.task import Task
+from actserve_trainer.run.provenance import provenance_of
+from actserve_trainer.run.scoring import greedy_actor, probe_count, score_and_sample
 
 SCORE_EPISODES = 100
 _MASK_EPISODES = 50

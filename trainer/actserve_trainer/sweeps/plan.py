@@ -10,10 +10,10 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_val
 
 from actserve_policy.description import Record
 from actserve_policy.errors import InvalidInput
-from actserve_trainer.algorithms import algorithm_named
-from actserve_trainer.config import resolve_settings, setting_names
-from actserve_trainer.settings import RunSettings
-from actserve_trainer.toml_files import read_toml
+from actserve_trainer.catalogue import algorithm_named
+from actserve_trainer.settings.resolving import resolve_settings, setting_names
+from actserve_trainer.settings.run import RunSettings
+from actserve_trainer.settings.toml_files import read_toml
 
 MAX_TRIALS = 10_000
 

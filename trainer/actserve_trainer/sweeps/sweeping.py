@@ -20,12 +20,12 @@ from actserve_policy.cores import usable_cores
 from actserve_policy.description import Score
 from actserve_policy.errors import ActserveError, InvalidInput
 from actserve_policy.store import Store, check_name
-from actserve_trainer.run_folders import locked, work_folder
-from actserve_trainer.seeds import rescoring_seeds
+from actserve_trainer.envs.seeds import rescoring_seeds
+from actserve_trainer.envs.task import Task
+from actserve_trainer.run.folders import locked, work_folder
 from actserve_trainer.sweeps.own_files import fingerprint, own_files
 from actserve_trainer.sweeps.plan import SweepPlan, Trial
 from actserve_trainer.sweeps.trial import Failure, Runner
-from actserve_trainer.task import Task
 
 logger = logging.getLogger(__name__)
 

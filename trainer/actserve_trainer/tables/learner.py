@@ -12,8 +12,9 @@ from actserve_policy.bundle.manifest import Range
 from actserve_policy.errors import InvalidInput
 from actserve_policy.models import table
 from actserve_policy.spaces import Array
-from actserve_trainer.devices import choose_device
-from actserve_trainer.learner import Arrays, Candidate, Diverged, EndedEpisodes, Findings
+from actserve_trainer.envs.task import Task
+from actserve_trainer.run.devices import choose_device
+from actserve_trainer.run.learner import Arrays, Candidate, Diverged, EndedEpisodes, Findings
 from actserve_trainer.tables import exact
 from actserve_trainer.tables.cpu import CpuEngine
 from actserve_trainer.tables.loop import FlatTransitions
@@ -23,7 +24,6 @@ from actserve_trainer.tables.rules import RULES, LoopSettings
 from actserve_trainer.tables.settings import TableSettings
 from actserve_trainer.tables.stepped import SteppedEngine
 from actserve_trainer.tables.transitions import transitions_of
-from actserve_trainer.task import Task
 
 GPU_LEARNERS = 1024
 """One CUDA thread is far slower than a core, so `auto` takes the GPU only from this many learners."""

@@ -10,9 +10,9 @@ from actserve_policy.errors import InvalidInput
 from actserve_policy.inputs import is_mask_path
 from actserve_policy.models import table
 from actserve_policy.spaces import Array, Discrete, leaves
-from actserve_trainer.learner import Arrays
-from actserve_trainer.ranges import ranges_by_leaf
-from actserve_trainer.task import Spaces
+from actserve_trainer.envs.task import Spaces
+from actserve_trainer.run.learner import Arrays
+from actserve_trainer.run.ranges import ranges_by_leaf
 
 
 class QTableLearner:

@@ -7,7 +7,7 @@ from pydantic import Field
 from actserve_policy.bundle import TABLE
 from actserve_policy.bundle.manifest import Manifest
 from actserve_policy.errors import InvalidInput
-from actserve_trainer.settings import Count, RunSettings, Share
+from actserve_trainer.settings.run import Count, RunSettings, Share
 
 StepSize = Annotated[float, Field(gt=0, le=1)]
 

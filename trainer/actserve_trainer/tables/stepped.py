@@ -13,10 +13,10 @@ from actserve_evaluation.environments.pool import Stopped
 from actserve_policy.inputs import Inputs
 from actserve_policy.models.table import StateIndex
 from actserve_policy.spaces import Array, choices
-from actserve_trainer.seeds import training_seed
+from actserve_trainer.envs.seeds import training_seed
+from actserve_trainer.envs.task import Task
 from actserve_trainer.tables.population import RECORDED_LEARNERS, Engine, Population
 from actserve_trainer.tables.rules import LoopSettings, epsilon_greedy, learn, next_episode, step_size
-from actserve_trainer.task import Task
 
 _SECONDS = 0.25
 _MOST_REMEMBERED = 2**18

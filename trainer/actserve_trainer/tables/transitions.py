@@ -8,7 +8,7 @@ import numpy as np
 from actserve_evaluation.environments.checking import instances_differ
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array, Discrete
-from actserve_trainer.task import Task
+from actserve_trainer.envs.task import Task
 
 _DESCRIBED_BY_P = {"CliffWalkingEnv", "FrozenLakeEnv", "TaxiEnv"}
 

@@ -17,7 +17,7 @@ from actserve_policy.decisions.reading import DecisionLog, from_microseconds
 from actserve_policy.decisions.steps import newest_episodes
 from actserve_policy.errors import Unreachable
 from actserve_policy.spaces import Array
-from actserve_trainer.task import Spaces
+from actserve_trainer.envs.task import Spaces
 from actserve_trainer.traffic.outcome import LeftOut
 from actserve_trainer.traffic.settings import TrafficSettings
 from actserve_trainer.traffic.steps import COLUMNS, Steps

@@ -10,8 +10,8 @@ from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.decisions.steps import newest_episodes
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import byte_count
-from actserve_trainer.run import Progress
-from actserve_trainer.task import Spaces
+from actserve_trainer.envs.task import Spaces
+from actserve_trainer.run.loop import Progress
 from actserve_trainer.traffic.exploration import check_exploration
 from actserve_trainer.traffic.learner import TrafficLearner
 from actserve_trainer.traffic.outcome import LeftOut

@@ -11,11 +11,11 @@ from actserve_policy.bundle.manifest import Ending, History
 from actserve_policy.decisions.following import Cursor
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.errors import Unreachable
-from actserve_trainer.curve import CurveRecorder
-from actserve_trainer.learner import EndedEpisodes
-from actserve_trainer.run import Progress
-from actserve_trainer.scalars import ScalarLog
-from actserve_trainer.stopping import StopRequest
+from actserve_trainer.run.curve import CurveRecorder
+from actserve_trainer.run.learner import EndedEpisodes
+from actserve_trainer.run.loop import Progress
+from actserve_trainer.run.scalars import ScalarLog
+from actserve_trainer.run.stopping import StopRequest
 from actserve_trainer.traffic.arrivals import Arrivals, Arrived
 from actserve_trainer.traffic.followed_policy import FollowedPolicy, FollowerState
 from actserve_trainer.traffic.learner_setup import LearnerSetup

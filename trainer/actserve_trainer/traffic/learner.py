@@ -4,7 +4,7 @@ from collections.abc import Generator
 from typing import Protocol
 
 from actserve_policy.bundle import Bundle
-from actserve_trainer.learner import Arrays, Exporter
+from actserve_trainer.run.learner import Arrays, Exporter
 from actserve_trainer.traffic.steps import Steps
 
 

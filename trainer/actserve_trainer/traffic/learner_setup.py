@@ -7,9 +7,9 @@ from typing import Any
 from actserve_policy.bundle import Bundle
 from actserve_policy.bundle.manifest import Curve, Ending
 from actserve_policy.errors import InvalidInput
-from actserve_trainer.algorithms import on_traffic
-from actserve_trainer.config import validated
-from actserve_trainer.starting import Start
+from actserve_trainer.catalogue import on_traffic
+from actserve_trainer.run.starting import Start
+from actserve_trainer.settings.resolving import validated
 from actserve_trainer.traffic.learner import TrafficLearner
 from actserve_trainer.traffic.policy_spec import PolicySpec
 from actserve_trainer.traffic.settings import TrafficSettings

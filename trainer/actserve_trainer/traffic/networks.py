@@ -12,8 +12,8 @@ from actserve_trainer.deep.agent_learner import AgentLearner
 from actserve_trainer.deep.episode_sums import EpisodeSums
 from actserve_trainer.deep.rollout import Outcomes
 from actserve_trainer.deep.sizing import check_agent_size
-from actserve_trainer.learner import Diverged
-from actserve_trainer.task import Spaces
+from actserve_trainer.envs.task import Spaces
+from actserve_trainer.run.learner import Diverged
 from actserve_trainer.traffic.rollouts import rollout_of
 from actserve_trainer.traffic.settings import PPOTrafficSettings
 from actserve_trainer.traffic.steps import Steps

@@ -13,7 +13,7 @@ from actserve_policy.errors import InvalidInput
 from actserve_policy.inputs import is_mask_path
 from actserve_policy.spaces import ActionSpace, Array, Dict, Space, Tuple, leaves, mask_size, unflatten
 from actserve_trainer.importing.given_spaces import random_leaves
-from actserve_trainer.scoring import probe_count, probes_of, without_rounding_noise
+from actserve_trainer.run.scoring import probe_count, probes_of, without_rounding_noise
 from actserve_trainer.traffic.learner import TrafficLearner
 
 _INHERITED = "env", "needs_mask", "action_names", "observation_names"

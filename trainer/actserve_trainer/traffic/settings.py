@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from actserve_policy.errors import InvalidInput, listed
-from actserve_trainer.deep.settings import PPOSettings
-from actserve_trainer.settings import Count, RunSettings
+from actserve_trainer.settings.networks import PPOSettings
+from actserve_trainer.settings.run import Count, RunSettings
 from actserve_trainer.tables.settings import TableSettings
 
 _ABOUT_AN_ENVIRONMENT = {

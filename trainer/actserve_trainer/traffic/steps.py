@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from actserve_policy.decisions.columns import from_column, masks_from_column
 from actserve_policy.spaces import Array, Box
-from actserve_trainer.learner import Diverged, EndedEpisodes
-from actserve_trainer.task import Spaces
+from actserve_trainer.envs.task import Spaces
+from actserve_trainer.run.learner import Diverged, EndedEpisodes
 
 COLUMNS = "observation", "mask", "action", "unclipped_action", "log_prob"
 """Those of the log's decisions that `Steps.of` reads."""

@@ -9,11 +9,11 @@ from actserve_policy.bundle import TABLE, Bundle
 from actserve_policy.bundle.manifest import Range
 from actserve_policy.models.table import QTable
 from actserve_policy.spaces import Box, choices, leaves
-from actserve_trainer.learner import Arrays, Diverged
+from actserve_trainer.envs.task import Spaces
+from actserve_trainer.run.learner import Arrays, Diverged
 from actserve_trainer.tables.q_tables import QTableLearner
 from actserve_trainer.tables.replay import NO_ACTION, LoggedTransitions, sweep
 from actserve_trainer.tables.rules import RULES
-from actserve_trainer.task import Spaces
 from actserve_trainer.traffic.settings import TableTrafficSettings
 from actserve_trainer.traffic.steps import Steps
 

@@ -10,14 +10,14 @@ from actserve_policy.bundle.manifest import History
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.errors import InvalidInput
 from actserve_policy.store import Store, check_name, parse_reference
-from actserve_trainer.algorithms import on_traffic
-from actserve_trainer.config import given_settings
-from actserve_trainer.curve import CurveRecorder
+from actserve_trainer.catalogue import on_traffic
 from actserve_trainer.importing.given_spaces import SpaceLike, read_space
-from actserve_trainer.run import Progress
-from actserve_trainer.run_folders import locked, work_folder
-from actserve_trainer.starting import Start
-from actserve_trainer.stopping import stop_on_signal
+from actserve_trainer.run.curve import CurveRecorder
+from actserve_trainer.run.folders import locked, work_folder
+from actserve_trainer.run.loop import Progress
+from actserve_trainer.run.starting import Start
+from actserve_trainer.run.stopping import stop_on_signal
+from actserve_trainer.settings.resolving import given_settings
 from actserve_trainer.traffic.fixed import fit, read_steps
 from actserve_trainer.traffic.followed_policy import FollowedPolicy
 from actserve_trainer.traffic.following import Following

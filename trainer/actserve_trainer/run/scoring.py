@@ -14,7 +14,7 @@ from actserve_policy.description import OUTPUT_NAMES, Description, Score
 from actserve_policy.heads import head_for
 from actserve_policy.inputs import Inputs
 from actserve_policy.spaces import ActionSpace, Array, Box, Space, element_count
-from actserve_trainer.seeds import scoring_seeds
+from actserve_trainer.envs.seeds import scoring_seeds
 
 _PROBES, _PROBE_ELEMENTS = 32, 100_000
 

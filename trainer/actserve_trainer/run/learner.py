@@ -10,7 +10,7 @@ from actserve_policy.bundle.probes import Outputs
 from actserve_policy.description import Output, StateTensor
 from actserve_policy.errors import ActserveError
 from actserve_policy.spaces import Array
-from actserve_trainer.devices import Device
+from actserve_trainer.run.devices import Device
 
 Arrays: TypeAlias = dict[str, Array]
 """Numeric arrays by name, which a checkpoint holds without a pickle."""

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from actserve_policy.bundle.manifest import Curve
-from actserve_trainer.learner import Arrays, Candidate
-from actserve_trainer.seeds import selection_seeds
-from actserve_trainer.settings import RunSettings
+from actserve_trainer.envs.seeds import selection_seeds
+from actserve_trainer.run.learner import Arrays, Candidate
+from actserve_trainer.settings.run import RunSettings
 
 
 class Evaluations:

@@ -12,8 +12,8 @@ import filelock
 
 from actserve_policy.errors import ActserveError, InvalidInput
 from actserve_policy.store import Store
-from actserve_trainer.checkpoints import FILE, Job
-from actserve_trainer.settings import OPERATING, RunSettings
+from actserve_trainer.run.checkpoints import FILE, Job
+from actserve_trainer.settings.run import OPERATING, RunSettings
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from actserve_policy.bundle.manifest import Manifest
 from actserve_policy.errors import InvalidInput, brief
-from actserve_trainer.settings import Count, RunSettings, Share
+from actserve_trainer.settings.run import Count, RunSettings, Share
 
 Rate: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 Widths: TypeAlias = Annotated[tuple[Annotated[int, Field(ge=1, le=16_384)], ...], Field(max_length=16)]

@@ -18,20 +18,20 @@ from actserve_policy.bundle import Bundle
 from actserve_policy.bundle.manifest import Ending, History
 from actserve_policy.description import Score
 from actserve_policy.errors import InvalidInput
-from actserve_trainer.algorithms import algorithm_named
-from actserve_trainer.checkpoints import Checkpoint, Job
-from actserve_trainer.curve import CurveRecorder
-from actserve_trainer.devices import Device
-from actserve_trainer.evaluations import Evaluations
-from actserve_trainer.learner import Arrays, Candidate, Diverged, Findings
-from actserve_trainer.provenance import provenance_of
-from actserve_trainer.scalars import ScalarLog
-from actserve_trainer.scoring import greedy_actor, probes_of, score_and_sample, without_rounding_noise
-from actserve_trainer.seeds import selection_seeds
-from actserve_trainer.settings import RunSettings
-from actserve_trainer.starting import Start
-from actserve_trainer.stopping import StopRequest
-from actserve_trainer.task import Task
+from actserve_trainer.catalogue import algorithm_named
+from actserve_trainer.envs.seeds import selection_seeds
+from actserve_trainer.envs.task import Task
+from actserve_trainer.run.checkpoints import Checkpoint, Job
+from actserve_trainer.run.curve import CurveRecorder
+from actserve_trainer.run.devices import Device
+from actserve_trainer.run.evaluations import Evaluations
+from actserve_trainer.run.learner import Arrays, Candidate, Diverged, Findings
+from actserve_trainer.run.provenance import provenance_of
+from actserve_trainer.run.scalars import ScalarLog
+from actserve_trainer.run.scoring import greedy_actor, probes_of, score_and_sample, without_rounding_noise
+from actserve_trainer.run.starting import Start
+from actserve_trainer.run.stopping import StopRequest
+from actserve_trainer.settings.run import RunSettings
 
 _LOG_SECONDS = 2
 

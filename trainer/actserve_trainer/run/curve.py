@@ -3,7 +3,7 @@
 import numpy as np
 
 from actserve_policy.bundle.manifest import Curve
-from actserve_trainer.learner import Arrays, EndedEpisodes
+from actserve_trainer.run.learner import Arrays, EndedEpisodes
 
 MAX_POINTS = 2048
 

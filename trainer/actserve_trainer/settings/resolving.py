@@ -11,9 +11,9 @@ from pydantic import ValidationError
 
 from actserve_policy.bundle.manifest import Manifest
 from actserve_policy.errors import InvalidInput, brief, first_problem
-from actserve_trainer.algorithms import algorithm_named
-from actserve_trainer.settings import RunSettings
-from actserve_trainer.toml_files import read_toml
+from actserve_trainer.catalogue import algorithm_named
+from actserve_trainer.settings.run import RunSettings
+from actserve_trainer.settings.toml_files import read_toml
 
 _ENDLESS = 2**52
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, add, addcmul
 
-from actserve_trainer.tensor_envs.interface import TensorEnv
+from actserve_trainer.envs.tensor_env import TensorEnv
 
 
 class _ClassicControl:

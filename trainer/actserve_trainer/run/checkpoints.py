@@ -17,7 +17,7 @@ from actserve_policy.description import Record
 from actserve_policy.errors import ActserveError, BrokenBundle, TooNew
 from actserve_policy.records import parse_record
 from actserve_policy.spaces import Array
-from actserve_trainer.learner import Arrays
+from actserve_trainer.run.learner import Arrays
 
 FORMAT = 2
 FILE = "checkpoint.npz"

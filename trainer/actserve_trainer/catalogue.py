@@ -5,11 +5,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actserve_policy.errors import InvalidInput, brief, listed
-from actserve_trainer.deep.settings import A2CSettings, PPOSettings
-from actserve_trainer.learner import Learner
-from actserve_trainer.settings import RunSettings
+from actserve_trainer.envs.task import Spaces, Task
+from actserve_trainer.run.learner import Learner
+from actserve_trainer.settings.networks import A2CSettings, PPOSettings
+from actserve_trainer.settings.run import RunSettings
 from actserve_trainer.tables.settings import TableSettings
-from actserve_trainer.task import Spaces, Task
 from actserve_trainer.traffic.settings import PPOTrafficSettings, TableTrafficSettings, TrafficSettings
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ from actserve_evaluation.environments.user_code import find_function
 from actserve_policy.errors import InvalidInput
 from actserve_policy.inputs import Inputs, is_mask_path
 from actserve_policy.spaces import Box, Space, flatten, leaves, unflatten
-from actserve_trainer.deep.settings import DeepSettings
 from actserve_trainer.deep.tensor_batch import masks_of
-from actserve_trainer.task import Task
-from actserve_trainer.tensor_envs.classic_control import VERSIONS
-from actserve_trainer.tensor_envs.interface import TensorEnv
+from actserve_trainer.envs.classic_control import VERSIONS
+from actserve_trainer.envs.task import Task
+from actserve_trainer.envs.tensor_env import TensorEnv
+from actserve_trainer.settings.networks import DeepSettings
 
 logger = logging.getLogger(__name__)
 

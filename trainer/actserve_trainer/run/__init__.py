@@ -1,0 +1,1 @@
+"""What every training run does, whatever learns in it: the loop, evaluations, checkpoints and the bundle."""

@@ -1,1 +1,0 @@
-"""Environments that step a whole batch in a few torch calls."""
