@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actserve_evaluation.comparison import default_margin
+from actserve_evaluation.margins import default_margin
 from actserve_evaluation.traffic.trial import CanaryTrial, EpisodeStatus, Period
 from actserve_evaluation.traffic.verdict import judge_trial
 
@@ -72,7 +72,22 @@ class Traffic:
                 ended = starts + durations <= now
                 states = np.where(ended, EpisodeStatus.SCORED, EpisodeStatus.UNFINISHED).astype(np.uint8)
                 spans, patience = np.minimum(durations, now - starts), durations[ended].max(initial=0)
-                trial = CanaryTrial("new", "old", periods, cells, keys, starts, spans, states, returns, now, patience)
+                trial = CanaryTrial(
+                    name="shop",
+                    candidate="new",
+                    baseline="old",
+                    periods=periods,
+                    cells=cells,
+                    keys=keys,
+                    starts=starts,
+                    spans=spans,
+                    states=states,
+                    marks=np.zeros(len(cells), np.uint8),
+                    returns=returns,
+                    ignored=np.zeros(len(cells)),
+                    now=now,
+                    patience=patience,
+                )
                 verdicts.append(judge_trial(trial).verdict)
         return np.reshape(verdicts, (canaries, looks))
 

@@ -24,10 +24,10 @@ _FOR_PLAYING, _FOR_TRAFFIC = ("episodes", "seed", "sample", "env", "env_kwargs")
 @dataclass(frozen=True, kw_only=True)
 class GateTerms:
     margin: Annotated[
-        float | None,
+        str | None,
         Parameter(
-            help="How much lower a mean return may be and still pass."
-            " Default: 2% of the baseline's mean, or a tenth of its standard deviation if that is more."
+            help="How much lower a mean return may be and still pass: a number, or a share of the baseline's mean such"
+            " as 2%. By default a clear loss never passes, and the margin for noise is at most 5% of a return's size."
         ),
     ] = None
     episodes: Annotated[
@@ -79,7 +79,7 @@ class GateTerms:
         with playing("comparing") as show:
             return compare(candidate, baseline, self.checked(), show)
 
-    def judge_traffic(self, candidate: "Side", baseline: "Side", store: "Store | None") -> "TrafficComparison":
+    def judge_traffic(self, candidate: "Side", baseline: "Side", store: "Store") -> "TrafficComparison":
         from actserve_evaluation.traffic.logged import read_trial
         from actserve_evaluation.traffic.verdict import judge_trial
 

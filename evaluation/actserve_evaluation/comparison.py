@@ -1,6 +1,5 @@
 """Whether a candidate is better than a baseline, from episodes that both play."""
 
-import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ from actserve_evaluation.baselines import baseline_actor
 from actserve_evaluation.environments.checking import check
 from actserve_evaluation.environments.instance import EnvFacts, EnvRecipe
 from actserve_evaluation.episodes import Actor, Player, actor_of
+from actserve_evaluation.margins import Margin, check_margin, margin_in_returns
 from actserve_evaluation.scoring import seed_range
 from actserve_evaluation.statistics import Interval, difference_interval, unseen_rate
 from actserve_evaluation.tasks import Variant, check_fit
@@ -45,6 +45,8 @@ class Comparison:
     interval: Interval
     margin: float
     """How much worse the candidate may be and still pass."""
+    margin_given: bool
+    """False for the default margin, which does not pass a candidate that is shown to be worse."""
     verdict: Verdict
     paired: bool
     """False if the environment ignores seeds, so that the two sides played different episodes."""
@@ -64,7 +66,9 @@ class Comparison:
         Stopping at the first interval that passes would give a worse candidate many tries.
         """
         low, high = self.interval
-        return high - low <= self.margin or 2 * low - self.difference > 0 or 2 * high - self.difference < -self.margin
+        doubled = Interval(2 * low - self.difference, 2 * high - self.difference)
+        clearly_worse = verdict_by_margin(doubled, self.margin, self.margin_given) == "worse"
+        return high - low <= self.margin or doubled.low > 0 or clearly_worse
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,7 @@ class Terms:
     """How a comparison is played and judged."""
 
     variant: Variant = field(default_factory=Variant)
-    margin: float | None = None
-    """By default 2% of the baseline's mean return, or a tenth of its standard deviation if that is more."""
+    margin: Margin = None
     episodes: int | None = None
     """By default as many as settle it."""
     seed: int = 0
@@ -88,35 +91,39 @@ class Terms:
         seed_range(self.seed, self.episodes or MOST_EPISODES)
 
 
-def check_margin(margin: float | None) -> None:
-    if margin is not None and not 0 <= margin < math.inf:
-        raise InvalidInput(f"margin is {margin:g}, but a finite number from 0 is needed")
-
-
-def default_margin(baseline: Array) -> float:
-    return float(max(0.02 * abs(baseline.mean()), 0.1 * baseline.std(ddof=1)))
-
-
-def verdict_by_margin(interval: Interval, margin: float) -> Verdict:
-    """For a candidate that is not shown to be better."""
-    return "within margin" if interval.low >= -margin else "worse" if interval.high < -margin else "inconclusive"
+def verdict_by_margin(interval: Interval, margin: float, given: bool) -> Verdict:
+    """For a candidate that is not shown to be better. The default margin allows for noise, never for a clear loss."""
+    if interval.high < (-margin if given else 0):
+        return "worse"
+    return "within margin" if interval.low >= -margin else "inconclusive"
 
 
 def judge(
-    labels: tuple[str, str], candidate: Array, baseline: Array, margin: float | None = None, paired: bool = True
+    labels: tuple[str, str], candidate: Array, baseline: Array, margin: Margin = None, paired: bool = True
 ) -> Comparison:
     """The verdict on as many returns of each side, which are `paired` if they come from the same episodes."""
-    differences, episodes = candidate - baseline, len(candidate)
+    episodes = len(candidate)
     interval = difference_interval(candidate, baseline, paired)
     if interval is None:
         raise InvalidInput(f"a comparison needs at least 2 seeds, but has {episodes}")
-    if margin is None:
-        margin = default_margin(baseline)
-    reach = differences.mean() - interval.low
-    better = interval.low > _CLEARANCE * reach and (interval.low < interval.high or episodes >= _FEWEST_ALIKE)
-    verdict = "better" if better else verdict_by_margin(interval, margin)
-    means = float(candidate.mean()), float(baseline.mean()), float(differences.mean())
-    return Comparison(*labels, episodes, *means, interval, margin, verdict, paired, unseen_rate(episodes))
+    difference = float((candidate - baseline).mean())
+    allowed = margin_in_returns(margin, baseline)
+    clearly_above_0 = interval.low > _CLEARANCE * (difference - interval.low)
+    better = clearly_above_0 and (interval.low < interval.high or episodes >= _FEWEST_ALIKE)
+    return Comparison(
+        candidate=labels[0],
+        baseline=labels[1],
+        episodes=episodes,
+        candidate_mean=float(candidate.mean()),
+        baseline_mean=float(baseline.mean()),
+        difference=difference,
+        interval=interval,
+        margin=allowed,
+        margin_given=margin is not None,
+        verdict="better" if better else verdict_by_margin(interval, allowed, margin is not None),
+        paired=paired,
+        unseen_failure_rate=unseen_rate(episodes),
+    )
 
 
 def play_rounds(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from actserve_evaluation.comparison import Comparison, judge
+from actserve_evaluation.margins import Margin
 from actserve_evaluation.spreadsheets import Sheet, open_sheet, read_numbers
 from actserve_policy.errors import InvalidInput, brief, listed
 
@@ -29,7 +30,7 @@ class EpisodeReturns(NamedTuple):
     """Which file they came from, for a release's evidence."""
 
 
-def compare_file(path: Path, candidate: str, baseline: str, margin: float | None = None) -> Comparison:
+def compare_file(path: Path, candidate: str, baseline: str, margin: Margin = None) -> Comparison:
     """The verdict on two of the file's versions. `NAME@V` also finds the rows whose version is just V."""
     with open_sheet(path, ("version", "seed", "return")) as sheet:
         first, second = _pair([_ReturnRow(line, *cells) for line, cells in sheet.rows], candidate, baseline)

@@ -8,12 +8,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from actserve_policy.decisions import reading
-from actserve_policy.decisions.episodes import EpisodeState, hashes
+from actserve_policy.decisions.episodes import EpisodeState
 from actserve_policy.decisions.following import Cursor, EpisodeFollower
 from actserve_policy.decisions.reading import DecisionLog
-from actserve_policy.decisions.scanning import scan_episodes
-from actserve_policy.decisions.steps import Counts, newest_episodes
+from actserve_policy.decisions.rows import hashes
+from actserve_policy.decisions.scanning import EpisodeScan
+from actserve_policy.decisions.steps import newest_episodes
 from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound, TooNew
+from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Discrete
 from tests.logs import LogWriter, at
 
@@ -23,11 +25,14 @@ def writer(tmp_path):
     return LogWriter(tmp_path)
 
 
-def scanned(writer, ids, **options):
+NO_RULES = RewardRules()
+
+
+def scanned(writer, ids, rules=NO_RULES, **options):
     writer.flush()
     found = {
         key: (EpisodeState(state), total)
-        for part in scan_episodes(writer.log, [], lambda *_: None, **options)
+        for part in EpisodeScan(writer.log, [], lambda *_: None, rules, **options)
         for key, state, total in zip(part.ids.tolist(), part.states, part.returns, strict=True)
     }
     assert len(found) == len(ids)
@@ -72,7 +77,7 @@ def test_an_episode_that_ends_at_step_2_is_whole_only_if_nothing_is_missing(writ
         writer.reward("a", step, 1, truncated=step == 2)
     total = sum(step <= 2 for step in rewarded)
     assert scanned(writer, ["a"]) == [(strict, total)]
-    assert scanned(writer, ["a"], sparse_rewards=True) == [(sparse, total)]
+    assert scanned(writer, ["a"], RewardRules(missing=0)) == [(sparse, total)]
 
 
 @pytest.mark.parametrize(("count", "every_step", "whole"), [(20, False, 20), (19, False, 0), (20, True, 1)])
@@ -84,7 +89,7 @@ def test_one_reward_at_the_end_is_enough_if_no_caller_sends_others(writer, count
     if every_step:  # so the others have lost their first rewards
         writer.episode("spared", [0, 5])
     writer.flush()
-    for steps in newest_episodes(writer.log, [])[0], EpisodeFollower(writer.log, []).poll():
+    for steps in newest_episodes(writer.log, [], rules=NO_RULES)[0], EpisodeFollower(writer.log, []).poll():
         assert listed(steps, "step", "reward") == [(0, 0), (1, 5)] * whole
 
 
@@ -98,7 +103,7 @@ def test_given_returns_take_the_place_of_rewards(writer):
         (EpisodeState.UNFINISHED, 0),
         (EpisodeState.GAP, 1),
     ]
-    steps, _ = newest_episodes(writer.log, [], returns=returns)
+    steps = newest_episodes(writer.log, [], returns=returns, rules=NO_RULES).steps
     assert listed(steps, "episode_id", "reward", "terminated") == [("a", 0, False), ("a", 7.5, True)]
 
 
@@ -126,7 +131,9 @@ def test_rows_in_any_order_with_retries_and_losses_give_the_episodes_that_lost_n
         if follower.caught_up:
             break
     assert sorted(followed) == sorted(expected)
-    assert sorted(listed(newest_episodes(writer.log, [])[0], "episode_id", "step", "reward")) == sorted(expected)
+    assert sorted(listed(newest_episodes(writer.log, [], rules=NO_RULES)[0], "episode_id", "step", "reward")) == sorted(
+        expected
+    )
 
 
 def test_the_newest_episodes_are_whole_though_rewards_came_days_later(writer):
@@ -144,14 +151,14 @@ def test_the_newest_episodes_are_whole_though_rewards_came_days_later(writer):
         writer.reward(episode, 0, 1)
         writer.reward(episode, 1, 2, truncated=True, observation=47)
     writer.flush()
-    steps, counts = newest_episodes(writer.log, ["observation"], most_steps=4)
+    steps, tally, pending = newest_episodes(writer.log, ["observation"], most_steps=4, rules=NO_RULES)
     assert listed(steps, "episode_id", "observation", "reward", "truncated", "last_observation") == [
         ("b", 1, 1, False, None),
         ("b", 11, 2, True, 47),
         ("c", 2, 1, False, None),
         ("c", 12, 2, True, 47),
     ]
-    assert counts == Counts(whole=3, gaps=1, unfinished=1)
+    assert (tally.settled, tally.gaps, tally.left_out, pending) == (4, 1, 1, 1)
 
 
 def test_a_follower_goes_on_from_its_cursor_with_the_episodes_that_were_open(writer):
@@ -184,7 +191,7 @@ def test_a_follower_reads_no_file_twice_and_gives_up_on_quiet_episodes(writer, m
         monkeypatch.setattr(writer.log.blobs, "get", lambda key, size: fetched.append(key) or get(key, size))
         follower.poll()
     assert sorted(fetched) == sorted(written)
-    assert (follower.counts, set(follower.versions_in_use)) == (Counts(unfinished=10), {11, 12})
+    assert (follower.counts.unfinished, set(follower.versions_in_use)) == (10, {11, 12})
 
 
 def test_open_episodes_hold_no_more_than_the_limit(writer):
@@ -211,8 +218,8 @@ def test_what_cannot_be_read_is_named(writer, tmp_path):
         path.write_bytes(data)
         with pytest.raises(BrokenBundle, match=f"{path.name} is damaged"):
             scanned(writer, "a")
-    pq.write_table(table.replace_schema_metadata({"actserve": '{"format": 2}'}), path)
-    with pytest.raises(TooNew, match=f"{path.name} has format 2"):
+    pq.write_table(table.replace_schema_metadata({"actserve": '{"format": 99}'}), path)
+    with pytest.raises(TooNew, match=f"{path.name} has format 99"):
         scanned(writer, "a")
     pq.write_table(table.replace_schema_metadata(), path)
     with pytest.raises(BrokenBundle, match=f"{path.name} is not a file of a decision log"):
@@ -229,5 +236,5 @@ def test_an_earlier_policy_of_the_same_name_is_not_taken_for_this_one(writer, tm
     writer.episode("b", [1])
     writer.flush()
     with pytest.raises(InvalidInput, match="which had other spaces"):
-        newest_episodes(writer.log, [])
-    assert len(newest_episodes(writer.log, [], since=at(500))[0]) == 1
+        newest_episodes(writer.log, [], rules=NO_RULES)
+    assert len(newest_episodes(writer.log, [], since=at(500), rules=NO_RULES)[0]) == 1

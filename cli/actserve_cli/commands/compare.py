@@ -42,9 +42,7 @@ def compare(
     comparison: Evidence
     with needs("client"):
         if gate.decisions:
-            store = Store(models or DEFAULT_MODELS)
-            known = store.versions(parse_reference(candidate)[0])
-            comparison = gate.judge_traffic(candidate, baseline, store if known else None)
+            comparison = gate.judge_traffic(candidate, baseline, Store(models or DEFAULT_MODELS))
         elif gate.returns:
             comparison = compare_file(gate.returns, candidate, baseline, gate.margin)
         else:

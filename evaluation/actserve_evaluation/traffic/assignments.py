@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from actserve_evaluation.traffic.trial import Period
 from actserve_policy.decisions.chosen_by import ChosenBy
-from actserve_policy.decisions.episodes import hashed, hashes
+from actserve_policy.decisions.rows import hashed, hashes
 from actserve_policy.spaces import Array
 
 COLUMNS = (

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from actserve_evaluation.traffic.replay import Replay
 from actserve_policy.decisions.columns import from_column
-from actserve_policy.decisions.episodes import hashed
+from actserve_policy.decisions.rows import hashed
 from actserve_policy.decisions.selecting import Selection
 from actserve_policy.spaces import Array, Box, Discrete, Space, element_count, leaves, unflatten
 

@@ -44,7 +44,7 @@ def list_decisions(log: DecisionLog, store: Store, selection: Selection | None =
             missing.add(version)
             return None
 
-    for table in sliced(select_decisions(log, COLUMNS, selection or Selection())):
+    for table in sliced(select_decisions(log, COLUMNS, selection or Selection(), store.reward_rules(log.name))):
         numbered = table.select(["version", "digest"]).append_column("row", pa.array(np.arange(len(table))))
         models = numbered.group_by(["version", "digest"], use_threads=False).aggregate([("row", "list")])
         parts = [

@@ -38,7 +38,7 @@ class Replay:
     def tables(self, selection: Selection) -> Iterator[pa.Table]:
         """The decisions that could be replayed, with the `replayed_action` and whether it `differs`."""
         early = None
-        for table in select_decisions(self._log, COLUMNS, selection):
+        for table in select_decisions(self._log, COLUMNS, selection, self._store.reward_rules(self._log.name)):
             table = self._answerable(table)
             if not self.policy.info.state:
                 yield from (self._replayed(part)[0] for part in sliced(iter([table])))

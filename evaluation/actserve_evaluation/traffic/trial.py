@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from actserve_policy.decisions.episodes import Mark
+from actserve_policy.decisions.fit import Tally
+from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
 
 _STRAGGLERS = 0.01
@@ -15,16 +18,14 @@ _STRAGGLERS = 0.01
 
 
 class EpisodeStatus(IntEnum):
-    """The first three are the log's `State`, for an episode that one version answered."""
+    """The first four are the log's `EpisodeState`, for an episode that one version answered."""
 
     SCORED = 0
     GAP = 1
     UNFINISHED = 2
-    MIXED = 3
-    WAITING = 4
-    """Whole, but begun after one that may yet finish."""
-    UNREWARDED = 5
-    """A gap in its rewards alone."""
+    WAITING = 3
+    """Its window is still open, or it is whole but began after one that may yet finish."""
+    MIXED = 4
 
 
 class Period(NamedTuple):
@@ -34,10 +35,11 @@ class Period(NamedTuple):
     percent: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CanaryTrial:
     """An entry in each array for every episode. Times are in seconds since 1970."""
 
+    name: str
     candidate: str
     baseline: str
     periods: list[Period]
@@ -48,13 +50,35 @@ class CanaryTrial:
     spans: Array
     """From its first decision to its last decision or reward."""
     states: Array
-    """A `EpisodeStatus` other than `WAITING`."""
+    """Its `EpisodeStatus`, before those of the others are taken into account."""
+    marks: Array
     returns: Array
+    ignored: Array
+    """This and `marks` are as in the log's `LoggedEpisodes`."""
     now: float
     patience: float
     """How long the slowest episodes have taken to finish."""
+    last_reward: float | None = None
+    """When the newest came. None if a file gave the returns."""
+    slowest_reward: float = 0
+    """The most seconds from a decision to its reward."""
+    revisable: bool = False
+    """Whether a finished episode may yet get further rewards, as others have, with no window to say until when."""
+    rules: RewardRules = field(default_factory=RewardRules)
+    models: str = "models"
+    """Where the rules are kept."""
     conditions: dict[str, Any] = field(default_factory=dict)
     """Where the episodes came from, in enough detail to get them again."""
+
+    def marked(self, mark: Mark) -> Array:
+        return (self.marks & np.uint8(mark)) > 0
+
+    def tally(self, chosen: Array) -> Tally:
+        """Of the settled episodes among these, which one version answered."""
+        chosen = chosen & self.settled & (self.states < EpisodeStatus.WAITING)
+        return Tally.of_columns(
+            self.states[chosen], self.marks[chosen], self.returns[chosen], self.ignored[chosen], self.slowest_reward
+        )
 
     @cached_property
     def settled(self) -> Array:
@@ -63,12 +87,19 @@ class CanaryTrial:
         The first episodes to finish are the short ones, so the finished ones of a later time are no fair sample.
         """
         rows = np.flatnonzero(self.states)
-        start, span, period = self.starts[rows], self.spans[rows], self.cells[rows] >> 1
-        age, mixed = self.now - start, self.states[rows] == EpisodeStatus.MIXED
-        young = ~mixed & (age <= self.patience)
+        start = self.starts[rows]
+        span = self.spans[rows]
+        period = self.cells[rows] >> 1
+        age = self.now - start
+        mixed = self.states[rows] == EpisodeStatus.MIXED
+        young = ~mixed & (age <= self.patience + (self.rules.window or 0))
         # One that has been silent for longer than it ever ran, and than any took to finish, was abandoned.
-        straggling = mixed | (~young & (age - span <= np.maximum(self.patience, span)))
-        ends = np.full(len(self.periods), math.inf)
+        active = age - span <= np.maximum(self.patience, span)
+        if self.rules.window:  # it alone says which episodes are over
+            active = self.states[rows] == EpisodeStatus.WAITING
+            young &= active
+        straggling = mixed | (~young & active)
+        ends = np.full(len(self.periods), self.now - self.patience if self.revisable else math.inf)
         np.minimum.at(ends, period[young], start[young])
         for place in np.unique(period[straggling]):
             begun = self.starts[self.cells >> 1 == place]

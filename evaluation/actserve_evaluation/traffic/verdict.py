@@ -1,28 +1,25 @@
 """Whether a canary is better than the live version, by the returns of their traffic. It may be asked at any time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 
-from actserve_evaluation.comparison import (
-    FIRST_ROUND,
-    PASSING,
-    Verdict,
-    check_margin,
-    default_margin,
-    verdict_by_margin,
-)
+from actserve_evaluation.comparison import PASSING, Verdict, verdict_by_margin
+from actserve_evaluation.margins import Margin, check_margin, margin_in_returns
 from actserve_evaluation.statistics import Interval, unseen_rate
-from actserve_evaluation.traffic.sequential import Difference, difference
+from actserve_evaluation.traffic.doubts import (
+    side_misfit,
+    stopped_rewards,
+    too_soon_to_pass,
+    uneven_endings,
+    why_no_figures,
+)
+from actserve_evaluation.traffic.sequential import difference
 from actserve_evaluation.traffic.trial import CanaryTrial, EpisodeStatus
+from actserve_policy.decisions.episodes import Mark
 from actserve_policy.spaces import Array
-
-_FEWEST_KEYS = 30
-_MOST_UNREWARDED = 0.02
-_BEYOND_CHANCE = 2.576
-"""Standard errors, which chance exceeds at one look in 100."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +32,13 @@ class EpisodeCounts:
     mixed: int
     """More than one version answered these."""
     waiting: int
-    """These are whole, but began after one that may yet finish."""
+    """Their window is still open, or they are whole but began after one that may yet finish."""
     keys: int
     """How many samples the scored episodes are."""
+    silent: int
+    """Those of the scored that were truncated, as nothing came for a whole window."""
+    late: int
+    """Those of the scored that have a reward which came after the window, and does not count."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,12 @@ class TrafficComparison:
     difference: float | None = None
     interval: Interval | None = None
     margin: float | None = None
+    margin_given: bool
     verdict: Verdict = "inconclusive"
     doubt: str | None = None
     """Why the verdict is inconclusive, if not just because the interval is wide."""
+    blocked: bool = False
+    """Whether more traffic is unlikely to help: the log does not fit the reward rules, or rewards have stopped."""
     paired: bool = False
     unseen_failure_rate: float | None = None
     candidate_episodes: EpisodeCounts
@@ -80,88 +84,66 @@ class TrafficComparison:
         return self.verdict in PASSING
 
 
-def judge_trial(trial: CanaryTrial, margin: float | None = None) -> TrafficComparison:
+def judge_trial(trial: CanaryTrial, margin: Margin = None) -> TrafficComparison:
     check_margin(margin)
-    unfair = _rewards_left_out(trial) or _uneven_endings(trial)
-    scored = trial.scored
-    returns, cells = trial.returns[scored], trial.cells[scored]
-    found = difference(returns, cells, trial.keys[scored])
-    baseline, candidate = (EpisodeCounts(*_statuses(trial, side), found.keys[side] if found else 0) for side in (0, 1))
-    fields: dict[str, Any] = {"margin": margin, "doubt": unfair or _why_too_few(candidate, baseline)}
-    if found:
-        margin = default_margin(returns[cells & 1 == 0]) if margin is None else margin
-        interval = found.confidence_sequence()
-        verdict = "better" if interval.low > 0 else verdict_by_margin(interval, margin)
-        doubt = unfair or (_too_soon_to_pass(found, margin) if verdict in PASSING else None)
-        fields = {"candidate_mean": found.candidate, "baseline_mean": found.baseline, "difference": found.estimate}
-        fields |= {"interval": interval, "margin": margin, "unseen_failure_rate": unseen_rate(candidate.keys)}
-        fields |= {"verdict": "inconclusive" if doubt else verdict, "doubt": doubt}
-    return TrafficComparison(
+    returns = trial.returns[trial.scored]
+    cells = trial.cells[trial.scored]
+    found = difference(returns, cells, trial.keys[trial.scored])
+    uneven = uneven_endings(trial)
+    misfit = side_misfit(trial, 0)
+    if not misfit and (misfit := side_misfit(trial, 1)):
+        misfit = uneven or misfit  # if the candidate alone loses episodes, it is at fault and not the rules
+    stopped = stopped_rewards(trial)
+    undecided = TrafficComparison(
         candidate=trial.candidate,
         baseline=trial.baseline,
         episodes=len(returns),
-        candidate_episodes=candidate,
-        baseline_episodes=baseline,
+        margin_given=margin is not None,
+        blocked=bool(misfit or stopped),
+        candidate_episodes=_counts(trial, 1, found.keys[1] if found else 0),
+        baseline_episodes=_counts(trial, 0, found.keys[0] if found else 0),
         periods=_periods(trial, returns, cells),
         conditions=trial.conditions,
-        **fields,
+    )
+    if found is None:
+        return replace(undecided, doubt=misfit or stopped or uneven or why_no_figures(trial))
+
+    allowed = margin_in_returns(margin, returns[cells & 1 == 0])
+    interval = found.confidence_sequence()
+    verdict = "better" if interval.low > 0 else verdict_by_margin(interval, allowed, margin is not None)
+    doubt = misfit
+    if verdict != "worse":
+        doubt = doubt or stopped or uneven
+    if verdict == "within margin" and not returns.any():
+        doubt = doubt or "every return is 0 so far, which does not show that the two are alike"
+    if verdict in PASSING:
+        doubt = doubt or too_soon_to_pass(found, allowed)
+    return replace(
+        undecided,
+        candidate_mean=found.candidate,
+        baseline_mean=found.baseline,
+        difference=found.estimate,
+        interval=interval,
+        margin=allowed,
+        verdict="inconclusive" if doubt else verdict,
+        doubt=doubt,
+        unseen_failure_rate=unseen_rate(found.keys[1]),
     )
 
 
-def _statuses(trial: CanaryTrial, side: int) -> tuple[int, int, int, int, int]:
-    own = trial.statuses[trial.cells & 1 == side]
-    scored, gaps, unfinished, mixed, waiting, unrewarded = (
-        int(np.count_nonzero(own == s.value)) for s in EpisodeStatus
+def _counts(trial: CanaryTrial, side: int, keys: int) -> EpisodeCounts:
+    own = trial.cells & 1 == side
+    by_status = np.bincount(trial.statuses[own], minlength=len(EpisodeStatus)).tolist()
+    return EpisodeCounts(
+        scored=by_status[EpisodeStatus.SCORED],
+        gaps=by_status[EpisodeStatus.GAP],
+        unfinished=by_status[EpisodeStatus.UNFINISHED],
+        mixed=by_status[EpisodeStatus.MIXED],
+        waiting=by_status[EpisodeStatus.WAITING],
+        keys=keys,
+        silent=int(np.count_nonzero(own & trial.scored & trial.marked(Mark.SILENT))),
+        late=int(np.count_nonzero(own & trial.scored & trial.marked(Mark.LATE))),
     )
-    return scored, gaps + unrewarded, unfinished, mixed, waiting
-
-
-def _rewards_left_out(trial: CanaryTrial) -> str | None:
-    """If callers skip rewards, the episodes that have them all are the short or eventful ones, on both sides."""
-    lacking = np.count_nonzero(trial.states == EpisodeStatus.UNREWARDED)
-    ended = lacking + np.count_nonzero(trial.states == EpisodeStatus.SCORED)
-    if lacking <= _MOST_UNREWARDED * ended:
-        return None
-    return (
-        f"{lacking:,} of {ended:,} finished episodes have a step with no reward. If callers send none for a step that"
-        " earns 0, pass `sparse_rewards=True`; if a crash lost them, more episodes will outweigh these"
-    )
-
-
-def _uneven_endings(trial: CanaryTrial) -> str | None:
-    """A version that crashes its callers leaves its worst episodes out of its mean."""
-    counted = trial.settled & (trial.states != EpisodeStatus.MIXED)
-    lost = trial.states[counted] != EpisodeStatus.SCORED
-    shares = difference(lost, trial.cells[counted], trial.keys[counted]) if lost.any() else None
-    if shares is None or abs(shares.estimate) <= _BEYOND_CHANCE * shares.error:
-        return None
-    return (
-        f"{shares.candidate:.2%} of the episodes of {trial.candidate} are unfinished or have a gap, and"
-        f" {shares.baseline:.2%} of those of {trial.baseline}, which is more than chance"
-    )
-
-
-def _too_soon_to_pass(found: Difference, margin: float) -> str | None:
-    """A failure that has not shown yet widens no interval. A candidate that is ahead can afford more of them."""
-    lead = max(found.estimate, 0)
-    needed = max(_FEWEST_KEYS, round(FIRST_ROUND * (margin / (margin + lead) if lead else 1)))
-    if min(found.keys) >= needed:
-        return None
-    return f"one side has {min(found.keys)} keys, and a rare failure may not have shown before {needed}"
-
-
-def _why_too_few(candidate: EpisodeCounts, baseline: EpisodeCounts) -> str:
-    if not any([*vars(candidate).values(), *vars(baseline).values()]):
-        return (
-            "the canary's draw has assigned no episode to either in the time that was read. One must be live and the"
-            " other the canary, and calls need an episode id, and a key or a stream"
-        )
-    if not any(side.scored + side.gaps + side.waiting + side.mixed for side in (candidate, baseline)):
-        return (
-            "no episode has finished. The first reward for its last step must say terminated or truncated, even if that"
-            " is its only step; or give the episodes' returns in a file"
-        )
-    return "each side needs scored episodes of two keys in one period"
 
 
 def _periods(trial: CanaryTrial, returns: Array, cells: Array) -> list[PeriodResult]:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from actserve_policy.decisions import episodes, steps
+from actserve_policy.decisions import rows, steps
 from actserve_policy.decisions.episodes import EpisodeState, LoggedEpisodes
+from actserve_policy.decisions.fit import Tally
 from actserve_policy.decisions.keys import KINDS, Kind, LogFile
 from actserve_policy.decisions.reading import (
     CLOCK_SKEW,
@@ -22,6 +23,7 @@ from actserve_policy.decisions.reading import (
     microseconds,
 )
 from actserve_policy.decisions.sparseness import Sparseness
+from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
 
 
@@ -54,7 +56,8 @@ class EpisodeFollower:
         """An open episode is given up once the log has gone on for `patience` without it, or the quietest ones when
         they hold too much. `prepare` may change new rows, such as to cut episodes into pieces."""
         self._log, self._columns, self._prepare = log, steps.step_columns(columns), prepare
-        self._patience, self._most_open_bytes, self._sparseness = patience, most_open_bytes, Sparseness(sparse_rewards)
+        self._patience, self._most_open_bytes, self._sparseness = patience, most_open_bytes, Sparseness()
+        self._rules = RewardRules().with_sparse_rewards(sparse_rewards)
         self._start = self.cursor = cursor or Cursor()
         self._position = from_microseconds(self._start.open_since)
         self._seen: dict[Kind, set[str]] = {kind: set() for kind in KINDS}
@@ -63,7 +66,7 @@ class EpisodeFollower:
         self._given: set[int] = set()
         self._given_when: deque[tuple[datetime, list[int]]] = deque()
         self._without_episode: dict[int, datetime] = {}
-        self.counts = steps.Counts()
+        self.counts = Tally()
         """Of the episodes that were given, and given up."""
         self.caught_up = False
         """Whether the last poll read all that the log then held."""
@@ -82,8 +85,8 @@ class EpisodeFollower:
             return pa.table({})
         decisions = pa.concat_tables(self._open["decisions"])
         rewards = pa.concat_tables(self._open["rewards"] or [steps.reward_table(self._log)])
-        reward_rows = episodes.reward_rows(rewards)
-        assembly = steps.assemble_steps(self._log, decisions, reward_rows, self._sparseness.sparse)
+        reward_rows = rows.reward_rows(rewards)
+        assembly = steps.assemble_steps(self._log, decisions, reward_rows, self._sparseness.applied(self._rules), 0)
         found = assembly.episodes
 
         whole = found.states == EpisodeState.WHOLE
@@ -92,13 +95,13 @@ class EpisodeFollower:
         closed = whole | repeated | (found.latest < stale)
         closed |= self._quietest(found, ~closed, decisions.nbytes / max(len(decisions), 1))
         new = closed & ~repeated & (found.first["label"] == 0) & (found.latest > self._start.read_until)
-        self.counts = self.counts.plus(found.states[new])
+        self.counts = self.counts + Tally.of(found.where(new))
         self._remember(found.ids[whole & ~repeated].tolist())
 
         # A reward may be stored before its decision, so one that has none yet waits too.
-        earners = episodes.places(found.ids, reward_rows["episode"])
+        earners = rows.places(found.ids, reward_rows["episode"])
         waiting = np.where(earners < 0, reward_rows["time"] >= stale, ~np.append(closed, True)[earners])
-        still_open = decisions.filter(~closed[episodes.places(found.ids, episodes.hashed(decisions["episode_id"]))])
+        still_open = decisions.filter(~closed[rows.places(found.ids, rows.hashed(decisions["episode_id"]))])
         self._open = {"decisions": [still_open.combine_chunks()], "rewards": [rewards.filter(waiting).combine_chunks()]}
         until = in_microseconds(self._position)
         self.cursor = Cursor(int(microseconds(still_open).min(initial=until)), max(until, self._start.read_until))

@@ -1,6 +1,7 @@
 """All the episodes of a log, in memory that does not grow with it: rows wait in temporary files, split by episode."""
 
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from datetime import datetime
@@ -8,46 +9,89 @@ from datetime import datetime
 import numpy as np
 import pyarrow as pa
 
-from actserve_policy.decisions import episodes
-from actserve_policy.decisions.episodes import DECISION, DECISION_COLUMNS, REWARD, REWARD_COLUMNS, LoggedEpisodes
+from actserve_policy.decisions.episodes import Assembly, LoggedEpisodes, assemble, assemble_returns
 from actserve_policy.decisions.reading import DecisionLog, mapped_ahead
+from actserve_policy.decisions.rows import (
+    DECISION,
+    DECISION_COLUMNS,
+    REWARD,
+    REWARD_COLUMNS,
+    decision_rows,
+    hashes,
+    places,
+    return_rows,
+    reward_rows,
+)
 from actserve_policy.decisions.sparseness import Sparseness
+from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
 
-_PARTS, _PART_BYTES_IN_MEMORY = 64, 2**19
+_PARTS = 64
+_PART_BYTES_IN_MEMORY = 2**19
 
 
-def scan_episodes(
-    log: DecisionLog,
-    columns: Sequence[str],
-    annotate: Callable[[pa.Table, Array], None],
-    *,
-    since: datetime | None = None,
-    returns: Mapping[str, float] | None = None,
-    sparse_rewards: bool = False,
-) -> Iterator[LoggedEpisodes]:
-    """Each episode once, in one of several parts.
+class EpisodeScan:
+    """Iterating gives each episode once, in one of several parts. The attributes are final from the first part on."""
 
-    `annotate` gets a table of decisions with these `columns`, and sets the `label` and `key` of its rows.
-    `returns` holds whole returns by episode id, which take the place of the log's rewards.
-    """
-    log.check_exists()
-    sparseness = Sparseness(sparse_rewards or returns is not None)
-    with closing(Partitions(DECISION)) as decisions, closing(Partitions(REWARD)) as rewards:
-        for table in log.batches("decisions", [*DECISION_COLUMNS, *columns], since, coded=True):
+    def __init__(
+        self,
+        log: DecisionLog,
+        columns: Sequence[str],
+        annotate: Callable[[pa.Table, Array], None],
+        rules: RewardRules,
+        *,
+        since: datetime | None = None,
+        returns: Mapping[str, float] | None = None,
+    ) -> None:
+        """`annotate` gets a table of decisions with these `columns`, and sets the `label` and `key` of its rows.
+
+        `returns` holds whole returns by episode id, which take the place of the log's rewards.
+        """
+        self._log = log
+        self._columns = [*DECISION_COLUMNS, *columns]
+        self._annotate = annotate
+        self._since = since
+        self._returns = returns
+        self.rules = rules
+        """With 0 for missing rewards, if callers turn out to reward only an episode's last step."""
+        self.horizon = 0
+        """The time of the newest reward, or of the newest decision that `returns` has a return for."""
+
+    def __iter__(self) -> Iterator[LoggedEpisodes]:
+        self._log.check_exists()
+        began = time.time_ns() // 1000
+        with closing(Partitions(DECISION)) as decisions, closing(Partitions(REWARD)) as rewards:
+            self._read_decisions(decisions)
+            if self._returns is None:
+                self._read_rewards(rewards)
+            else:
+                rewards.add(return_rows(self._returns))
+            self.horizon = min(self.horizon, began)  # a server whose clock is fast must not close windows early
+            parts = zip(decisions.drain(), rewards.drain(), strict=True)
+            yield from mapped_ahead(lambda part: self.assemble(*part).episodes, parts, 2)
+
+    def assemble(self, decisions: Array, rewards: Array) -> Assembly:
+        return (assemble if self._returns is None else assemble_returns)(decisions, rewards, self.rules, self.horizon)
+
+    def _read_decisions(self, partitions: "Partitions") -> None:
+        listed = np.sort(hashes(self._returns or ()))
+        for table in self._log.batches("decisions", self._columns, self._since, coded=True):
             if table["episode_id"].null_count:
                 table = table.filter(table["episode_id"].is_valid())
-            rows = episodes.decision_rows(table)
-            annotate(table, rows)
-            decisions.add(rows)
-        if returns is None:
-            for table in log.batches("rewards", REWARD_COLUMNS, since, coded=True):
-                sparseness.note(table)
-                rewards.add(episodes.reward_rows(table))
-        else:
-            rewards.add(episodes.return_rows(returns))
-        parts = zip(decisions.drain(), rewards.drain(), strict=True)
-        yield from mapped_ahead(lambda part: episodes.assemble(*part, sparseness.sparse).episodes, parts, 2)
+            rows = decision_rows(table)
+            self._annotate(table, rows)
+            partitions.add(rows)
+            if len(listed):
+                self.horizon = int(rows["time"].max(where=places(listed, rows["episode"]) >= 0, initial=self.horizon))
+
+    def _read_rewards(self, partitions: "Partitions") -> None:
+        sparseness = Sparseness()
+        for table in self._log.batches("rewards", REWARD_COLUMNS, self._since, coded=True):
+            sparseness.note(table)
+            rows = reward_rows(table)
+            partitions.add(rows)
+            self.horizon = int(rows["time"].max(initial=self.horizon))
+        self.rules = sparseness.applied(self.rules)
 
 
 class Partitions:

@@ -10,8 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actserve_policy.decisions import episodes
-from actserve_policy.decisions.episodes import DECISION, DECISION_COLUMNS, REWARD, REWARD_COLUMNS
 from actserve_policy.decisions.keys import LogFile
 from actserve_policy.decisions.reading import (
     CLOCK_SKEW,
@@ -21,8 +19,19 @@ from actserve_policy.decisions.reading import (
     in_microseconds,
     microseconds,
 )
+from actserve_policy.decisions.rows import (
+    DECISION,
+    DECISION_COLUMNS,
+    REWARD,
+    REWARD_COLUMNS,
+    decision_rows,
+    last_attempts,
+    reward_rows,
+)
 from actserve_policy.decisions.scanning import Partitions
+from actserve_policy.decisions.step_rewards import step_rewards
 from actserve_policy.errors import InvalidInput
+from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
 
 _FROM_REWARD = "reward", "terminated", "truncated"
@@ -57,11 +66,13 @@ class Selection:
         return held
 
 
-def select_decisions(log: DecisionLog, columns: Sequence[str], selection: Selection) -> Iterator[pa.Table]:
+def select_decisions(
+    log: DecisionLog, columns: Sequence[str], selection: Selection, rules: RewardRules
+) -> Iterator[pa.Table]:
     """Tables of the columns, with `reward` (null if there is none), `terminated` and `truncated`. Oldest come first."""
     log.check_exists()
     numbers: dict[LogFile, int] = {}
-    chosen = _choose(log, selection, numbers)
+    chosen = _choose(log, selection, rules, numbers)
     if selection.newest:
         chosen = chosen.take(np.lexsort((chosen["place"], chosen["time"]))[-selection.newest :])
     by_place = np.argsort(chosen["place"])
@@ -77,7 +88,7 @@ def select_decisions(log: DecisionLog, columns: Sequence[str], selection: Select
         yield table.combine_chunks()
 
 
-def _choose(log: DecisionLog, selection: Selection, numbers: dict[LogFile, int]) -> Array:
+def _choose(log: DecisionLog, selection: Selection, rules: RewardRules, numbers: dict[LogFile, int]) -> Array:
     """The `_CHOSEN` rows, in any order. Each file that is looked at is given its number."""
     chosen, oldest = bytearray(), None
     with closing(Partitions(DECISION)) as decisions, closing(Partitions(REWARD)) as rewards:
@@ -87,12 +98,14 @@ def _choose(log: DecisionLog, selection: Selection, numbers: dict[LogFile, int])
             first = from_microseconds(rows["time"].min())
             oldest = min(oldest or first, first)
         for table in log.batches("rewards", REWARD_COLUMNS, oldest - CLOCK_SKEW, coded=True) if oldest else ():
-            rewards.add(episodes.reward_rows(table))
-        for decided, earned in zip(decisions.drain(), rewards.drain(), strict=True):
-            decided, earned = decided.take(episodes.last_attempts(decided)), earned.take(episodes.first_rewards(earned))
-            rows, own = _chosen(decided), episodes.places(episodes.step_names(earned), episodes.step_names(decided))
+            rewards.add(reward_rows(table))
+        for attempts, reported in zip(decisions.drain(), rewards.drain(), strict=True):
+            decided = attempts.take(last_attempts(attempts))
+            earned, _ = step_rewards(decided, reported, rules)
+            earned = earned.where(earned.steps >= 0)
+            rows = _chosen(decided)
             for name in _FROM_REWARD:
-                rows[name][own >= 0] = earned[name][own[own >= 0]]
+                rows[name][earned.steps] = earned.rewards[name]
             chosen += rows.data
     return np.frombuffer(chosen, _CHOSEN)
 
@@ -106,7 +119,7 @@ def _matches(log: DecisionLog, selection: Selection, numbers: dict[LogFile, int]
         table = pa.concat_tables(group.values()).combine_chunks()
         places = [(numbers.setdefault(file, len(numbers)) << 32) + np.arange(len(own)) for file, own in group.items()]
         if (held := selection.holds(table)).any():
-            rows = episodes.decision_rows(table.filter(held))
+            rows = decision_rows(table.filter(held))
             rows["key"] = np.concatenate(places)[held]
             yield rows
             if selection.newest and (found := found + len(rows)) >= 4 * selection.newest:  # some may be retries

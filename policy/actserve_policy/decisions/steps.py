@@ -4,32 +4,39 @@ It is in the order of episode and step, so `step` is 0 where one begins. Beside 
 for, it has `reward`, `terminated`, `truncated` and `last_observation`, which is null unless the reward carried one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from actserve_policy.decisions import episodes
 from actserve_policy.decisions.columns import from_column
-from actserve_policy.decisions.episodes import DECISION_COLUMNS, REWARD_COLUMNS, Assembly, EpisodeState
+from actserve_policy.decisions.episodes import Assembly, EpisodeState, Mark, assemble, episode_ids
+from actserve_policy.decisions.fit import Tally, WholeLogTally
 from actserve_policy.decisions.keys import Kind
 from actserve_policy.decisions.reading import CLOCK_SKEW, DecisionLog, from_microseconds
 from actserve_policy.decisions.records import reward_schema, table_of
-from actserve_policy.decisions.scanning import scan_episodes
+from actserve_policy.decisions.rows import (
+    DECISION_COLUMNS,
+    REWARD_COLUMNS,
+    decision_rows,
+    places,
+    return_rows,
+    reward_rows,
+)
+from actserve_policy.decisions.scanning import EpisodeScan
+from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
 
 
-class Counts(NamedTuple):
-    """Of episodes, without evaluation traffic."""
-
-    whole: int = 0
-    gaps: int = 0
-    unfinished: int = 0
-
-    def plus(self, states: Array) -> "Counts":
-        return Counts(*(np.bincount(states, minlength=len(EpisodeState)) + self).tolist())
+class NewestEpisodes(NamedTuple):
+    steps: pa.Table
+    """With no columns if there are none."""
+    tally: Tally
+    """Of all the log's settled episodes, without evaluation traffic."""
+    pending: int
+    """How many others may yet finish, or have a window that is still open."""
 
 
 def step_columns(columns: Sequence[str]) -> dict[Kind, list[str]]:
@@ -37,39 +44,33 @@ def step_columns(columns: Sequence[str]) -> dict[Kind, list[str]]:
     return {"decisions": list(decisions), "rewards": [*REWARD_COLUMNS, "observation"]}
 
 
-def reward_table(log: DecisionLog, rows: int = 0, **columns: object) -> pa.Table:
-    return table_of(reward_schema(*log.spaces), rows, **columns).select(step_columns(())["rewards"])
+def reward_table(log: DecisionLog) -> pa.Table:
+    """With no rows."""
+    return table_of(reward_schema(*log.spaces), 0).select(step_columns(())["rewards"])
 
 
 def mark_evaluation(table: pa.Table, rows: Array) -> None:
     rows["label"] = table["evaluation"].to_numpy()
 
 
-def assemble_steps(log: DecisionLog, decisions: pa.Table, rewards: Array, sparse_rewards: bool) -> Assembly:
-    """Two attempts at a step that gave different actions are a gap too: nobody knows which of them was taken."""
-    rows = episodes.decision_rows(decisions)
-    mark_evaluation(decisions, rows)
-    assembly = episodes.assemble(rows, rewards, sparse_rewards)
-    if assembly.retries.size:
-        first, second = (from_column(log.spaces[1], decisions["action"].take(side))[0] for side in assembly.retries)
-        doubtful = assembly.retries[0, (first != second).reshape(len(first), -1).any(axis=1)]
-        found = assembly.episodes
-        found.states[np.isin(found.ids, rows["episode"][doubtful]) & (found.states == EpisodeState.WHOLE)] = (
-            EpisodeState.GAP
-        )
-    return assembly
+def assemble_steps(log: DecisionLog, decisions: pa.Table, rewards: Array, rules: RewardRules, horizon: int) -> Assembly:
+    """`assemble` for a table of decisions, whose columns also tell which retries are in doubt."""
+    return _with_doubts(log, decisions, assemble(_marked_rows(decisions), rewards, rules, horizon))
 
 
 def steps_of(assembly: Assembly, chosen: Array, decisions: pa.Table, rewards: pa.Table) -> pa.Table:
     """The steps of the `chosen` episodes, oldest episode first."""
-    steps = np.flatnonzero(chosen[assembly.owners])
-    steps = steps[np.argsort(assembly.episodes.first["time"][assembly.owners[steps]], kind="stable")]
-    found = assembly.reward_rows[steps]
-    earned = rewards.take(pa.array(found, mask=found < 0))
-    table = decisions.take(assembly.decision_rows[steps])
-    for name, missing in ("reward", 0.0), ("terminated", False), ("truncated", False):
-        table = table.append_column(name, earned[name].fill_null(missing))
-    return table.append_column("last_observation", earned["observation"])
+    steps = assembly.steps
+    kept = np.flatnonzero(chosen[steps.owners])
+    kept = kept[np.argsort(assembly.episodes.first["time"][steps.owners[kept]], kind="stable")]
+    table = decisions.take(steps.decision_rows[kept])
+    # Where each decision is an episode, callers may still count their steps.
+    numbers = kept - np.searchsorted(steps.owners, steps.owners[kept])
+    table = table.set_column(table.column_names.index("step"), table.field("step"), pa.array(numbers))
+    for name, column in ("reward", steps.rewards), ("terminated", steps.terminated), ("truncated", steps.truncated):
+        table = table.append_column(name, pa.array(column[kept]))
+    rows = steps.reward_rows[kept]
+    return table.append_column("last_observation", rewards["observation"].take(pa.array(rows, mask=rows < 0)))
 
 
 def newest_episodes(
@@ -77,42 +78,68 @@ def newest_episodes(
     columns: Sequence[str],
     most_steps: int | None = None,
     *,
+    rules: RewardRules,
     since: datetime | None = None,
     returns: Mapping[str, float] | None = None,
-    sparse_rewards: bool = False,
-) -> tuple[pa.Table, Counts]:
-    """The newest whole episodes, up to the one that reaches `most_steps`, and the counts of all the log's episodes.
+) -> NewestEpisodes:
+    """The newest whole episodes, up to the one that reaches `most_steps`.
 
     `returns` holds whole returns by episode id. Each is then its episode's only reward, and terminates it.
     """
-    counts, kept = Counts(), np.zeros(0, [("id", "u8"), ("start", "i8"), ("steps", "i8")])
-    for part in scan_episodes(
-        log, ["evaluation"], mark_evaluation, since=since, returns=returns, sparse_rewards=sparse_rewards
-    ):
-        served = part.first["label"] == 0
-        counts = counts.plus(part.states[served])
+    scan = EpisodeScan(log, ["evaluation"], mark_evaluation, rules, since=since, returns=returns)
+    counted = WholeLogTally()
+    kept = np.zeros(0, [("id", "u8"), ("start", "i8"), ("steps", "i8")])
+    for part in scan:
+        part = part.where(part.first["label"] == 0)
+        counted.add(part)
         whole = np.rec.fromarrays([part.ids, part.first["time"], part.steps], kept.dtype)
-        kept = np.concatenate([kept, whole[served & (part.states == EpisodeState.WHOLE)]])
+        kept = np.concatenate([kept, whole[part.states == EpisodeState.WHOLE]])
         if most_steps is not None:
             kept = kept.take(np.argsort(-kept["start"]))
             kept = kept[kept["steps"].cumsum() - kept["steps"] < most_steps]
+    tally, pending = counted.result()
     if not len(kept):
-        return pa.table({}), counts
-    ids, start, names = np.sort(kept["id"]), from_microseconds(kept["start"].min()), step_columns(columns)
+        return NewestEpisodes(pa.table({}), tally, pending)
 
-    def rows_of(kind: Kind, since: datetime | None) -> pa.Table:
-        batches = log.batches(kind, names[kind], since)
-        return pa.concat_tables(t.filter(episodes.places(ids, episodes.hashed(t["episode_id"])) >= 0) for t in batches)
+    ids = np.sort(kept["id"])
+    start = from_microseconds(kept["start"].min()) - CLOCK_SKEW
+    naming = rules if returns is None else RewardRules()
 
-    start = max(start - CLOCK_SKEW, since) if since else start - CLOCK_SKEW
-    decisions = rows_of("decisions", start)
-    if returns is None:
-        rewards = rows_of("rewards", start)
-        reward_rows = episodes.reward_rows(rewards)
-    else:
-        rewards = reward_table(log, len(returns), reward=list(returns.values()), terminated=True)
-        reward_rows = episodes.return_rows(returns)
-    assembly = assemble_steps(log, decisions, reward_rows, sparse_rewards=True)  # the scan found none lost
-    doubtful = int(np.count_nonzero(assembly.episodes.states))
-    counts = counts._replace(whole=counts.whole - doubtful, gaps=counts.gaps + doubtful)
-    return steps_of(assembly, assembly.episodes.states == EpisodeState.WHOLE, decisions, rewards), counts
+    def kept_rows(kind: Kind, rows_of: Callable[[pa.Table], Array], empty: list[pa.Table]) -> pa.Table:
+        batches = log.batches(kind, step_columns(columns)[kind], max(start, since or start))
+        tables = [table.filter(places(ids, episode_ids(rows_of(table), naming)) >= 0) for table in batches]
+        return pa.concat_tables(tables or empty)
+
+    decisions = kept_rows("decisions", decision_rows, [])
+    rewards = kept_rows("rewards", reward_rows, [reward_table(log)]) if returns is None else reward_table(log)
+    assembly = scan.assemble(_marked_rows(decisions), reward_rows(rewards) if returns is None else return_rows(returns))
+    episodes = _with_doubts(log, decisions, assembly).episodes
+    whole = episodes.states == EpisodeState.WHOLE
+    doubtful = Tally.of(episodes.where(episodes.states == EpisodeState.GAP))
+    tally += Tally(gaps=doubtful.gaps, reused=doubtful.reused)
+    return NewestEpisodes(steps_of(assembly, whole, decisions, rewards), tally, pending)
+
+
+def _marked_rows(decisions: pa.Table) -> Array:
+    rows = decision_rows(decisions)
+    mark_evaluation(decisions, rows)
+    return rows
+
+
+def _with_doubts(log: DecisionLog, decisions: pa.Table, assembly: Assembly) -> Assembly:
+    """Attempts at a step that gave different actions are a gap, as nobody knows which was taken. Those that saw
+    different observations were no retries at all."""
+    if not assembly.retries.size:
+        return assembly
+    episodes = assembly.episodes
+    for name, space in zip(("observation", "action"), log.spaces, strict=True):
+        if name in decisions.column_names:
+            first, second = (from_column(space, decisions[name].take(side)) for side in assembly.retries)
+            unlike = [
+                (one != other).reshape(len(one), -1).any(axis=1) for one, other in zip(first, second, strict=True)
+            ]
+            doubtful = assembly.retried[np.any(unlike, axis=0)]
+            episodes.states[doubtful[episodes.states[doubtful] == EpisodeState.WHOLE]] = EpisodeState.GAP
+            if name == "observation":
+                episodes.marks[doubtful] |= np.uint8(Mark.REUSED)
+    return assembly

@@ -49,8 +49,8 @@ def test_only_whole_episodes_count_that_the_draw_assigned_and_one_version_answer
     writer.reward("stream", 1, 6, truncated=True)
     found = judged(writer)
     assert (found.verdict, found.candidate_mean, found.baseline_mean) == pytest.approx(("better", 12, 10))
-    assert astuple(found.candidate_episodes) == (200, 1, 1, 0, 0, 200)
-    assert astuple(found.baseline_episodes) == (201, 0, 0, 1, 0, 201)
+    assert astuple(found.candidate_episodes) == (200, 1, 1, 0, 0, 200, 0, 0)
+    assert astuple(found.baseline_episodes) == (201, 0, 0, 1, 0, 201, 0, 0)
     assert found.margin == pytest.approx(0.2)
     assert judged(writer, ("shop", "shop@2")).verdict == "worse"
     assert judged(writer, ("shop", "shop@2"), margin=3).verdict == "within margin"
@@ -77,16 +77,16 @@ def test_each_period_is_compared_on_its_own(writer):
     assert drawn == pytest.approx([comparison.baseline_mean] * 2, abs=0.02)
 
 
-@pytest.mark.parametrize(("crashes", "verdict"), [((30, 35), "better"), ((3, 35), "inconclusive")])
+@pytest.mark.parametrize(("crashes", "verdict"), [((14, 17), "better"), ((1, 17), "inconclusive")])
 def test_unfinished_shares_must_not_differ_beyond_chance(writer, crashes, verdict):
     for version, count in enumerate(crashes, 1):
         for i in range(count):
             writer.episode(f"crash-{version}-{i}", [0], version, ends=False, **DRAWN)
-    play(writer, 200)
+    play(writer, 1000)
     comparison = judged(writer)
     assert (comparison.baseline_episodes.unfinished, comparison.candidate_episodes.unfinished) == crashes
     assert comparison.verdict == verdict
-    assert verdict == "better" or "14.89% of the episodes of shop@2 are unfinished" in comparison.doubt
+    assert verdict == "better" or "1.67% of the episodes of shop@2 are unfinished" in comparison.doubt
 
 
 def test_episodes_that_happen_to_have_every_reward_do_not_speak_for_the_others(writer):
@@ -99,8 +99,8 @@ def test_episodes_that_happen_to_have_every_reward_do_not_speak_for_the_others(w
             writer.reward(episode, 1, 10 if version == 1 else -100, terminated=True)
     unsure = judged(writer)
     assert (unsure.verdict, unsure.candidate_episodes.gaps) == ("inconclusive", 50)
-    assert "100 of 500 finished episodes have a step with no reward" in unsure.doubt
-    assert "sparse_rewards=True" in unsure.doubt
+    assert "50 of 250 episodes (20.0%) have a step with no reward" in unsure.doubt
+    assert "`actserve rewards shop --missing 0`" in unsure.doubt
     assert judged(writer, sparse_rewards=True).verdict == "worse"
 
 
@@ -165,7 +165,7 @@ def test_what_cannot_be_compared_says_why(writer):
     writer.episode("a", [1], live_version=1)
     assert "has assigned no episode" in judged(writer).doubt
     writer.episode("b", [1], ends=False, **DRAWN)
-    assert "no episode has finished" in judged(writer).doubt
+    assert "`actserve rewards shop --one-step`" in judged(writer).doubt
     with pytest.raises(InvalidInput, match="both sides are shop@1"):
         judged(writer, ("shop@1", "shop"))
     with pytest.raises(InvalidInput, match="two versions of one policy"):

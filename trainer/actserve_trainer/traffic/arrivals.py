@@ -16,6 +16,7 @@ from actserve_policy.decisions.keys import Kind
 from actserve_policy.decisions.reading import DecisionLog, from_microseconds
 from actserve_policy.decisions.steps import newest_episodes
 from actserve_policy.errors import Unreachable
+from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
 from actserve_trainer.envs.task import Spaces
 from actserve_trainer.traffic.outcome import LeftOut
@@ -54,7 +55,7 @@ class Arrivals:
     @property
     def left_out(self) -> LeftOut:
         counts = self.follower.counts
-        return LeftOut(self._greedy, counts.gaps, counts.unfinished, self._too_old)
+        return LeftOut(self._greedy, counts.left_out - counts.unfinished, counts.unfinished, self._too_old)
 
     def poll(self, live: int) -> Arrived | None:
         """The new episodes that are fit to learn from."""
@@ -79,8 +80,8 @@ class Arrivals:
         if not most_steps or not self._log.has_decisions():
             return None
         since = max(from_microseconds(began), from_microseconds(self.follower.cursor.read_until) - _RECALLED)
-        sparse = self._settings.sparse_rewards
-        table, _ = newest_episodes(self._log, COLUMNS, most_steps, since=since, sparse_rewards=sparse)
+        rules = RewardRules().with_sparse_rewards(self._settings.sparse_rewards)
+        table = newest_episodes(self._log, COLUMNS, most_steps, since=since, rules=rules).steps
         steps = Steps.of(table, self._spaces) if len(table) else None
         return steps.episodes(steps.sampled) if steps else None
 

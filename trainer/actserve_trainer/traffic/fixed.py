@@ -9,6 +9,7 @@ from datetime import datetime
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.decisions.steps import newest_episodes
 from actserve_policy.errors import InvalidInput
+from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import byte_count
 from actserve_trainer.envs.task import Spaces
 from actserve_trainer.run.loop import Progress
@@ -30,13 +31,12 @@ def read_steps(
 ) -> tuple[Steps, LeftOut]:
     """The newest episodes, so that memory does not grow with the log. Refuses a log that can teach nothing."""
     most = settings.steps or min(_STEPS, _OBSERVATION_BYTES // byte_count(spaces.observation_space) + 1)
-    table, counts = newest_episodes(
-        log, COLUMNS, most, since=since, returns=returns, sparse_rewards=settings.sparse_rewards
-    )
-    left_out = LeftOut(gaps=counts.gaps, unfinished=counts.unfinished)
+    rules = RewardRules().with_sparse_rewards(settings.sparse_rewards and returns is None)
+    table, tally, pending = newest_episodes(log, COLUMNS, most, since=since, returns=returns, rules=rules)
+    left_out = LeftOut(gaps=tally.left_out - tally.unfinished, unfinished=tally.unfinished + pending)
     if not len(table):
         found = f"only {left_out}" if any(left_out) else "and no call outside an evaluation has an episode_id"
-        sparse = " If steps that earn 0 send no reward, pass `sparse_rewards=True`" if counts.gaps else ""
+        sparse = " If steps that earn 0 send no reward, pass `sparse_rewards=True`" if left_out.gaps else ""
         raise InvalidInput(
             f"the log of {log.name} has no whole episode, {found}. Callers must send episode_id and step with each"
             f" call, a reward for each step, and terminated or truncated with the last.{sparse}".removesuffix(".")
