@@ -13,58 +13,80 @@ from actserve_server.process.metrics_port import exposed
 from tests.commands import ROOT, actserve
 from tests.deploy.compose import tls_variables
 from tests.programs import program
-from tests.servers import HTTP, Server, free_address, wait_until
+from tests.servers import ANY_PORT, HTTP, Server, free_address, wait_until
+
+SERVER = "Deployment/actserve"
+JOB = "Job/actserve-train"
 
 
 def built(folder=""):
+    """Each resource by KIND/NAME."""
     text = subprocess.check_output([program("kustomize"), "build", ROOT / "deploy" / "kubernetes" / folder])
-    return {resource["kind"]: resource for resource in yaml.safe_load_all(text)}
+    return {f"{each['kind']}/{each['metadata']['name']}": each for each in yaml.safe_load_all(text)}
+
+
+def pod(resource):
+    return resource["spec"]["template"]["spec"]
 
 
 def container(resource):
-    (only,) = resource["spec"]["template"]["spec"]["containers"]
+    (only,) = pod(resource)["containers"]
     return only
 
 
 @pytest.mark.parametrize("folder", ["", "gpu", "bucket"])
 def test_every_resource_fits_its_schema(folder):
     resources = built(folder)
-    assert len(resources) == 6 + (folder == "bucket")
+    assert len(resources) == 8 + (folder == "bucket")
     for resource in resources.values():
         kubernetes_validate.validate(resource, kubernetes_validate.latest_version(), strict=True)
-    container(resources["Deployment"])["readinesProbe"] = {}
+    container(resources[SERVER])["readinesProbe"] = {}
     with pytest.raises(kubernetes_validate.ValidationError):
-        kubernetes_validate.validate(resources["Deployment"], kubernetes_validate.latest_version(), strict=True)
+        kubernetes_validate.validate(resources[SERVER], kubernetes_validate.latest_version(), strict=True)
 
 
 def test_the_gpu_overlay_gives_the_job_a_gpu_and_tells_it_so():
-    trainer = container(built("gpu")["Job"])
+    trainer = container(built("gpu")[JOB])
     assert (trainer["resources"]["limits"]["nvidia.com/gpu"], trainer["args"][-1]) == (1, "--device=cuda")
 
 
 def test_the_bucket_overlay_shares_no_volume():
     resources = built("bucket")
-    claim, settings = resources["PersistentVolumeClaim"], resources["ConfigMap"]
-    volumes = {kind: resources[kind]["spec"]["template"]["spec"]["volumes"] for kind in ("Deployment", "Job")}
-    assert volumes["Deployment"] == [{"name": "tmp", "emptyDir": {}}]
-    assert [mount["name"] for mount in container(resources["Deployment"])["volumeMounts"]] == ["tmp"]
-    assert volumes["Job"][0]["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+    claim = resources["PersistentVolumeClaim/actserve-runs"]
+    (settings,) = (each for each in resources.values() if each["kind"] == "ConfigMap")
+    assert pod(resources[SERVER])["volumes"] == [{"name": "tmp", "emptyDir": {}}]
+    assert [mount["name"] for mount in container(resources[SERVER])["volumeMounts"]] == ["tmp"]
+    assert pod(resources[JOB])["volumes"][0]["persistentVolumeClaim"]["claimName"] == "actserve-runs"
     assert claim["spec"]["accessModes"] == ["ReadWriteOnce"]
     assert settings["data"]["ACTSERVE_MODELS"].startswith("s3://")
-    for kind in volumes:
-        assert container(resources[kind])["envFrom"][0] == {"configMapRef": {"name": settings["metadata"]["name"]}}
+    for name in SERVER, JOB:
+        assert container(resources[name])["envFrom"][0] == {"configMapRef": {"name": settings["metadata"]["name"]}}
+
+
+def test_an_eviction_never_fails_the_job():
+    """The first rule that matches decides."""
+    first = built()[JOB]["spec"]["podFailurePolicy"]["rules"][0]
+    assert first == {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+
+
+def test_each_workload_has_a_service_account_of_its_own():
+    resources = built()
+    used = [pod(each)["serviceAccountName"] for each in resources.values() if each["kind"] in ("Deployment", "Job")]
+    assert sorted(used) == sorted(
+        each["metadata"]["name"] for each in resources.values() if each["kind"] == "ServiceAccount"
+    )
 
 
 def test_the_probes_say_alive_at_once_and_ready_after_the_job_even_under_mutual_tls(tmp_path):
     resources = built()
-    server = container(resources["Deployment"])
-    options = [argument.replace("0.0.0.0:9090", "127.0.0.1:0") for argument in server["args"]]
-    assert options[:3] == ["serve", "--address", "0.0.0.0:50051"]
-    assert options[-2] == "--drain"
-    assert resources["Deployment"]["spec"]["minReadySeconds"] > 30  # a cluster's DNS cache
-    assert int(options[-1]) + 8 < resources["Deployment"]["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+    server = container(resources[SERVER])
+    command, address, *options, drain = (argument.replace("0.0.0.0:9090", ANY_PORT) for argument in server["args"])
+    assert (command, address) == ("serve", "--address=0.0.0.0:50051")
+    assert "--max-connection-age=60" in options  # the Service is headless
+    assert resources[SERVER]["spec"]["minReadySeconds"] > 30  # a cluster's DNS cache
+    assert int(drain.removeprefix("--drain=")) + 8 < pod(resources[SERVER])["terminationGracePeriodSeconds"]
 
-    with Server(tmp_path, *options[3:-2], env=tls_variables(tmp_path)) as running:
+    with Server(tmp_path, *options, env=tls_variables(tmp_path)) as running:
 
         def passes(probe):
             request = server[probe]["httpGet"]
@@ -75,7 +97,7 @@ def test_the_probes_say_alive_at_once_and_ready_after_the_job_even_under_mutual_
                 return {b"200 OK\n": True, b"503 Service Unavailable\n": False}[reply.read()]
 
         assert (passes("startupProbe"), passes("livenessProbe"), passes("readinessProbe")) == (True, True, False)
-        actserve(*container(resources["Job"])["args"], env={"ACTSERVE_MODELS": str(tmp_path)})
+        actserve(*container(resources[JOB])["args"], env={"ACTSERVE_MODELS": str(tmp_path)})
         wait_until(lambda: passes("readinessProbe"))
 
 

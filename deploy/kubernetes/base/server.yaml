@@ -1,3 +1,9 @@
+# An account of its own, so that a cloud identity can give it only the access that it needs.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: actserve-server
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -14,6 +20,7 @@ spec:
       labels: { app.kubernetes.io/name: actserve, app.kubernetes.io/component: server }
       annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9090" }
     spec:
+      serviceAccountName: actserve-server
       automountServiceAccountToken: false
       enableServiceLinks: false # they would arrive as ACTSERVE_* variables, which are options
       terminationGracePeriodSeconds: 20
@@ -31,8 +38,14 @@ spec:
       containers:
         - name: server
           image: actserve-server
-          # The drain gives the cluster time to stop sending calls to a pod that is ending.
-          args: [serve, --address, "0.0.0.0:50051", --metrics-address, "0.0.0.0:9090", --drain, "5"]
+          args:
+            - serve
+            - --address=0.0.0.0:50051
+            - --metrics-address=0.0.0.0:9090
+            # Clients look for new pods only when they connect. Take this out behind a proxy or a mesh.
+            - --max-connection-age=60
+            # Time for the cluster to stop sending calls to a pod that is ending.
+            - --drain=5
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: metrics, containerPort: 9090 }

@@ -1,3 +1,9 @@
+# An account of its own, so that a cloud identity can give it only the access that it needs.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: actserve-trainer
+---
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -7,6 +13,9 @@ spec:
   ttlSecondsAfterFinished: 86400
   podFailurePolicy:
     rules:
+      # An eviction is no failure, so it does not count towards backoffLimit. The next pod resumes.
+      - action: Ignore
+        onPodConditions: [{ type: DisruptionTarget, status: "True" }]
       # Wrong input, or a policy that the gate refuses, would be so again.
       - action: FailJob
         onExitCodes: { operator: In, values: [2, 3] }
@@ -15,6 +24,7 @@ spec:
       labels: { app.kubernetes.io/name: actserve, app.kubernetes.io/component: trainer }
     spec:
       restartPolicy: Never
+      serviceAccountName: actserve-trainer
       automountServiceAccountToken: false
       enableServiceLinks: false # they would arrive as ACTSERVE_* variables, which are options
       terminationGracePeriodSeconds: 60 # to score and publish the best policy so far
