@@ -25,7 +25,8 @@ ENTRYPOINT ["actserve"]
 FROM runtime AS trainer
 ARG EXTRAS=trainer
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-COPY deploy/install-cpu-torch.sh /opt/
+COPY deploy/install-compiler.sh deploy/install-cpu-torch.sh /opt/
+RUN sh /opt/install-compiler.sh
 RUN sh /opt/install-cpu-torch.sh && $INSTALL "$(echo /opt/dist/*.whl)[$EXTRAS]"
 COPY --from=code requirements*.txt /opt/code/
 RUN if [ -f /opt/code/requirements.txt ]; then $INSTALL --requirement /opt/code/requirements.txt; fi

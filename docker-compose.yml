@@ -1,4 +1,4 @@
-# `docker compose up` trains what is missing, serves it, and evaluates it. docs/containers.md has the variables.
+# `docker compose up` trains what is missing, serves it, and scores it. docs/containers.md has the variables.
 # It needs Docker Engine 23 and Compose 2.17, or later ones.
 name: actserve
 
@@ -49,6 +49,19 @@ x-trainer: &trainer
   depends_on:
     store-owner: { condition: service_completed_successfully }
 
+x-client: &client
+  <<: *container
+  build: { <<: *build-with-code, target: client }
+  environment:
+    ACTSERVE_SERVER: server:50051
+    ACTSERVE_PLAINTEXT: "true"
+    ACTSERVE_TOKEN:
+    ACTSERVE_ENV:
+    ACTSERVE_USER: *user
+    ACTSERVE_MODELS: /models # for a report's training curves
+  volumes: ["${ACTSERVE_STORE:-models}:/models:ro", *code, *log]
+
+# No server may depend on a service that trains: Compose would train before every use of it, and take it down meanwhile.
 x-server: &server
   <<: *container
   build: { context: ., target: server }
@@ -62,15 +75,21 @@ x-server: &server
   volumes: ["${ACTSERVE_STORE:-models}:/models:ro", "${ACTSERVE_DECISION_LOG:-decisions}:/decisions"]
   restart: unless-stopped
   healthcheck:
+    # Healthy is ready or, while the store has no release to serve, listening. The first training may take hours.
     # The metrics port never has TLS, and a shell starts far sooner than Python.
-    test: [CMD, bash, -c, 'exec 3<>/dev/tcp/127.0.0.1/9090 && printf "GET /ready HTTP/1.0\r\n\r\n" >&3 && grep -q "^200 OK" <&3']
+    test:
+      - CMD
+      - bash
+      - -c
+      - |
+        passes() { exec 3<>/dev/tcp/127.0.0.1/9090 && printf "GET $$1 HTTP/1.0\r\n\r\n" >&3 && grep -q "^200 OK" <&3; }
+        passes /ready || { ! compgen -G "/models/*/releases/*.json" && passes /live && : </dev/tcp/127.0.0.1/50051; }
     interval: 10s
     timeout: 15s
     start_period: 30s
   depends_on:
+    store-owner: { condition: service_completed_successfully }
     log-owner: { condition: service_completed_successfully }
-    sarsa: { condition: service_completed_successfully }
-    trainer: { condition: service_completed_successfully }
 
 services:
   store-owner:
@@ -95,20 +114,38 @@ services:
       - 127.0.0.1:${ACTSERVE_GRPC_PORT:-50051}:50051
       - 127.0.0.1:${ACTSERVE_HTTP_PORT:-50080}:50080
 
+  # For `docker compose run`. With no replicas, rather than a profile, `up --build` still rebuilds its image.
   eval:
-    <<: *container
-    build: { <<: *build-with-code, target: client }
+    <<: *client
     command: [eval, --trained, sarsa, CliffWalking-v1, --trained, "${ACTSERVE_ALGORITHM:-a2c}", "${ACTSERVE_ENV:-CartPole-v1}"]
-    environment:
-      ACTSERVE_SERVER: server:50051
-      ACTSERVE_PLAINTEXT: "true"
-      ACTSERVE_TOKEN:
-      ACTSERVE_ENV:
-      ACTSERVE_USER: *user
-      ACTSERVE_MODELS: /models # for a report's training curves
-    volumes: ["${ACTSERVE_STORE:-models}:/models:ro", *code, *log]
+    deploy: { replicas: 0 }
     depends_on:
       server: { condition: service_healthy }
+
+  # The last step of a plain `up`.
+  score:
+    <<: *client
+    command:
+      - eval
+      - --wait-for=/models
+      - --trained
+      - sarsa
+      - CliffWalking-v1
+      - --trained
+      - ${ACTSERVE_ALGORITHM:-a2c}
+      - ${ACTSERVE_ENV:-CartPole-v1}
+    depends_on:
+      sarsa: { condition: service_completed_successfully }
+      trainer: { condition: service_completed_successfully }
+      server: { condition: service_started }
+
+  # Never runs. `up --wait` takes a service's exit for a failure, unless another service waits for that exit.
+  scored:
+    <<: *container
+    build: { context: ., target: server }
+    deploy: { replicas: 0 }
+    depends_on:
+      score: { condition: service_completed_successfully }
 
   # `docker compose up learner` starts these two: a simulator that calls the server trains the policy.
   learning-server:
@@ -123,13 +160,24 @@ services:
     ports:
       - 127.0.0.1:${ACTSERVE_LEARNING_GRPC_PORT:-50053}:50051
       - 127.0.0.1:${ACTSERVE_LEARNING_HTTP_PORT:-50081}:50080
-    depends_on:
-      store-owner: { condition: service_completed_successfully }
-      log-owner: { condition: service_completed_successfully }
 
   learner:
     <<: *trainer
     profiles: [learning]
+    # It resumes after a crash, three times. A restart policy would also repeat a refusal, which has status 2.
+    entrypoint:
+      - sh
+      - -c
+      - |
+        trap 'kill $$!; wait $$!; exit $$?' INT TERM
+        for attempt in 1 2 3 4; do
+          actserve "$$@" &
+          wait $$!
+          status=$$?
+          case $$status in 0 | 2) break ;; esac
+        done
+        exit $$status
+      - learner
     command:
       - train
       - ${ACTSERVE_ALGORITHM:-sarsa}
@@ -138,9 +186,8 @@ services:
       - --name=${ACTSERVE_NAME:-greenhouse}
       - --observation-space=${ACTSERVE_OBSERVATION_SPACE:-MultiDiscrete([12, 2])}
       - --action-space=${ACTSERVE_ACTION_SPACE:-Discrete(3)}
-    restart: on-failure:3 # it resumes after a crash
     depends_on:
-      learning-server: { condition: service_started } # it is not healthy until the first version is published
+      learning-server: { condition: service_started }
 
   replica:
     <<: *server

@@ -11,6 +11,8 @@ from actserve_cli.options import DEFAULT_ADDRESS
 if TYPE_CHECKING:
     from actserve_client import Client
 
+HOW_TO_TRAIN = "`actserve train` makes a policy, and so does `docker compose up`"
+
 
 @Parameter(name="*", group="Server")
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +59,7 @@ class Connection:
 
         client = self._client(with_token)
         if not client.is_ready():
-            raise Unavailable(f"the server at {self.target} {NOT_READY}")
+            raise Unavailable(f"the server at {self.target} {NOT_READY}. {HOW_TO_TRAIN}")
         return client
 
 

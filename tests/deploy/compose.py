@@ -1,6 +1,7 @@
 """`docker compose up` without an engine: the file's own commands, in its order, each under a container's limits."""
 
 import contextlib
+import functools
 import graphlib
 import json
 import os
@@ -19,6 +20,17 @@ def config(*files, profiles=(), **variables):
     command = [program("docker-compose"), *options, "config", "--format=json"]
     text = subprocess.check_output(command, cwd=ROOT, env=environment(**variables), text=True)
     return json.loads(text.replace("$$", "$"))["services"]
+
+
+def start_order(services, *names):
+    """These services, or all, after whatever they depend on, however indirectly."""
+    needs = {}
+    waiting = list(names or services)
+    while waiting:
+        name = waiting.pop()
+        needs[name] = services[name].get("depends_on", {})  # Compose adds those that links and the like imply
+        waiting += needs[name]
+    return list(graphlib.TopologicalSorter(needs).static_order())
 
 
 def tls_variables(folder):
@@ -45,11 +57,14 @@ class Project:
 
     def __init__(self, services, volumes, images=None):
         require_root()
-        self.services, self._volumes = services, volumes
+        self.services = services
+        self._volumes = volumes
         self._images = images or {target: this_machine(target) for target in ("trainer", "server", "client")}
-        self.address, metrics = free_address(), free_address()
+        self.address = free_address()
+        metrics = free_address()
         self._addresses = {"0.0.0.0:50051": self.address, "server:50051": self.address, "0.0.0.0:50080": "127.0.0.1:0"}
         self._addresses |= {"0.0.0.0:9090": metrics, "127.0.0.1/9090": metrics.replace(":", "/")}
+        self._addresses["127.0.0.1/50051"] = self.address.replace(":", "/")
 
     def run(self, name, arguments=None):
         return subprocess.run(self._command(name, arguments), capture_output=True, text=True)
@@ -59,9 +74,12 @@ class Project:
         assert form == "CMD"
         return subprocess.run(self._command(name, check, entrypoint=[]), capture_output=True).returncode == 0
 
+    def start(self, name, **options):
+        return subprocess.Popen(self._command(name), stdout=subprocess.PIPE, text=True, **options)
+
     @contextlib.contextmanager
-    def running(self, name):
-        with subprocess.Popen(self._command(name), stdout=subprocess.PIPE, text=True) as process:
+    def running(self, name, **options):
+        with self.start(name, **options) as process:
             try:
                 yield process
             finally:
@@ -69,33 +87,45 @@ class Project:
                 process.communicate()
 
     @contextlib.contextmanager
-    def serving(self, name):
-        with self.running(name) as process:
+    def serving(self, name, **options):
+        with self.running(name, **options) as process:
             assert process.stdout.readline().startswith("serving on")
             yield process
 
     @contextlib.contextmanager
-    def up(self, only=None):
-        """Gives what each one-off service printed, while the server is still up."""
-        needs = {name: service.get("depends_on", {}) for name, service in self.services.items()}
+    def up(self, *names, only=None):
+        """Starts these services, or all, with what they depend on. `only` names some to start as they are.
+
+        Gives what each one-off service printed, while the server is still up.
+        """
         printed = {}
         with contextlib.ExitStack() as stack:
-            for name in only or graphlib.TopologicalSorter(needs).static_order():
-                for needed, how in {} if only else needs[name].items():
-                    assert (needed in printed) == (how["condition"] == "service_completed_successfully")
-                    assert (needed not in printed) == (how["condition"] == "service_healthy")
+            for name in only or start_order(self.services, *names):
+                if not only:
+                    self._wait_for_dependencies(name, printed)
                 if "healthcheck" in self.services[name]:
                     stack.enter_context(self.serving(name))
-                    wait_until(lambda name=name: self.is_healthy(name))
-                else:
+                elif self.services[name].get("deploy", {}).get("replicas") != 0:
                     done = self.run(name)
                     assert done.returncode == 0, done.stdout + done.stderr
                     printed[name] = done.stdout
             yield printed
 
+    def run_with_dependencies(self, name, arguments=None):
+        """`docker compose run`."""
+        with self.up(*self.services[name]["depends_on"]) as printed:
+            self._wait_for_dependencies(name, printed)
+            return self.run(name, arguments)
+
+    def _wait_for_dependencies(self, name, finished):
+        for needed, how in self.services[name].get("depends_on", {}).items():
+            assert (needed in finished) == (how["condition"] == "service_completed_successfully")
+            if how["condition"] == "service_healthy":
+                wait_until(functools.partial(self.is_healthy, needed))
+
     def _command(self, name, arguments=None, entrypoint=None):
         service = self.services[name]
-        assert (service["read_only"], service["tmpfs"], service["cap_drop"]) == (True, ["/tmp"], ["ALL"])
+        assert (service["read_only"], service["tmpfs"][0], service["cap_drop"]) == (True, "/tmp", ["ALL"])
         image = self._images[service["build"]["target"]]
         start = (service.get("entrypoint") or image.entrypoint) if entrypoint is None else entrypoint
         given = service.get("environment", {})
@@ -106,6 +136,7 @@ class Project:
             user=service["user"],
             mounts={m["target"]: (self._source(m), "ro" if m.get("read_only") else "rw") for m in service["volumes"]},
             variables={key: self._local(value) for key, value in given.items() if value is not None},
+            tmpfs=service["tmpfs"],
             capabilities=service.get("cap_add", ()),
         )
 

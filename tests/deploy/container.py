@@ -31,15 +31,19 @@ def require_root():
 
 def this_machine(target):
     """Stands in for one of the Dockerfile's targets."""
-    variables = {"PATH": "/usr/bin:/bin", "HOME": "/tmp", "USER": "actserve", "OMP_NUM_THREADS": "1"}
+    variables = {"PATH": f"{sys.prefix}/bin:/usr/bin:/bin", "HOME": "/tmp", "USER": "actserve", "OMP_NUM_THREADS": "1"}
+    variables["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
     variables |= {} if target == "client" else {"ACTSERVE_MODELS": "/models"}
     folders = sorted({sys.base_prefix, sys.prefix, str(ROOT), *filter(os.path.isdir, map(os.path.abspath, sys.path))})
     outermost = [f for f in folders if not any(Path(other) in Path(f).parents for other in folders)]
     return Image(Path("/"), ACTSERVE, variables, tuple(outermost))
 
 
-def contained(command, image, scratch, *, user, mounts, variables, capabilities=()):
-    """The command line that runs `command` so. `mounts` has a source and "ro" or "rw" for each path inside."""
+def contained(command, image, scratch, *, user, mounts, variables, tmpfs, capabilities=()):
+    """The command line that runs `command` so. `mounts` has a source and "ro" or "rw" for each path inside.
+
+    `tmpfs` is as in Compose: each is PATH or PATH:OPTIONS, and noexec unless it says otherwise.
+    """
     require_root()
     scratch.mkdir(exist_ok=True)
     steps = [["mount", "-t", "tmpfs", "-o", "mode=755", "none", scratch], ["cd", scratch], ["mkdir", "code"]]
@@ -51,7 +55,9 @@ def contained(command, image, scratch, *, user, mounts, variables, capabilities=
     mount("/sys", "--rbind", "/sys")
     mount("/dev", "--rbind", "/dev")
     mount("/dev/shm", "-t", "tmpfs", "-o", "noexec,size=64m", "none")
-    mount("/tmp", "-t", "tmpfs", "-o", "noexec,mode=1777", "none")
+    for entry in tmpfs:
+        target, _, options = entry.partition(":")
+        mount(target, "-t", "tmpfs", "-o", f"noexec,mode=1777,{options}", "none")
     for name in ("bin", "etc", "lib", "lib64", "opt", "sbin", "usr"):
         if (path := image.root / name).is_symlink():
             steps.append(["ln", "-s", path.readlink(), name])

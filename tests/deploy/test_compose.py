@@ -37,8 +37,8 @@ def test_up_trains_serves_and_evaluates_and_a_second_up_trains_nothing(tmp_path)
     for first in (True, False):
         with project.up() as printed, Client(project.address) as client:
             assert all(("trained already" in printed[name]) != first for name in ("sarsa", "trainer"))
-            assert re.search(r"cliffwalking-sarsa@1 +CliffWalking-v1 +100 +-1[35] ", printed["eval"])
-            assert re.search(r"cartpole-a2c@1 +CartPole-v1 +100 +(500|49[5-9])", printed["eval"])
+            assert re.search(r"cliffwalking-sarsa@1 +CliffWalking-v1 +100 +-1[35] ", printed["score"])
+            assert re.search(r"cartpole-a2c@1 +CartPole-v1 +100 +(500|49[5-9])", printed["score"])
             assert client.policy("cliffwalking-sarsa").predict(36).action_name == "Up"
 
 
@@ -59,9 +59,8 @@ def test_an_own_environment_that_writes_files_and_a_report_reach_the_host(tmp_pa
     assert re.search(r"pond-q-learning@1 +pond.py:make +3 +1 ", done.stdout), done.stderr
     for written in ("pond.log", "reports/first/report.html", "reports/first/pond-q-learning@1-training.png"):
         assert (code / written).stat().st_uid == ME
-    assert {project.services[name]["build"]["additional_contexts"]["code"] for name in ("trainer", "eval")} == {
-        str(code)
-    }
+    for name in "trainer", "eval", "score":
+        assert project.services[name]["build"]["additional_contexts"]["code"] == str(code)
 
 
 def test_eval_scores_what_this_up_trained_each_on_its_own_environment(tmp_path):
@@ -72,8 +71,8 @@ def test_eval_scores_what_this_up_trained_each_on_its_own_environment(tmp_path):
         env = CLIFF.model_copy(update={"id": f"{name}.py:make"})
         store.publish(f"{name}-sarsa", table_bundle(np.eye(4)[[2, 2, 2]], env=env))
     services = config(ACTSERVE_CODE=str(code), ACTSERVE_ENV="pond.py:make", ACTSERVE_ALGORITHM="sarsa")
-    with Project(services, tmp_path).up(only=["server", "eval"]) as printed:
-        scored = [line.split()[:4] for line in printed["eval"].splitlines() if re.match(r"\S+@1 +\S", line)]
+    with Project(services, tmp_path).up(only=["server", "score"]) as printed:
+        scored = [line.split()[:4] for line in printed["score"].splitlines() if re.match(r"\S+@1 +\S", line)]
     assert scored == [
         ["cliffwalking-sarsa@1", "CliffWalking-v1", "100", "-15"],
         ["pond-sarsa@1", "pond.py:make", "100", "1"],
@@ -99,6 +98,10 @@ def test_the_health_check_needs_no_python_and_follows_readiness_under_mutual_tls
     project.services["server"]["environment"] |= tls
     assert not re.search("python|actserve", str(project.services["server"]["healthcheck"]["test"]))
     assert not project.is_healthy("server")
+    with project.serving("server"):
+        assert project.is_healthy("server")  # for as long as the first training takes
+    Store(store).publish("broken", cliff_bundle())
+    (store / "broken/1/manifest.json").write_text("{")
     with project.serving("server"):
         assert not project.is_healthy("server")
         Store(store).publish("walker", cliff_bundle())
@@ -128,6 +131,19 @@ def test_the_learning_profile_trains_on_what_its_server_logs_and_ends_at_a_stop(
     assert store.current("greenhouse").evidence["follow"]["ending"] == "interrupted"
 
 
+def test_the_learner_is_started_again_after_a_crash_and_not_after_a_refusal(tmp_path):
+    code = own_code(tmp_path, "")
+    (code / "actserve").write_text('#!/bin/sh\necho "$1"\nexit $STATUS\n')
+    (code / "actserve").chmod(0o755)
+    project = Project(config(profiles=["learning"], ACTSERVE_CODE=str(code)), tmp_path)
+    learner = project.services["learner"]
+    assert "restart" not in learner
+    for status, attempts in {0: 1, 1: 4, 2: 1, 137: 4}.items():
+        learner["environment"] |= {"PATH": "/code:/usr/bin:/bin", "STATUS": str(status)}
+        done = project.run("learner")
+        assert (done.returncode, done.stdout) == (status, "train\n" * attempts)
+
+
 def test_the_checkpoints_of_a_run_on_a_bucket_are_in_the_volume():
     trainer = config()["trainer"]
     volumes = [mount["target"] for mount in trainer["volumes"] if mount["type"] == "volume"]
@@ -137,13 +153,13 @@ def test_the_checkpoints_of_a_run_on_a_bucket_are_in_the_volume():
 def test_the_server_alone_serves_a_folder_of_the_host(tmp_path):
     Store(tmp_path / "mine").publish("walker", cliff_bundle())
     project = Project(config(ACTSERVE_STORE=str(tmp_path / "mine")), tmp_path)
-    with project.up(only=["server"]), Client(project.address) as client:
+    with project.up("server"), Client(project.address) as client:
         assert client.policy("walker").predict(36).action == 0
 
 
 def test_only_the_gpu_file_asks_for_a_gpu():
     plain, gpu = config(), config("docker-compose.gpu.yml")
-    assert not any("deploy" in service for service in plain.values())
+    assert not any(service.get("deploy", {}).get("resources") for service in plain.values())
     assert gpu["trainer"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     assert " ".join(gpu["trainer"]["command"]).replace(" --device cuda", "", 1).split() == plain["trainer"]["command"]
     assert "cuda" in gpu["trainer"]["command"]
@@ -152,8 +168,8 @@ def test_only_the_gpu_file_asks_for_a_gpu():
 
 
 def test_every_port_stays_on_the_loopback_and_every_mounted_file_exists():
-    services = config(profiles=["replicas", "learning"])
+    services = config(profiles=["*"])
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
-    mounts = [mount for service in services.values() for mount in service["volumes"]]
+    mounts = [mount for service in services.values() for mount in service.get("volumes", [])]
     assert all((ROOT / mount["source"]).exists() for mount in mounts if mount["type"] == "bind")
     assert all(services[name]["volumes"][0]["read_only"] for name in ("server", "replica"))

@@ -1,4 +1,4 @@
-"""Builds the three images with buildah, and runs the compose file on them. Needs root, and no engine or registry."""
+"""Builds the images with buildah, and runs the compose file on them. Needs root, and no engine or registry."""
 
 import json
 import re
@@ -25,6 +25,11 @@ import humanize  # only requirements.txt brings it
 
 def make():
     return gymnasium.make("FrozenLake-v1", desc=["SFG"], is_slippery=False)
+"""
+COMPILED = """
+import torch
+
+print(torch.compile(lambda x: (2 * x + 1).sum(), fullgraph=True)(torch.arange(4.0)).item())
 """
 
 
@@ -76,24 +81,29 @@ def code(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def images(tmp_path_factory, code):
+def buildah(tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
-    # Nothing listens at this index, so the build takes the way of a machine that cannot reach PyTorch's.
-    services = config(ACTSERVE_CODE=str(code), ACTSERVE_TORCH_INDEX=f"http://{free_address()}")
     buildah = Buildah(folder)
     try:
         buildah.make_base()
-        builds = [services[name]["build"] for name in ("server", "eval", "trainer")]
-        yield {build["target"]: buildah.image(buildah.build(build)) for build in builds}
+        yield buildah
     finally:
         shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def images(buildah, code):
+    # Nothing listens at this index, so the build takes the way of a machine that cannot reach PyTorch's.
+    services = config(ACTSERVE_CODE=str(code), ACTSERVE_TORCH_INDEX=f"http://{free_address()}")
+    builds = [services[name]["build"] for name in ("server", "eval", "trainer")]
+    return {build["target"]: buildah.image(buildah.build(build)) for build in builds}
 
 
 def test_the_images_train_serve_and_evaluate(images, tmp_path):
     project = Project(config(ACTSERVE_WORKERS="2"), tmp_path, images)
     with project.up() as printed, Client(project.address) as client:
-        assert re.search(r"cliffwalking-sarsa@1 +CliffWalking-v1 +100 +-1[35] ", printed["eval"])
-        assert re.search(r"cartpole-a2c@1 +CartPole-v1 +100 +(500|49[5-9])", printed["eval"])
+        assert re.search(r"cliffwalking-sarsa@1 +CliffWalking-v1 +100 +-1[35] ", printed["score"])
+        assert re.search(r"cartpole-a2c@1 +CartPole-v1 +100 +(500|49[5-9])", printed["score"])
         assert client.policy("cliffwalking-sarsa").predict(36).action_name == "Up"
         assert "; it is live" not in project.run("trainer", ["train", "sarsa", "CliffWalking-v1", "--promote"]).stdout
     assert {path.stat().st_uid for path in (tmp_path / "models").rglob("*")} == {10001}
@@ -103,7 +113,7 @@ def test_the_images_train_serve_and_evaluate(images, tmp_path):
 def test_the_images_run_an_own_environment_with_its_requirements(images, tmp_path, code):
     services = config(ACTSERVE_CODE=str(code), ACTSERVE_ENV="pond.py:make", ACTSERVE_ALGORITHM="q-learning")
     with Project(services, tmp_path, images).up() as printed:
-        assert re.search(r"pond-q-learning@1 +pond.py:make +100 +1 ", printed["eval"])
+        assert re.search(r"pond-q-learning@1 +pond.py:make +100 +1 ", printed["score"])
 
 
 def test_the_images_write_and_read_the_decision_log(images, tmp_path):
@@ -115,11 +125,25 @@ def test_only_the_trainer_has_torch_and_the_server_is_small(images):
     roots = {target: image.root for target, image in images.items()}
     assert [target for target, root in roots.items() if list(root.glob("opt/actserve/lib/*/*/torch"))] == ["trainer"]
     assert not list(roots["server"].glob("opt/actserve/lib/*/*/gymnasium"))
+    assert not any((root / "usr/bin/gcc").is_symlink() for root in roots.values())
     assert roots["trainer"].joinpath("models").stat().st_uid == 10001
     (pyarrow,) = roots["server"].glob("opt/actserve/lib/*/*/pyarrow")
     size, for_the_log = megabytes(roots["server"] / "opt/actserve"), megabytes(pyarrow)
     print(f"the server's Python environment takes {size:.0f} MB, of which pyarrow takes {for_the_log:.0f}")
     assert size - for_the_log < 275
+
+
+def test_the_gpu_image_runs_torch_compile(buildah, tmp_path):
+    """On the CPU, which also takes a compiler, Python's headers and a cache that libraries load from."""
+    services = config("docker-compose.gpu.yml")
+    trainer = services["trainer"]
+    project = Project(services, tmp_path, {"trainer": buildah.image(buildah.build(trainer["build"]))})
+    trainer["entrypoint"] = ["python", "-c"]
+    done = project.run("trainer", [COMPILED])
+    assert done.stdout == "16.0\n", done.stderr
+
+    del trainer["environment"]["TORCHINDUCTOR_CACHE_DIR"]  # so that it is in /tmp
+    assert "failed to map segment" in project.run("trainer", [COMPILED]).stderr
 
 
 def megabytes(folder):

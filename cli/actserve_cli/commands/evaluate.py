@@ -11,6 +11,7 @@ from actserve_cli.options import FLAG_ONLY, Concurrency, EnvKwargs
 from actserve_cli.playing import Env, Sample, Seed
 from actserve_cli.sources import Local, open_source
 from actserve_cli.terminal import show_logs
+from actserve_policy.store import Store
 
 
 def evaluate(
@@ -18,6 +19,8 @@ def evaluate(
     trained: Annotated[list[tuple[str, str]] | None, FLAG_ONLY, Parameter(metavar="ALGORITHM ENV")] = None,
     models: Local = None,
     connection: Connection = NO_CONNECTION,
+    wait_for: Annotated[str | None, FLAG_ONLY, Parameter(metavar="STORE")] = None,
+    max_wait: float = 300,
     episodes: int | None = None,
     seed: Seed = 0,
     sample: Sample = False,
@@ -40,6 +43,10 @@ def evaluate(
     ----------
     trained
         Score the policy that `actserve train ALGORITHM ENV` names, on that environment. May be repeated.
+    wait_for
+        First wait until the server's live versions are those of this store, as after a training or a release.
+    max_wait
+        Seconds after which --wait-for gives up.
     episodes
         Episodes for each policy. Default: 100, or 3 with --render.
     baseline
@@ -62,6 +69,7 @@ def evaluate(
     """
     show_logs()
     with needs("client"):
+        from actserve_cli.catching_up import wait_for_server
         from actserve_cli.scoreboard import EvalConfig, Scoreboard
         from actserve_evaluation.scoring import seed_range
         from actserve_evaluation.tasks import Variant, default_name
@@ -82,5 +90,9 @@ def evaluate(
             curves_from=curves_from or models,
         )
         envs = {default_name(algorithm, own): own for algorithm, own in trained or ()}
+        references = [*policies, *envs]
+        if wait_for is not None:
+            references = wait_for_server(connection, Store(wait_for), references, max_wait)
+            models = None  # the server plays
         with open_source(models, connection, server_by_default=True) as source:
-            return Scoreboard(plan).run(source, [*policies, *envs], Variant(env, env_kwargs), envs)
+            return Scoreboard(plan).run(source, references, Variant(env, env_kwargs), envs)
