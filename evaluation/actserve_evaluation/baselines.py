@@ -1,13 +1,9 @@
 """What a policy is compared with when there is no other policy: chance, or a rule that the user wrote."""
 
-import inspect
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
-from actserve_evaluation.environments.user_code import find_function, running_user_code
-from actserve_evaluation.episodes import Actor, Batch, row_of
+from actserve_evaluation.episodes import Actor, Batch
+from actserve_evaluation.rules import rule_actor
 from actserve_policy import noise
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.spaces import ActionSpace, Array, Box, Space, choices
@@ -26,7 +22,7 @@ def check_baseline(name: str) -> None:
 
 def baseline_actor(name: str, observation_space: Space, space: ActionSpace) -> Actor:
     check_baseline(name)
-    return random_actor(space) if name == RANDOM else rule_actor(find_function(name), observation_space, space)
+    return random_actor(space) if name == RANDOM else rule_actor(name, observation_space, space)
 
 
 def random_actor(space: ActionSpace) -> Actor:
@@ -52,26 +48,3 @@ def random_actor(space: ActionSpace) -> Actor:
         return space.fitted(actions.reshape(-1, *space.shape))
 
     return draw
-
-
-def rule_actor(rule: Callable[..., Any], observation_space: Space, space: ActionSpace) -> Actor:
-    """Asks `rule(observation)` for each action, or `rule(observation, mask=...)` if it has that parameter."""
-    counts, starts = (np.reshape(numbers, space.shape if numbers else 0) for numbers in choices(space))
-    low, high = space.bounds() if isinstance(space, Box) else (starts, starts + counts - 1)
-    takes_mask = "mask" in inspect.signature(rule).parameters
-
-    def ask(batch: Batch, row: int) -> Array:
-        observation = row_of(observation_space, batch.observations, row)
-        mask = None if batch.masks is None else batch.masks[row]
-        with running_user_code("the rule"):
-            answer = rule(observation, mask=mask) if takes_mask else rule(observation)
-        given = np.asarray(answer)
-        if given.dtype.kind in "biuf" and given.size == np.prod(space.shape) and np.isfinite(given).all():
-            action = given.astype(space.dtype).reshape(space.shape)
-            exact = space.dtype.kind == "f" or (action == given.reshape(space.shape)).all()
-            if exact and ((low <= action) & (action <= high)).all():
-                return action
-        bounds = f", from {brief(space.low)} to {brief(space.high)}" if isinstance(space, Box) else ""
-        raise InvalidInput(f"the rule gave {brief(answer)}, which is outside the action space ({space}{bounds})")
-
-    return lambda batch: np.array([ask(batch, row) for row in range(len(batch.seeds))])

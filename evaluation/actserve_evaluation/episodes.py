@@ -8,16 +8,20 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from actserve_evaluation.environments.checking import CheckedEnv
+from actserve_evaluation.environments.ageing import ageing_variables
+from actserve_evaluation.environments.checking import CheckedEnv, refuse_ageing
 from actserve_evaluation.environments.hosts import Call
 from actserve_evaluation.environments.instance import EnvFailed, Instance, TimeStep
 from actserve_evaluation.environments.making import DEFAULT_STEP_LIMIT
 from actserve_evaluation.environments.pool import Pool
+from actserve_evaluation.environments.recordings import Recording
 from actserve_policy.errors import InvalidInput
 from actserve_policy.interface import Policy
 from actserve_policy.spaces import Array, Space, flatten, stack, unflatten
 
 State = TypeVar("State")
+
+_KEPT_EPISODES = 16
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +38,16 @@ class Batch(NamedTuple):
 
 
 Actor: TypeAlias = Callable[[Batch], Array]
+
+
+@dataclass(frozen=True)
+class OneAtATime:
+    """An actor that cannot keep episodes apart, so that each must end before the next one starts."""
+
+    act: Actor
+
+    def __call__(self, batch: Batch) -> Array:
+        return self.act(batch)
 
 
 class SlotStates(Generic[State]):
@@ -109,6 +123,8 @@ class _OpenEpisode:
     outcome: Outcome
     record: int
     now: TimeStep
+    actions: list[Any] | None = None
+    """Kept if the episode may be played again."""
 
 
 class Player:
@@ -118,8 +134,16 @@ class Player:
     """
 
     def __init__(self, env: CheckedEnv, pool: Pool | None = None, width: int | None = None) -> None:
-        """Without `width`, the number of episodes at once follows the environment's speed."""
-        self.env, self.pool = env, pool or env.pool()
+        """Without `width`, the number of episodes at once follows the environment's speed.
+
+        Training brings its own `pool`. Otherwise the scores stand alone, so an environment that ages is refused.
+        """
+        if pool is None:
+            refuse_ageing(env.maker.id, env.ageing)
+        self.env = env
+        self.pool = pool or env.pool()
+        self._watches_ageing = pool is None and env.seeded and not env.facts.builtin and not env.speed.slow
+        self._watched: set[Actor] = set()
         self._space = env.facts.observation_space
         self._width = min(width, env.widest) if width else env.layout.width
         self.cut_off = 0
@@ -144,7 +168,9 @@ class Player:
         Each keeps its first `record` steps, or `only` those with some seeds do.
         """
         waiting, space, step = iter(seeds), self._space, Instance.step
-        free: Iterable[int] = self.pool.free_slots(self._width)
+        free: Iterable[int] = self.pool.free_slots(1 if isinstance(act, OneAtATime) else self._width)
+        to_keep = _KEPT_EPISODES if self._watches_ageing and act not in self._watched else 0
+        kept: list[_OpenEpisode] = []
         playing: list[_OpenEpisode] = []
         earlier: Batch | None = None
         while (starts := [(slot, Instance.reset, seed) for slot, seed in zip(free, waiting, strict=False)]) or playing:
@@ -161,6 +187,8 @@ class Player:
                 if outcome.length < episode.record:
                     seen = row_of(space, batch.observations, row)
                     outcome.steps.append(Step(seen, episode.now.mask, actions[row], result.reward))
+                if episode.actions is not None:
+                    episode.actions.append(actions[row])
                 outcome.total += result.reward
                 outcome.length += 1
                 episode.now = result
@@ -175,7 +203,18 @@ class Player:
                 going_on.append(
                     _OpenEpisode(slot, Outcome(seed), record if only is None or seed in only else 0, result)
                 )
+                if len(kept) < to_keep:
+                    going_on[-1].actions = []
+                    kept.append(going_on[-1])
             playing, earlier = going_on, None if free or starts else batch
+        if kept:
+            self._watched.add(act)
+            self._look_for_ageing(max(kept, key=lambda episode: episode.outcome.total))
+
+    def _look_for_ageing(self, best: _OpenEpisode) -> None:
+        """A curriculum may count successes, which the check's random actions never had."""
+        episode = Recording(best.outcome.seed, best.actions or [])
+        refuse_ageing(self.env.maker.id, self.pool.call(best.slot, ageing_variables, [episode]))
 
     def returns(self, act: Actor, seeds: range) -> Array:
         """The episodes' returns, in the order of their seeds."""

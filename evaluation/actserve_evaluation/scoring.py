@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from actserve_evaluation.baselines import baseline_actor
-from actserve_evaluation.environments.checking import CheckedEnv, check
+from actserve_evaluation.environments.checking import CheckedEnv, check, refuse_ageing
 from actserve_evaluation.environments.instance import EnvRecipe
 from actserve_evaluation.environments.making import EnvMaker
-from actserve_evaluation.episodes import Actor, Batch, Outcome, Player, actor_of
+from actserve_evaluation.episodes import Actor, Batch, OneAtATime, Outcome, Player, actor_of
 from actserve_evaluation.measures import Measure
 from actserve_evaluation.tasks import check_fit
 from actserve_policy.description import PolicyInfo
@@ -98,12 +98,13 @@ def evaluate(
     Args:
         concurrency: The most instances that are open at once.
         measures: Numbers to take from `info`, as `KEY` for their mean over an episode's steps, `KEY:sum` or `KEY:last`.
-        baseline: `random`, or a rule as `file.py:function`, to play in the policy's place.
+        baseline: `random`, or a rule as `file.py:name`, to play in the policy's place.
         record: Whether `on_episode` gets every step of each.
     """
     info, asked = policy.info, {text: Measure.parse(text) for text in measures}
     keys = tuple({measure.key: None for measure in asked.values()})
     checked = check(EnvRecipe(env, info.needs_mask or baseline is not None, info.observation_space, keys), concurrency)
+    refuse_ageing(env.id, checked.ageing)
     facts = checked.facts
     check_fit(info, facts)
     decide: Actor = actor_of(policy, sample=sample)
@@ -119,9 +120,10 @@ def evaluate(
         call_seconds.append(time.perf_counter() - start)
         return actions
 
+    act = OneAtATime(timed) if isinstance(decide, OneAtATime) else timed
     try:
         with Player(checked, checked.pool(render_mode="human"), 1) if render else Player(checked) as player:
-            outcomes = player.play(timed, seeds, sys.maxsize) if record else player.play(timed, seeds, SHORT, shown)
+            outcomes = player.play(act, seeds, sys.maxsize) if record else player.play(act, seeds, SHORT, shown)
             for outcome in outcomes:
                 place = seeds.index(outcome.seed)
                 episodes[place] = outcome.seed, outcome.total, outcome.length, outcome.truncated

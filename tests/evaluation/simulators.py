@@ -1,5 +1,6 @@
 """Environments with the habits that real ones have. Worker processes import this file, so it imports little."""
 
+import collections
 import os
 import random
 import signal
@@ -245,3 +246,61 @@ class Computing(Walk):
     def step(self, action):
         sum(range(100_000))
         return super().step(action)
+
+
+class Recall(gymnasium.Env):
+    """Shows 0 or 1, and then 2 for a few steps. The last action earns 1 if it is what was shown first."""
+
+    observation_space = spaces.Discrete(3)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = int(self.np_random.integers(2))
+        self.left = self.np_random.integers(2, 6)
+        return self.cue, {}
+
+    def step(self, action):
+        self.left -= 1
+        return 2, float(not self.left and action == self.cue), not self.left, False, {}
+
+
+class Curriculum(Walk):
+    """Steps cost more at each level. Whatever it goes `by`, it counts everything, as one would for a log."""
+
+    steps_of_all = 0
+
+    def __init__(self, by=None):
+        super().__init__()
+        self.by = by
+        self.counts = types.SimpleNamespace(steps=0, episodes=0, wins=0)
+        self.raised = 0
+        self.wear = 0.0
+        self.recent = collections.deque(maxlen=50)
+
+    def reset(self, **options):
+        self.counts.episodes += 1
+        if self.by == "round numbers" and self.counts.episodes % 250_000 == 0:
+            self.raised += 1
+        if self.by == "recent wins" and sum(self.recent) == 50:
+            self.raised += 1
+        self.flawless = True
+        return super().reset(**options)
+
+    def step(self, action):
+        cell, reward, terminated, *rest = super().step(action)
+        Curriculum.steps_of_all += 1
+        self.counts.steps += 1
+        self.wear += 1e-7
+        self.flawless &= action == 1
+        if terminated and self.flawless:
+            self.counts.wins += 1
+            self.recent.append(1)
+        levels = {
+            "steps": self.counts.steps // 2000,
+            "many steps": self.counts.steps // 5_000_000,
+            "all steps": self.steps_of_all // 5_000_000,
+            "wear": int(self.wear),
+            "wins": self.counts.wins // 1000,
+        }
+        return cell, reward * (1 + levels.get(self.by, self.raised)), terminated, *rest

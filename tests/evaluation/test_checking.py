@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
 
+from actserve_evaluation.comparison import Terms, compare
 from actserve_evaluation.environments.checking import check
 from actserve_evaluation.environments.instance import EnvRecipe
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.environments.spaces import from_gymnasium
 from actserve_evaluation.scoring import evaluate
+from actserve_evaluation.tasks import Variant
 from actserve_policy.errors import ActserveError, InvalidInput
 from tests.bundles import table_bundle
 from tests.evaluation import simulators
@@ -53,6 +55,7 @@ def true_returns():
     [
         ("Walk", {}, False),
         ("normalized_rewards", {}, False),
+        ("Curriculum", {}, False),
         ("Walk", {"wait": 0.001}, True),
         ("SharedWorld", {}, True),
         ("SharedArray", {}, True),
@@ -127,6 +130,30 @@ def test_a_generator_that_the_check_never_sees_in_use_does_not_give_every_instan
 def test_where_no_score_would_be_right_the_cause_and_the_mend_are_named(name, message, concurrency):
     with pytest.raises(InvalidInput, match=message):
         check(maker(name), concurrency)
+
+
+@pytest.mark.parametrize(
+    ("by", "variable"),
+    [
+        ("steps", "Curriculum.counts.steps"),
+        ("many steps", "Curriculum.counts.steps"),
+        ("all steps", "Curriculum.steps_of_all"),
+        ("round numbers", "Curriculum.counts.episodes"),
+        ("wear", "Curriculum.wear"),
+    ],
+)
+def test_an_environment_that_gets_harder_with_use_gets_no_score(by, variable):
+    assert variable in check(maker("Curriculum", by=by)).ageing
+    with pytest.raises(InvalidInput, match=r"changes as an instance is used.*fixes the level"):
+        returns(maker("Curriculum", by=by))
+    with pytest.raises(InvalidInput, match="changes as an instance is used"):
+        compare(walker(), "random", Terms(Variant(f"{FILE}:Curriculum", {"by": by})))
+
+
+@pytest.mark.parametrize("by", ["wins", "recent wins"])
+def test_a_curriculum_that_only_good_play_sets_off_is_noticed(by):
+    with pytest.raises(InvalidInput, match="changes as an instance is used"):
+        compare(walker(), "random", Terms(Variant(f"{FILE}:Curriculum", {"by": by})))
 
 
 def test_what_follows_a_normaliser_must_work_on_raw_observations():

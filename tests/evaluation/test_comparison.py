@@ -3,14 +3,13 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from actserve_evaluation.baselines import random_actor, rule_actor
+from actserve_evaluation.baselines import random_actor
 from actserve_evaluation.comparison import Terms, compare, judge, play_rounds
 from actserve_evaluation.environments.spaces import from_gymnasium
 from actserve_evaluation.episodes import Batch
 from actserve_evaluation.tasks import Variant
 from actserve_policy.description import EnvSpec
-from actserve_policy.errors import ActserveError, InvalidInput
-from actserve_policy.spaces import Discrete
+from actserve_policy.errors import ActserveError
 from tests.bundles import cliff_bundle, table_bundle
 from tests.evaluation.simulators import FILE
 from tests.known_tasks import TASKS, better_rate, failing, pass_rate, solved
@@ -131,14 +130,3 @@ def test_chance_is_uniform_over_what_is_allowed():
     draws = random_actor(from_gymnasium(box))(batch(3000))
     assert all(map(box.contains, draws))
     assert draws.mean(axis=0) == pytest.approx([3, 0.4, 0], abs=0.06)
-
-
-def test_a_rule_gets_the_mask_if_it_asks():
-    act = rule_actor(lambda _, mask: mask.argmax(), Discrete(1), Discrete(3))
-    assert act(batch(2, [0, 0, 1])).tolist() == [2, 2]
-
-
-@pytest.mark.parametrize("answer", [None, -1, 3, 0.5, "Up", [0, 1], np.nan])
-def test_a_rules_answer_must_be_an_action(answer):
-    with pytest.raises(InvalidInput, match="outside the action space"):
-        rule_actor(lambda _: answer, Discrete(1), Discrete(3))(batch(1))

@@ -38,6 +38,7 @@ def check(
     with result(json) as fields:
         with playing("checking"):
             checked = checking.check(recipe, concurrency, quiet=True)
+        checking.refuse_ageing(env, checked.ageing)
         fields |= _record(checked)
         if not json:
             print_fields(_in_words(checked))

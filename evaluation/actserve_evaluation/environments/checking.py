@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,11 @@ class CheckedEnv:
         return (self.in_workers or self.in_process).seeded
 
     @property
+    def ageing(self) -> tuple[str, ...]:
+        """The variables by which the task changes as an instance is used. One can train on it, but not score."""
+        return self.in_process.ageing or (self.in_workers or self.in_process).ageing
+
+    @property
     def only_one(self) -> bool:
         """Whether a second instance fails or interferes, even in another process."""
         return (self.in_workers or self.in_process).beside is False
@@ -80,6 +86,11 @@ class CheckedEnv:
             notes.append(
                 f"is played without {listed(names)}: scores are in the task's own rewards, and a network takes raw"
                 " observations and normalises them itself"
+            )
+        if self.ageing:
+            notes.append(
+                f"changes as an instance is used, by {listed(self.ageing)}, so a score says only how a policy does"
+                " on a new instance, as at a curriculum's first level"
             )
         if not self.seeded:
             generators = (apart or own).unseeded_generators
@@ -159,6 +170,15 @@ def _layout(exam: Examination, own: Repeatability, apart: Repeatability | None, 
         return PoolLayout(workers, limit, max(workers, _INSTANCES_PER_CORE * cores if per_core == 1 else 0), timeout)
     affordable = max(4, int(_OPENING_SECONDS / max(exam.opening_seconds, 1e-6)))
     return PoolLayout(0, limit, concurrency or min(_WIDTH, affordable), timeout)
+
+
+def refuse_ageing(name: str, variables: Sequence[str]) -> None:
+    if variables:
+        raise InvalidInput(
+            f"{name} changes as an instance is used, as a curriculum does: reset does not clear {listed(variables)},"
+            " and in the end the same seed and actions give another episode. A score would be of the first level"
+            " alone. Give the environment an argument that fixes the level, and pass it in `env_kwargs=`"
+        )
 
 
 def instances_differ(name: str) -> InvalidInput:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from actserve_evaluation.environments import recordings
+from actserve_evaluation.environments.ageing import ageing_variables
 from actserve_evaluation.environments.generators import GLOBAL
 from actserve_evaluation.environments.instance import EnvFacts, EnvRecipe, Instance, TimeStep
 from actserve_evaluation.environments.pool import DEFAULT_TIMEOUT, Pool, PoolLayout
@@ -37,6 +38,8 @@ class Repeatability:
     changes_folder: bool = False
     refusal: str | None = None
     """What a second instance failed with."""
+    ageing: tuple[str, ...] = ()
+    """Variables that outlive `reset`, if episodes change once an instance has been used for long enough."""
 
     @property
     def seeded(self) -> bool:
@@ -144,7 +147,10 @@ class Examination:
         slowest = max(DEFAULT_TIMEOUT, 100 * self.speed.seconds, 20 * self.opening_seconds)
         self.timeout = self.facts.step_timeout or slowest
         wrapper = None if used or unseeded else pool.call(0, recordings.stateful_wrapper, played[1])
-        return Repeatability(used, unseeded_generators=unseeded, stateful_wrapper=wrapper)
+        found = Repeatability(used, unseeded_generators=unseeded, stateful_wrapper=wrapper)
+        if found.seeded and not self.facts.builtin:
+            return replace(found, ageing=pool.call(0, ageing_variables, played[1:]))
+        return found
 
     def _beside_another(self, pool: Pool, found: Repeatability) -> Repeatability:
         # Without seeds, only a new instance that plays the episodes in their order can repeat them.

@@ -54,6 +54,17 @@ def find_function(reference: str, folder: Path | None = None) -> Callable[..., A
     return function
 
 
+def fresh_function(reference: str) -> Callable[..., Any]:
+    """Like `find_function`, from a new run of the file and of the modules beside it, which nothing else shares."""
+    folder = Path(reference.rpartition(":")[0]).resolve().parent
+    loaded = [name for name in _imports.get(folder, _Imports()).files if name in sys.modules]
+    hidden = {name: sys.modules.pop(name) for name in loaded}
+    try:
+        return find_function(reference)
+    finally:
+        sys.modules.update(hidden)
+
+
 @contextlib.contextmanager
 def importing_from(folder: Path, package: str = "") -> Iterator[None]:
     """Lets the block import modules in `folder`, and notes those and `package`'s for `forget_edited_files`."""
@@ -70,7 +81,7 @@ def importing_from(folder: Path, package: str = "") -> Iterator[None]:
         for name in imported:
             file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
             named = name.partition(".")[0] == package
-            if file.suffix == ".py" and (named or folder in file.parents) and not _is_library(name, file):
+            if file.suffix == ".py" and (named or folder in file.parents) and not is_library(name, file):
                 imports = _imports.setdefault(folder, _Imports())
                 imports.files[name] = file, _digest(file)
                 imports.changed_directory |= Path.cwd() != directory
@@ -93,7 +104,7 @@ def is_installed(file: Path) -> bool:
     return file.is_relative_to(_STANDARD_LIBRARY) or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
 
 
-def _is_library(module: str, file: Path) -> bool:
+def is_library(module: str, file: Path) -> bool:
     return is_installed(file) or module.startswith(("actserve_", "gymnasium."))
 
 
@@ -119,7 +130,7 @@ def cause_of(error: BaseException) -> str:
     text = f"{type(error).__name__}: {message}" if message else type(error).__name__
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         file = frame.f_code.co_filename
-        if not file.startswith("<") and not _is_library(frame.f_globals.get("__name__", ""), Path(file)):
+        if not file.startswith("<") and not is_library(frame.f_globals.get("__name__", ""), Path(file)):
             return f"{text} ({Path(file).name}, line {line})"
     return text
 

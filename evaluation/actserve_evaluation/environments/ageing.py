@@ -1,0 +1,170 @@
+"""Finds an environment whose task changes as an instance is used, as with a curriculum.
+
+Such a change comes too late for a few short episodes to show it. But whatever counts towards it outlives `reset`, and
+shows at once. Many counters only serve a log, so one is blamed only if episodes change when it has gone much further.
+"""
+
+import contextlib
+import itertools
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from actserve_evaluation.environments.instance import EnvFailed, Instance
+from actserve_evaluation.environments.making import Env, layers
+from actserve_evaluation.environments.recordings import Recording, digest
+from actserve_evaluation.environments.user_code import is_library
+from actserve_policy.spaces import Array
+
+_MOST_OBJECTS = 1000
+_MOST_ITEMS = 200
+_NOT_SEARCHED = gymnasium.Space, ModuleType, FunctionType, type, str, bytes
+
+# An instance is really used until it reaches one of these.
+_MOST_PLAYS = 300
+_MOST_SECONDS = 0.25
+
+_LATER_COUNTS = 60_000, 1_536_000_000
+"""Round in tens and in twos, so that a counter which passes one also sets off what is done every so many steps."""
+
+
+class _Variable(NamedTuple):
+    """An attribute of an object, or an item of a dict or a list."""
+
+    path: str
+    holder: Any
+    key: Any
+
+    def get(self) -> Any:
+        return self.holder[self.key] if isinstance(self.holder, dict | list) else getattr(self.holder, self.key)
+
+    def add(self, amount: Array) -> None:
+        old = self.get()
+        new = (old + amount).astype(old.dtype) if isinstance(old, np.ndarray) else type(old)(old + amount)
+        if isinstance(self.holder, dict | list):
+            self.holder[self.key] = new
+        else:
+            setattr(self.holder, self.key, new)
+
+
+def ageing_variables(instance: Instance, episodes: Sequence[Recording]) -> tuple[str, ...]:
+    """What goes on growing across resets, if in the end these episodes come out differently. Otherwise nothing."""
+    growth = _growth(instance, episodes[0])
+    if not growth:
+        return ()
+    expected = _results(instance, episodes)
+    deadline = time.monotonic() + _MOST_SECONDS
+    for _ in range(_MOST_PLAYS):
+        if _results(instance, episodes) != expected:
+            return tuple(growth)
+        if time.monotonic() > deadline:
+            break
+    counters = [found for found in _variables(instance.env) if found.path in growth and _is_number(found.get())]
+    for count in _LATER_COUNTS if counters else ():
+        # A failure proves nothing: the counter may index a buffer, which real use would have grown.
+        with contextlib.suppress(EnvFailed, AttributeError, LookupError), _advanced(counters, growth, count):
+            if any(_results(instance, episodes) != expected for _ in range(2)):
+                return tuple(counter.path for counter in counters)
+    return ()
+
+
+def _growth(instance: Instance, episode: Recording) -> dict[str, Array]:
+    """By path, how far each variable moves when the episode is played once more, if it moved the time before too."""
+    instance.reset(episode.seed)
+    before = _readings(instance.env)
+    growth = before
+    for _ in range(2):  # the first time, what an earlier episode left behind changes as well
+        _results(instance, [episode])
+        instance.reset(episode.seed)
+        after = _readings(instance.env)
+        comparable = [path for path in growth if path in after and after[path].shape == before[path].shape]
+        growth = {path: after[path] - before[path] for path in comparable if (after[path] != before[path]).any()}
+        if not growth:
+            break
+        before = after
+    return growth
+
+
+@contextlib.contextmanager
+def _advanced(counters: Sequence[_Variable], growth: dict[str, Array], count: int) -> Iterator[None]:
+    """Puts rising whole numbers just short of `count`, and the others where so many more plays would take them."""
+    with contextlib.ExitStack() as undo, np.errstate(all="ignore"):
+        for counter in counters:
+            value = np.asarray(counter.get())
+            step = growth[counter.path]
+            if value.dtype.kind == "f":
+                jump = step * count
+            else:
+                jump = np.where(step > 0, count - 1 - value.astype(np.int64), step * count).astype(np.int64)
+            counter.add(jump)
+            undo.callback(counter.add, -jump)
+        yield
+
+
+def _results(instance: Instance, episodes: Sequence[Recording]) -> list[bytes]:
+    results = []
+    for episode in episodes:
+        step = instance.reset(episode.seed)
+        results.append(digest(instance.observation_space, step))
+        for action in episode.actions:
+            if step.ended:
+                break
+            step = instance.step(action)
+            results.append(digest(instance.observation_space, step))
+    return results
+
+
+def _readings(env: Env) -> dict[str, Array]:
+    """By path, each finite number or small array, and the length of each collection."""
+    readings = {}
+    for variable in _variables(env):
+        value = variable.get()
+        if _is_number(value) and np.isfinite(value).all():
+            readings[variable.path] = np.array(value, np.float64)
+        elif isinstance(value, list | deque | dict | set):
+            readings[variable.path] = np.array(len(value))
+    return readings
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "iuf" and value.size <= _MOST_ITEMS
+    return type(value) is float or isinstance(value, np.number) or (type(value) is int and abs(value) < 2**53)
+
+
+def _variables(env: Env) -> Iterator[_Variable]:
+    """Those within reach of the environment and its wrappers, and of the user's classes and modules that make them."""
+    # gymnasium's own count episodes only to record them.
+    own = [layer for layer in reversed(layers(env)) if not type(layer).__module__.startswith("gymnasium.")]
+    waiting: deque[tuple[str, Any]] = deque((type(layer).__name__, layer) for layer in own)
+    for kind in {kind: None for layer in own for kind in type(layer).__mro__}:
+        module = sys.modules.get(kind.__module__)
+        file = getattr(module, "__file__", None)
+        if file and not is_library(kind.__module__, Path(file)):
+            waiting += [(kind.__name__, kind), (Path(file).stem, module)]
+    seen = {id(layer) for layer in layers(env)} - {id(layer) for layer in own}
+    while waiting and len(seen) < _MOST_OBJECTS:
+        path, holder = waiting.popleft()
+        if id(holder) in seen:
+            continue
+        seen.add(id(holder))
+        for key, value in list(itertools.islice(_items(holder), _MOST_ITEMS)):
+            variable = _Variable(f"{path}.{key}", holder, key)
+            yield variable
+            if isinstance(value, dict | list) or (hasattr(value, "__dict__") and not isinstance(value, _NOT_SEARCHED)):
+                waiting.append((variable.path, value))
+
+
+def _items(holder: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(holder, list):
+        return enumerate(holder[:8])
+    if isinstance(holder, dict):
+        return iter(holder.items())
+    return ((name, value) for name, value in vars(holder).items() if not name.startswith("__"))
