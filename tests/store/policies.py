@@ -38,7 +38,8 @@ def state(store, name="demo"):
 class Following:
     def __init__(self, store):
         store = Store(store.root)
-        self.follower, self.registry = Follower(store), Registry(store, Settings(), 1, Counters())
+        self.follower = Follower(store, polls_per_turn=1)
+        self.registry = Registry(store, Settings(), 1, Counters())
         self.poll()
 
     def poll(self):

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from actserve_policy.bundle.manifest import FORMAT, Ending, History, Manifest, Probe, Provenance, Range
 from actserve_policy.bundle.probes import check_probes
 from actserve_policy.description import Description
-from actserve_policy.errors import BrokenBundle, InvalidInput, first_problem
+from actserve_policy.errors import ActserveError, BrokenBundle, InvalidInput, first_problem
 from actserve_policy.local import LocalPolicy, Model
 from actserve_policy.models import table
 from actserve_policy.records import MAX_RECORD_BYTES, digest_of, parse_record
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 MANIFEST, NETWORK, TABLE, HISTORY = "manifest.json", "policy.onnx", table.FILE, "history.json"
 MAX_MODEL_BYTES = 2**31  # protobuf's limit, and so ONNX's
+
+
+class NoRuntime(ActserveError):
+    """The base install cannot run a network, which says nothing against the bundle."""
 
 
 @dataclass(frozen=True)
@@ -117,8 +121,12 @@ class Bundle:
             raise BrokenBundle(f"{MANIFEST} must list either {TABLE} or {NETWORK}")
         if TABLE in self.files:
             return table.QTable(self.files[TABLE], self.manifest)
-        from actserve_policy.models.network import Network  # onnxruntime is no part of the base install
-
+        try:
+            from actserve_policy.models.network import Network
+        except ModuleNotFoundError as error:
+            raise NoRuntime(
+                f'a network needs {error.name}: in a clone of actserve, run pip install ".[client]"'
+            ) from None
         return Network(self.files[NETWORK], self.manifest, threads)
 
 

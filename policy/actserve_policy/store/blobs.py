@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Protocol
 
@@ -21,8 +22,13 @@ class Blobs(Protocol):
     """A URL or an absolute path."""
     remote: bool
     """Whether each call is a request over a network."""
+    listed: int
+    """How many entries the listings so far have gone through, for callers that ration them."""
 
     def get(self, key: str, max_bytes: int) -> bytes: ...
+
+    def get_end(self, key: str, count: int) -> bytes:
+        """The blob's last `count` bytes, or all of it."""
 
     def written(self, key: str) -> datetime:
         """When the blob arrived in this place. A copy arrives later than its original."""
@@ -33,14 +39,21 @@ class Blobs(Protocol):
         With `stamped`, each entry's value is a text that changes if someone replaces or edits it.
         """
 
+    def walk(self, folder: str, after: str = "") -> Iterator[str]:
+        """The keys at any depth in `folder` that sort after `after`, in order, and spelt from `folder` on.
+
+        If a blob is replaced meanwhile, by storing one whose key sorts later and then deleting it, one of them is seen.
+        """
+
     def create(self, key: str, data: bytes) -> bool:
         """Stores a blob durably, unless the key is taken. True if the key now holds these very bytes."""
 
-    def delete(self, key: str) -> None:
+    def delete(self, *keys: str) -> None:
         """A missing blob is no error."""
 
 
-def open_blobs(location: str | os.PathLike[str]) -> Blobs:
+def open_blobs(location: str | os.PathLike[str], retry_seconds: float | None = None) -> Blobs:
+    """`retry_seconds` is for callers that try again themselves, and want to hear of a bucket's failure sooner."""
     text = os.fspath(location)
     scheme = re.match(r"([A-Za-z][A-Za-z0-9+.-]+):[/\\]", text)  # a Path has lost the second slash of a URL
     if scheme is None:
@@ -51,4 +64,4 @@ def open_blobs(location: str | os.PathLike[str]) -> Blobs:
             f"the store's address begins with {scheme[1]}:, but a folder is needed, or the text s3://BUCKET/PREFIX,"
             " gs://BUCKET/PREFIX or az://CONTAINER/PREFIX with no credentials in it"
         )
-    return BucketBlobs(text)
+    return BucketBlobs(text, retry_seconds)

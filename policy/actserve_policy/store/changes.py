@@ -1,32 +1,57 @@
-"""`.changes/`: a short list of the names that were written to last, so that a server need not read them all."""
+"""`.changes/`: a short list of the names that were written to last, so that a server need not read them all.
+
+Listing a bucket costs 12 times what asking for one key does. So there each notice is followed by a bell, whose key is
+the next of a series, and a server lists the notices only once the bell that it waits for is there.
+"""
 
 import logging
 import re
 import secrets
+from typing import NamedTuple
 
 from actserve_policy.errors import ActserveError
 from actserve_policy.store.blobs import Blobs
-from actserve_policy.store.names import NAME
+from actserve_policy.store.names import NAME, numbers_among
 
 FOLDER = ".changes/"
 KEPT = 64
 _NOTICE = re.compile(rf"(?P<number>[0-9]{{12}})-[0-9a-f]{{8}}-(?P<name>{NAME.pattern})")
+_BELL = "bell-"
 
 logger = logging.getLogger(__name__)
 
 
-def notices(blobs: Blobs) -> dict[str, str]:
+class Changes(NamedTuple):
+    notices: dict[str, str]
     """The name that each notice is about, oldest first."""
-    return {match[0]: match["name"] for match in map(_NOTICE.fullmatch, sorted(blobs.list(FOLDER))) if match}
+    bells: list[int]
+
+    @classmethod
+    def read(cls, blobs: Blobs) -> "Changes":
+        entries = blobs.list(FOLDER)
+        notices = {match[0]: match["name"] for match in map(_NOTICE.fullmatch, sorted(entries)) if match}
+        return cls(notices, numbers_among(entries, _BELL))
+
+    @property
+    def next_bell(self) -> int:
+        return max(self.bells, default=0) + 1
+
+
+def bell_key(number: int) -> str:
+    return f"{FOLDER}{_BELL}{number}"
 
 
 def notify(blobs: Blobs, name: str) -> None:
     """Only a hint: servers also read every name in rotation, so a failure here delays a change and does not lose it."""
     try:
-        earlier = list(notices(blobs))
-        number = int(earlier[-1][:12]) + 1 if earlier else 1
-        blobs.create(f"{FOLDER}{number:012}-{secrets.token_hex(4)}-{name}", b"")
-        for notice in earlier[:-KEPT]:
-            blobs.delete(FOLDER + notice)
+        earlier = Changes.read(blobs)
+        notices = list(earlier.notices)
+        number = int(notices[-1][:12]) + 1 if notices else 1
+        notice = f"{number:012}-{secrets.token_hex(4)}-{name}"
+        blobs.create(FOLDER + notice, b"")
+        bell = earlier.next_bell
+        while blobs.remote and not blobs.create(bell_key(bell), notice.encode()):
+            bell += 1
+        blobs.delete(*(FOLDER + old for old in notices[:-KEPT]), *map(bell_key, earlier.bells[:-KEPT]))
     except ActserveError as error:
         logger.warning("servers may be slow to notice the change to %s: %s", name, error)

@@ -10,7 +10,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from actserve_policy.errors import BrokenBundle, NotFound, Unreachable
+from actserve_policy.store.walking import walk_by_listing
 
+ASIDE = ".aside-"
+"""Begins the name of a file that is being written, or whose writer was killed. Deleting one is always safe."""
+_WRITE_ATTEMPTS = 5
 _NO_HARD_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
 
 
@@ -19,6 +23,7 @@ class FolderBlobs:
 
     def __init__(self, folder: str) -> None:
         self.location = os.path.abspath(folder)  # noqa: PTH100, links stay unresolved, as they may be changed
+        self.listed = 0
         self._root = Path(self.location)
         self._identity: tuple[int, int] | None = None
 
@@ -31,6 +36,11 @@ class FolderBlobs:
                 raise BrokenBundle(f"{key} is larger than the limit of {max_bytes // 2**20} MiB")
             return path.read_bytes()
 
+    def get_end(self, key: str, count: int) -> bytes:
+        with self._reading(key) as path, path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - count))
+            return file.read()
+
     def written(self, key: str) -> datetime:
         with self._reading(key) as path:  # not mtime, which `cp -p` and rsync carry over from the original
             return datetime.fromtimestamp(path.stat().st_ctime, UTC)
@@ -42,32 +52,47 @@ class FolderBlobs:
                 entries = {e.name + "/" * e.is_dir(): _stamp(e) if stamped else "" for e in found}
             if not folder:
                 self._check_mounted(bool(entries))
+        self.listed += len(entries)
         return entries
+
+    def walk(self, folder: str, after: str = "") -> Iterator[str]:
+        # A folder is read in no order, so one reading can miss both a deleted file and the one that replaced it.
+        return walk_by_listing(lambda inside: self.list(inside) | self.list(inside), folder, after)
 
     def create(self, key: str, data: bytes) -> bool:
         with self._explaining("write to", key):
             path = self._inside(key)
-            self._make_folder(path.parent)
-            aside = path.with_name(f".aside-{uuid.uuid4().hex}")
-            try:
-                with aside.open("xb") as file:
-                    self._share(aside, 0o044)
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                created = _link(aside, path, data)
-            finally:
-                aside.unlink(missing_ok=True)
-            _sync(path.parent)
-        return created
+            for _ in range(_WRITE_ATTEMPTS - 1):
+                with contextlib.suppress(FileNotFoundError):  # someone has deleted its folder, or the file aside
+                    return self._create(path, data)
+            return self._create(path, data)
 
-    def delete(self, key: str) -> None:
-        with self._explaining("delete", key):
+    def delete(self, *keys: str) -> None:
+        parents = {}
+        for key in keys:
             folder, _, name = key.rpartition("/")
-            parent = self._inside(folder)
-            (parent / name).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # it is not empty
-            parent.rmdir()
+            with self._explaining("delete", key):
+                if folder not in parents:
+                    parents[folder] = self._inside(folder)
+                (parents[folder] / name).unlink(missing_ok=True)
+        for parent in parents.values():
+            with contextlib.suppress(OSError):  # it is not empty
+                parent.rmdir()
+
+    def _create(self, path: Path, data: bytes) -> bool:
+        self._make_folder(path.parent)
+        aside = path.with_name(ASIDE + uuid.uuid4().hex)
+        try:
+            with aside.open("xb") as file:
+                self._share(aside, 0o044)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            created = _link(aside, path, data)
+        finally:
+            aside.unlink(missing_ok=True)
+        _sync(path.parent)
+        return created
 
     def _check_mounted(self, has_entries: bool) -> None:
         """An empty folder in place of the one that was listed before is a bare mount point, not an emptied store."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from typing import Any, Literal
 from pydantic import AwareDatetime, Field
 
 from actserve_policy.description import Record, Uint32
-from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound, TooNew
+from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound, TooNew, Unreachable
 from actserve_policy.records import MAX_RECORD_BYTES, parse_record
 from actserve_policy.store.blobs import Blobs
 from actserve_policy.store.names import numbers_among
@@ -19,6 +20,8 @@ FORMAT = 1
 FOLDER = "releases/"
 _MARK = ".released"
 """Beside the log's folder, to tell a lost log from one that was never begun."""
+
+logger = logging.getLogger(__name__)
 
 
 class Canary(Record):
@@ -63,17 +66,17 @@ class ReleaseLog:
         return numbers_among(self._blobs.list(f"{self._name}/{FOLDER}"), after=".json")
 
     def read(self, number: int) -> Release:
-        return parse_record(self._key(number), self.stored(number), Release, FORMAT) if number else FIRST
+        return parse_record(self.key(number), self.stored(number), Release, FORMAT) if number else FIRST
 
     def stored(self, number: int) -> bytes:
         try:
-            return self._blobs.get(self._key(number), MAX_RECORD_BYTES)
+            return self._blobs.get(self.key(number), MAX_RECORD_BYTES)
         except NotFound as error:
             raise BrokenBundle(str(error)) from None
 
     def written(self, number: int) -> datetime:
         """When the entry took effect in this store. In a copy of a store, that is later than its `created`."""
-        return self._blobs.written(self._key(number))
+        return self._blobs.written(self.key(number))
 
     def entries(self) -> list[Release]:
         """Every entry that can be read, oldest first."""
@@ -122,17 +125,29 @@ class ReleaseLog:
                 parse_record("the release", data, Release, FORMAT)
             except BrokenBundle as error:
                 raise InvalidInput(f"servers could not read it: {error}") from None
-            if self.put(number + 1, data):
-                self.mark()
+            if self._put_new(number + 1, data):
+                try:
+                    self.mark()
+                except Unreachable as error:  # the next release writes the mark
+                    logger.warning("the release took effect, but then: %s", error)
                 return release
             if number + 1 not in self.numbers():
-                raise BrokenBundle(f"{self._key(number + 1)} is taken by something that is no release")
+                raise BrokenBundle(f"{self.key(number + 1)} is taken by something that is no release")
 
     def put(self, number: int, data: bytes) -> bool:
-        return self._blobs.create(self._key(number), data)
+        return self._blobs.create(self.key(number), data)
 
     def mark(self) -> None:
         self._blobs.create(f"{self._name}/{_MARK}", b"")
+
+    def _put_new(self, number: int, data: bytes) -> bool:
+        try:
+            return self.put(number, data)
+        except Unreachable as error:
+            raise Unreachable(
+                f"it is not known whether the release took effect, so look at `actserve show {self._name}`"
+                f" before you repeat it: {error}"
+            ) from None
 
     def _is_live_without_release(self) -> bool:
         versions = Versions(self._blobs, self._name)
@@ -143,5 +158,5 @@ class ReleaseLog:
         except BrokenBundle:
             return versions.claim_of(1) is None
 
-    def _key(self, number: int) -> str:
+    def key(self, number: int) -> str:
         return f"{self._name}/{FOLDER}{number}.json"

@@ -1,16 +1,26 @@
 """The store: bundles that trainers add and servers read, and the releases that say which is live. It needs no lock."""
 
 import contextlib
+import itertools
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from actserve_policy.bundle.bundle import MANIFEST, Bundle
+from actserve_policy.bundle.bundle import MANIFEST, Bundle, NoRuntime
 from actserve_policy.bundle.manifest import Manifest
-from actserve_policy.errors import ActserveError, BrokenBundle, Incompatible, InvalidInput, NotFound, listed
+from actserve_policy.description import PolicyInfo
+from actserve_policy.errors import (
+    ActserveError,
+    BrokenBundle,
+    Incompatible,
+    InvalidInput,
+    NotFound,
+    Unreachable,
+    listed,
+)
 from actserve_policy.local import LocalPolicy
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.signature import Signature
@@ -90,7 +100,7 @@ class Store:
             return self.open(name, version, threads=threads)[0]
         versions = self.check_exists(name)
         failures: list[ActserveError] = []
-        for _, release in self.releases(name).lineage():
+        for _, release in self.fallbacks(name):
             try:
                 policy, _digest = self.open(name, release.live, release.live_digest, threads=threads)
             except (BrokenBundle, NotFound) as error:
@@ -102,6 +112,32 @@ class Store:
         if failures:
             raise BrokenBundle(f"no released version of {name} loads: {failures[0]}")
         raise nothing_live(name, versions)
+
+    def info(self, name: str, version: int | None = None) -> PolicyInfo:
+        """Of what `load` gives. Where a network cannot be run, it is taken on trust."""
+        try:
+            return self.load(name, version).info
+        except NoRuntime:
+            version = version or next(self.fallbacks(name))[1].live
+            return self.manifest(name, version).info(name, version)
+
+    def fallbacks(
+        self, name: str, start: tuple[int, Release | None] | None = None, most: int | None = None
+    ) -> Iterator[tuple[int, Release]]:
+        """The current release, or another `start`, and then the earlier ones whose live version is still stored.
+
+        Each version comes once. At most `most` earlier releases are read, and none once every version has come.
+        """
+        lineage = self.releases(name).lineage(start)
+        for number, release in itertools.islice(lineage, 1):
+            yield number, release
+            untried = set(self.versions(name)) - {release.live}
+            for earlier_number, earlier in itertools.islice(lineage, most if untried else 0):
+                if earlier.live in untried:
+                    yield earlier_number, earlier
+                    untried.remove(earlier.live)
+                if not untried:
+                    return
 
     def check_exists(self, name: str) -> list[int]:
         """The name's versions."""
@@ -145,8 +181,11 @@ class Store:
         bundles.write(version, bundle)
         if manifest.ending == "interrupted" or not release:
             self.notify(name)
-        else:
+            return version
+        try:
             self._release_if_first(name, version, bundle.digest)
+        except Unreachable as error:
+            raise Unreachable(f"{name}@{version} is stored, so do not publish it again, but {error}") from None
         return version
 
     def release_if_first(self, name: str, version: int) -> None:
@@ -284,12 +323,13 @@ class Store:
         self.notify(name)  # with no new release too, as an earlier attempt may have died before this
         # `prune` hides a version and then reads the log. This writes the log and then lists the versions, so in a race
         # either prune sees the release and keeps the version, or this sees that it is gone.
-        if release and (lost := release.versions.keys() - before - set(self.versions(name))):
-            raise ActserveError(f"{name}@{min(lost)} was deleted while it was being released: roll it back")
+        with contextlib.suppress(Unreachable):  # the release has taken effect
+            if release and (lost := release.versions.keys() - before - set(self.versions(name))):
+                raise ActserveError(f"{name}@{min(lost)} was deleted while it was being released: roll it back")
         return release
 
     def _release_before(self, name: str, number: int, current: Release) -> tuple[Release, str]:
-        for _, release in self.releases(name).lineage((number, current)):
+        for _, release in self.fallbacks(name, (number, current)):
             if release.live != current.live:
                 try:
                     return release, self._open_to_release(name, release.live, release.live_digest)[1]
