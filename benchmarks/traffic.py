@@ -1,6 +1,6 @@
 """A canary judged on logged traffic: how often the verdict is wrong, and its time and memory beside DuckDB's.
 
-Run as `python -m benchmarks.traffic [verdicts | SHAPE]...`. With no part named, it runs them all.
+Run as `python -m benchmarks.traffic [verdicts | shops | SHAPE]...`. With no part named, it runs them all.
 """
 
 import json
@@ -15,10 +15,12 @@ import pyarrow.compute as pc
 
 from actserve_evaluation.comparison import PASSING
 from actserve_policy.spaces import Discrete
+from benchmarks.figures import report
 from benchmarks.memory import PRINT_PEAK
 from tests.bundles import FOUR_FLOATS
 from tests.canaries import TRAFFIC, ever
 from tests.logs import START, LogWriter
+from tests.shops import NO_RULES, SHOPS, WEEK
 
 SHAPES = {
     "busy": (10_000_000, 100, 10_000),
@@ -64,6 +66,21 @@ def verdicts():
             f" three margins better passes at the end in {ever(better, *PASSING):.1%}",
             flush=True,
         )
+
+
+def shops():
+    """200 canaries for each figure, looked at from their first decision on, ever more rarely."""
+    for name, shop in SHOPS.items():
+        figures = [f"10% worse passes in {shop.pass_rate(0.9, NO_RULES):.1%} with no rules"]
+        if shop.rules != NO_RULES:
+            figures.append(f"and {shop.pass_rate(0.9, shop.rules):.1%} with the right ones")
+        figures.append(f"10% better passes in {shop.pass_rate(1.1, shop.rules):.1%} by {shop.decisions:,} decisions")
+        report(name, ", ".join(figures))
+    behind = SHOPS["10,000 ± 5"].pass_rate(1 - 5 / 10_000, NO_RULES)
+    report("10,000 ± 5", f"a deviation worse passes in {behind:.1%}")
+    for name in "clicks at 30%", "clicks at 30%, with each outcome reported", "refunds":
+        never, midway = (SHOPS[name].passes_with_a_dead_feed(dead_from) for dead_from in (0, WEEK / 2))
+        report(name, f"{never} pass if no reward ever comes, and {midway} after rewards stop in mid-week")
 
 
 def write_log(folder, decisions, length, file_rows):
@@ -119,9 +136,11 @@ def compare(shape, folder):
 
 
 def main():
-    for part in sys.argv[1:] or [*SHAPES, "verdicts"]:
+    for part in sys.argv[1:] or [*SHAPES, "verdicts", "shops"]:
         if part == "verdicts":
             verdicts()
+        elif part == "shops":
+            shops()
         else:
             with tempfile.TemporaryDirectory() as folder:
                 write_log(folder, *SHAPES[part])

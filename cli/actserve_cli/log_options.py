@@ -1,6 +1,5 @@
 """The options of the commands that read a decision log. No variable sets them: ACTSERVE_DECISIONS is for `serve`."""
 
-import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, TypeAlias
@@ -8,17 +7,14 @@ from typing import Annotated, Any, TypeAlias
 from cyclopts import Parameter, Token
 
 from actserve_cli.options import FLAG_ONLY
-
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+from actserve_policy.durations import parse_duration
 
 
 def _time(_: Any, tokens: Sequence[Token]) -> datetime:
     text = tokens[0].value.strip()
     try:
-        if ago := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smhd])", text):
-            time = datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: float(ago[1])})
-        else:
-            time = datetime.fromisoformat(text)
+        ago = parse_duration(text)
+        time = datetime.fromisoformat(text) if ago is None else datetime.now(UTC) - timedelta(seconds=ago)
         time = time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
         if not 1970 <= time.year < 9999:
             raise OverflowError
@@ -29,6 +25,14 @@ def _time(_: Any, tokens: Sequence[Token]) -> datetime:
     return time
 
 
+def _duration(_: Any, tokens: Sequence[Token]) -> float:
+    seconds = parse_duration(tokens[0].value)
+    if seconds is None:
+        raise ValueError("a number with a unit is needed: 90s, 30m, 24h or 7d")
+    return seconds
+
+
+DURATION = Parameter(converter=_duration, n_tokens=1, metavar="TIME", allow_config=False)
 TIME = Parameter(converter=_time, n_tokens=1, metavar="TIME", allow_config=False)
 Decisions: TypeAlias = Annotated[
     str | None,
@@ -44,7 +48,6 @@ SparseRewards: TypeAlias = Annotated[
     bool,
     FLAG_ONLY,
     Parameter(
-        help="A step with no reward earned 0. Default: its reward was lost,"
-        " unless callers reward only an episode's last step."
+        help="For this command alone, a step with no reward earned 0, as after: actserve rewards NAME --missing 0."
     ),
 ]

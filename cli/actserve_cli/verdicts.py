@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from actserve_cli.tables import number, print_fields, print_table
 from actserve_cli.terminal import out, with_flags
 from actserve_evaluation.comparison import Comparison
+from actserve_policy.reward_rules import RewardRules
 
 if TYPE_CHECKING:
     from actserve_evaluation.gate import Evidence
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 _SENTENCES = {
     "better": "{} is better than {}",
     "within margin": "{} is no more than the margin below {}",
-    "worse": "{} is worse than {} by more than the margin",
+    "worse": "{} is worse than {}",
     "inconclusive": "{} may be worse than {} by more than the margin; more episodes may tell",
 }
 
@@ -25,7 +26,7 @@ def print_comparison(comparison: "Evidence") -> None:
     print_fields(traffic_fields(comparison))
     out.print()
     print_table(side_rows(comparison))
-    if len(comparison.periods) > 1:
+    if len(comparison.periods) > 1 and not comparison.blocked:
         out.print()
         print_table(period_rows(comparison))
 
@@ -45,14 +46,18 @@ def traffic_fields(c: "TrafficComparison") -> dict[str, str]:
             f", of those begun from {_time(c.periods[0].first_episode)} to {_time(c.periods[-1].last_episode)} UTC"
         )
     fields = {"episodes": episodes} | _result(c, "key", "")
+    if c.blocked:
+        fields = {"episodes": episodes}  # the means of the episodes that happen to fit would mislead
     if c.doubt:
         fields["verdict"] = f"{c.verdict}: {with_flags(c.doubt)}"
-    if not c.passed and (waiting := c.candidate_episodes.waiting + c.baseline_episodes.waiting):
+    rules = RewardRules.model_validate(c.conditions["reward_rules"])
+    if str(rules):
+        fields["rules"] = str(rules)
+    if not c.passed and not c.blocked and (waiting := c.candidate_episodes.waiting + c.baseline_episodes.waiting):
+        cause = "their window is open, or " if rules.window else ""
         fields["waiting"] = (
-            f"{waiting:,} whole episodes do not count yet, as earlier ones are running or changed version"
+            f"{waiting:,} episodes do not count yet, as {cause}earlier ones are running or changed version"
         )
-    if c.candidate_episodes.gaps + c.baseline_episodes.gaps > c.episodes / 10:
-        fields["gaps"] = "these episodes lack a decision or a reward; steps must count from 0, and skip none"
     return fields
 
 
@@ -73,7 +78,9 @@ def _result(c: "Evidence", sample: str, advice: str) -> dict[str, str]:
 
 
 def side_rows(c: "TrafficComparison") -> list[dict[str, str]]:
-    columns = "scored", "keys", "unfinished", "gaps", "mixed", "waiting"
+    columns = ["scored", "keys", "unfinished", "gaps", "mixed", "waiting"]
+    if c.conditions["reward_rules"]["window"]:
+        columns += ["silent", "late"]
     return [
         {"version": label} | {name: f"{getattr(counts, name):,}" for name in columns}
         for label, counts in ((c.candidate, c.candidate_episodes), (c.baseline, c.baseline_episodes))

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from actserve_cli import verdicts
+from actserve_cli.headlines import headline
 from actserve_cli.plots import BLUE, ORANGE, chart
 from actserve_cli.reporting.overlays import save_shares
 from actserve_cli.reporting.pages import Picture, write_page
@@ -23,20 +24,27 @@ _GREY = "#556070"
 def write_report(folder: Path, trial: CanaryTrial, comparison: TrafficComparison) -> Path:
     pictures = []
     styles = [{"label": trial.baseline, "color": BLUE}, {"label": trial.candidate, "color": ORANGE}]
-    if comparison.episodes:
+    if comparison.episodes and not comparison.blocked:
         caption = "Mean returns, by when the episodes began. Each period is marked with the canary's share."
         pictures.append(Picture(folder / "returns-over-time.png", caption))
         _save_returns(trial, styles, pictures[-1].path)
-    if comparison.interval and comparison.margin is not None:
+    if comparison.interval and comparison.margin is not None and not comparison.blocked:
         caption = f"{trial.candidate} minus {trial.baseline}, from the episodes begun so far, with the interval."
         pictures.append(Picture(folder / "difference.png", caption))
         _save_difference(trial, comparison.margin, pictures[-1].path)
         caption = "The share of episodes that reach each return, in periods weighed alike. Further right is better."
         pictures.append(Picture(folder / "returns.png", caption))
         save_shares([return_quantiles(trial, side) for side in (0, 1)], styles, pictures[-1].path)
-    tables = {"sides": verdicts.side_rows(comparison), "periods": verdicts.period_rows(comparison)}
-    fields = verdicts.traffic_fields(comparison)
-    return write_page(folder, "canary", comparison=comparison, fields=fields, pictures=pictures, **tables)
+    return write_page(
+        folder,
+        "canary",
+        comparison=comparison,
+        headline=headline(comparison),
+        fields=verdicts.traffic_fields(comparison),
+        pictures=pictures,
+        sides=verdicts.side_rows(comparison),
+        periods=[] if comparison.blocked else verdicts.period_rows(comparison),
+    )
 
 
 def _save_returns(trial: CanaryTrial, styles: list[dict[str, str]], path: Path) -> None:

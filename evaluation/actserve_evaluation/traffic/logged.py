@@ -1,44 +1,29 @@
 """Finds a canary's trial in a decision log."""
 
-import array
 import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from actserve_evaluation.margins import Margin, check_margin
 from actserve_evaluation.returns_file import read_episode_returns
 from actserve_evaluation.traffic.assignments import COLUMNS, Assignments
-from actserve_evaluation.traffic.trial import CanaryTrial, EpisodeStatus
+from actserve_evaluation.traffic.drawn import DrawnEpisodes
+from actserve_evaluation.traffic.trial import CanaryTrial
 from actserve_evaluation.traffic.verdict import TrafficComparison, judge_trial
-from actserve_policy.decisions.episodes import EpisodeState, LoggedEpisodes, Mark
-from actserve_policy.decisions.fit import patience
 from actserve_policy.decisions.reading import CLOCK_SKEW, DecisionLog
 from actserve_policy.decisions.scanning import EpisodeScan
 from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound
 from actserve_policy.interface import Policy
 from actserve_policy.reward_rules import RewardRules
-from actserve_policy.spaces import Array
 from actserve_policy.store import Store, parse_reference
 
 Location: TypeAlias = str | os.PathLike[str]
 
-_KEPT = {
-    "cells": "i",
-    "keys": "Q",
-    "starts": "d",
-    "spans": "f",
-    "states": "B",
-    "marks": "B",
-    "returns": "d",
-    "ignored": "f",
-}
 _WRITE_DELAY = 5
 """Seconds within which a server has written what it was told."""
 _LOOK_BACK = timedelta(days=1)
@@ -88,78 +73,17 @@ def read_trial(
 
     digests = assignments.last_digests | (_stored_digests(store, log.name, versions) if store else {})
     periods, cells = assignments.cells(digests)
-    arrays = drawn.columns
-    arrays["cells"] = cells[arrays["cells"]]
-    if not (wanted := arrays["cells"] >= 0).all():
-        wanted &= arrays["starts"] > arrays["starts"][~wanted].max()  # one side may have had the same model then
-        logger.warning("%d episodes are left out, as other models had these numbers then", np.count_nonzero(~wanted))
-        arrays = {name: arrays.pop(name)[wanted] for name in _KEPT}
+    trial = drawn.trial(
+        log.name, versions, periods, cells, rules=rules, horizon=scan.horizon / 1e6, clock=clock, listed=bool(given)
+    )
     conditions = {
         "decisions": log.blobs.location,
         "since": since and since.isoformat(),
         "sparse_rewards": sparse_rewards,
         "reward_rules": rules.model_dump(),
     }
-    horizon = scan.horizon / 1e6
-    return CanaryTrial(
-        name=log.name,
-        candidate=f"{log.name}@{versions[1]}",
-        baseline=f"{log.name}@{versions[0]}",
-        periods=periods,
-        cells=arrays["cells"],
-        keys=arrays["keys"],
-        starts=arrays["starts"],
-        spans=arrays["spans"],
-        states=arrays["states"],
-        marks=arrays["marks"],
-        returns=arrays["returns"],
-        ignored=arrays["ignored"],
-        now=horizon if given or rules.window else max(clock, drawn.last_record),
-        patience=drawn.patience,
-        last_reward=None if given else horizon,
-        slowest_reward=drawn.slowest_reward,
-        revisable=drawn.revised and not rules.window and rules.combine != "first",
-        rules=rules,
-        models=str(store.root) if store else "models",
-        conditions=conditions | (given.conditions if given else {}),
-    )
-
-
-class DrawnEpisodes:
-    """The columns of the episodes that the canary's draw assigned, and what all episodes show of the callers' pace."""
-
-    def __init__(self, parts: Iterable[LoggedEpisodes]) -> None:
-        self.rewarded = 0
-        self.revised = False
-        self.last_record = 0.0
-        self.slowest_reward = 0.0
-        kept = {name: array.array(code) for name, code in _KEPT.items()}  # they grow in place, unlike numpy's
-        durations = array.array("f")
-        for part in parts:
-            self.rewarded += int(np.count_nonzero(part.marks & np.uint8(Mark.REWARDED)))
-            self.revised |= bool((part.marks & np.uint8(Mark.REVISED)).any())
-            self.last_record = max(self.last_record, part.latest.max(initial=0) / 1e6)
-            self.slowest_reward = max(self.slowest_reward, part.delays.max(initial=0) / 1e6)
-            columns = _columns(part)
-            durations.frombytes(columns["spans"][part.states == EpisodeState.WHOLE].tobytes())
-            drawn = np.flatnonzero(part.first["label"])
-            for name, so_far in kept.items():
-                so_far.frombytes(columns[name][drawn].astype(so_far.typecode).tobytes())
-        self.patience = patience(np.asarray(durations))
-        self.columns = {name: np.asarray(column) for name, column in kept.items()}
-
-
-def _columns(episodes: LoggedEpisodes) -> dict[str, Array]:
-    return {
-        "cells": episodes.first["label"],
-        "keys": episodes.first["key"],
-        "starts": episodes.first["time"] / 1e6,
-        "spans": ((episodes.latest - episodes.first["time"]) / 1e6).astype(np.float32),
-        "states": np.where(episodes.one_version, episodes.states, EpisodeStatus.MIXED),
-        "marks": episodes.marks,
-        "returns": episodes.returns,
-        "ignored": episodes.ignored.clip(max=np.finfo(np.float32).max),
-    }
+    conditions |= given.conditions if given else {}
+    return replace(trial, models=str(store.root) if store else "models", conditions=conditions)
 
 
 def _versions(

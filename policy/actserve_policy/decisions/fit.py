@@ -6,7 +6,7 @@ The episodes that happen to fit are no fair sample: where only sales are reporte
 import math
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -84,7 +84,7 @@ class Tally:
 
     def __add__(self, other: "Tally") -> "Tally":
         sums = {field.name: getattr(self, field.name) + getattr(other, field.name) for field in fields(self)}
-        return Tally(**sums | {"slowest": max(self.slowest, other.slowest)})
+        return replace(Tally(**sums), slowest=max(self.slowest, other.slowest))
 
     @property
     def left_out(self) -> int:

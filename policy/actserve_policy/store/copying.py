@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from actserve_policy.errors import ActserveError, BrokenBundle
 from actserve_policy.store.releases import Release
+from actserve_policy.store.reward_rules import RulesEntry
 from actserve_policy.store.store import Store
 
 
 class DivergedStore(ActserveError):
-    """The target has a version or a release that the source does not."""
+    """The target has a version, a release or reward rules that the source does not."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,13 @@ class _CopyPlan:
         self._digests = {version: bundles.digest(version) for version in bundles.taken()}
         self._check_versions()
         self._missing_releases()
+        self._rules = self._missing_rules()
 
     def carry_out(self) -> Copied:
         name, log, bundles = self._name, self._target.releases(self._name), self._target.bundles(self._name)
+        for number, entry in self._rules.items():
+            if not self._target.rules_log(name).put(number, entry):
+                raise self._diverged("it has reward rules of its own")
         held = set(bundles.whole())
         if self._releases and not held:
             log.mark()  # or a version 1 from 0.1.0 would be live until the releases arrive
@@ -86,6 +91,17 @@ class _CopyPlan:
             if number in self._releases and log.stored(number) != self._releases[number]:
                 raise self._diverged(f"its release {number} is another, or is damaged")
         return sorted(self._releases.keys() - set(numbers))
+
+    def _missing_rules(self) -> dict[int, RulesEntry]:
+        """Only the last entry counts, so only that is copied. Rules that were set in the target alone stay."""
+        source = self._source.rules_log(self._name)
+        number, ours = source.current()
+        their_number, theirs = self._target.rules_log(self._name).current()
+        if ours is None or (theirs and theirs.rules == ours.rules):
+            return {}
+        if theirs and (their_number >= number or theirs.rules != source.read(their_number).rules):
+            raise self._diverged(f"it has reward rules of its own ({str(theirs.rules) or 'none'})")
+        return {number: ours}
 
     def _diverged(self, reason: str) -> DivergedStore:
         return DivergedStore(f"{self._name} in {self._target.root} has diverged from {self._source.root}: {reason}")

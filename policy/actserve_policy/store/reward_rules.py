@@ -31,8 +31,10 @@ class RulesLog:
         numbers = numbers_among(self._blobs.list(f"{self._name}/{FOLDER}"), after=".json")
         if not numbers:
             return 0, None
-        key = self._key(numbers[-1])
-        return numbers[-1], parse_record(key, self._blobs.get(key, MAX_RECORD_BYTES), RulesEntry, FORMAT)
+        return numbers[-1], self.read(numbers[-1])
+
+    def read(self, number: int) -> RulesEntry:
+        return parse_record(self._key(number), self._blobs.get(self._key(number), MAX_RECORD_BYTES), RulesEntry, FORMAT)
 
     def rules(self) -> RewardRules:
         _, entry = self.current()

@@ -1,0 +1,107 @@
+"""From a log's episodes to a trial: those that the canary's draw assigned, and what all show of the callers' pace."""
+
+import array
+import logging
+from collections.abc import Iterable
+
+import numpy as np
+
+from actserve_evaluation.traffic.trial import CanaryTrial, EpisodeStatus, Period
+from actserve_policy.decisions.episodes import EpisodeState, LoggedEpisodes, Mark
+from actserve_policy.decisions.fit import patience
+from actserve_policy.reward_rules import RewardRules
+from actserve_policy.spaces import Array
+
+_TYPE_CODES = {
+    "cells": "i",
+    "keys": "Q",
+    "starts": "d",
+    "spans": "f",
+    "states": "B",
+    "marks": "B",
+    "returns": "d",
+    "ignored": "f",
+}
+
+logger = logging.getLogger(__name__)
+
+
+class DrawnEpisodes:
+    def __init__(self, parts: Iterable[LoggedEpisodes]) -> None:
+        """An episode's label is that of its assignment, or 0 if the draw did not assign it."""
+        self.rewarded = 0
+        """Of all the episodes."""
+        self._revised = False
+        self._last_record = 0.0
+        self._slowest_reward = 0.0
+        kept = {name: array.array(code) for name, code in _TYPE_CODES.items()}  # they grow in place, unlike numpy's
+        durations = array.array("f")
+        for part in parts:
+            self.rewarded += int(np.count_nonzero(part.marks & np.uint8(Mark.REWARDED)))
+            self._revised |= bool((part.marks & np.uint8(Mark.REVISED)).any())
+            self._last_record = max(self._last_record, part.latest.max(initial=0) / 1e6)
+            self._slowest_reward = max(self._slowest_reward, part.delays.max(initial=0) / 1e6)
+            columns = _columns(part)
+            durations.frombytes(columns["spans"][part.states == EpisodeState.WHOLE].tobytes())
+            drawn = np.flatnonzero(part.first["label"])
+            for name, so_far in kept.items():
+                so_far.frombytes(columns[name][drawn].astype(so_far.typecode).tobytes())
+        self._patience = patience(np.asarray(durations))
+        self._columns = {name: np.asarray(column) for name, column in kept.items()}
+
+    def trial(
+        self,
+        name: str,
+        versions: tuple[int, int],
+        periods: list[Period],
+        cells: Array,
+        *,
+        rules: RewardRules,
+        horizon: float,
+        clock: float,
+        listed: bool = False,
+    ) -> CanaryTrial:
+        """`versions` are the baseline and the candidate. `cells` has each label's cell, or -1 for another model's.
+
+        `horizon` is the scan's and `clock` the reader's, in seconds. `listed` says that a file gave the returns.
+        """
+        columns = self._columns
+        columns["cells"] = cells[columns["cells"]]
+        wanted = columns["cells"] >= 0
+        if not wanted.all():
+            wanted &= columns["starts"] > columns["starts"][~wanted].max()  # one side may have had the same model then
+            logger.warning("%d episodes are left out, as other models had these numbers then", np.sum(~wanted))
+            columns = {column: columns.pop(column)[wanted] for column in _TYPE_CODES}
+        return CanaryTrial(
+            name=name,
+            candidate=f"{name}@{versions[1]}",
+            baseline=f"{name}@{versions[0]}",
+            periods=periods,
+            cells=columns["cells"],
+            keys=columns["keys"],
+            starts=columns["starts"],
+            spans=columns["spans"],
+            states=columns["states"],
+            marks=columns["marks"],
+            returns=columns["returns"],
+            ignored=columns["ignored"],
+            now=horizon if listed or rules.window else max(clock, self._last_record),
+            patience=self._patience,
+            last_reward=None if listed else horizon,
+            slowest_reward=self._slowest_reward,
+            revisable=self._revised and not rules.window and rules.combine != "first",
+            rules=rules,
+        )
+
+
+def _columns(episodes: LoggedEpisodes) -> dict[str, Array]:
+    return {
+        "cells": episodes.first["label"],
+        "keys": episodes.first["key"],
+        "starts": episodes.first["time"] / 1e6,
+        "spans": ((episodes.latest - episodes.first["time"]) / 1e6).astype(np.float32),
+        "states": np.where(episodes.one_version, episodes.states, np.uint8(EpisodeStatus.MIXED)),
+        "marks": episodes.marks,
+        "returns": episodes.returns,
+        "ignored": episodes.ignored.clip(max=np.finfo(np.float32).max),
+    }
