@@ -20,7 +20,7 @@ from actserve_policy import Store
 from benchmarks.figures import report
 from benchmarks.memory import peak_mib
 from tests.bundles import cartpole_bundle, table_bundle
-from tests.known_tasks import TASKS, coverage, pass_rate, solved
+from tests.known_tasks import GATE_TASKS, TASKS, coverage, pass_rate, returns_of, solved
 from tests.servers import Server
 
 WOBBLY = (0, 0, 1, 0.01)
@@ -82,9 +82,9 @@ def intervals(task):
 
 
 def gate():
-    """1,000 trials each, on returns drawn from the task's transition table."""
-    for task in TASKS:
-        returns = solved(task).simulate(100_000)
+    """1,000 trials each, on returns drawn from 100,000 of a good policy."""
+    for task in GATE_TASKS:
+        returns = returns_of(task, 100_000)
         equal, worse = pass_rate(returns, 0), max(pass_rate(returns, 2), pass_rate(returns, 2, returns.min()))
         report(f"{task}: the gate passes an equal policy", f"{equal:.1%}")
         report(f"{task}: and one two margins worse", f"{worse:.1%}")

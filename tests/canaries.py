@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -60,10 +61,23 @@ class Traffic:
         levels = rng.normal(0, 1, self.keys)[keys] if self.keys else 0
         return 2 * periods + sides, keys.astype(np.uint64), starts, durations, returns + levels + self.drift * periods
 
-    def verdicts(self, margins_worse, canaries=1000, looks=50, count=4000, seed=0):
+    @cached_property
+    def _usual_returns(self):
+        return self.episodes(np.random.default_rng(1), 400_000, 0)[-1]
+
+    @property
+    def clear_loss(self):
+        """Two default margins."""
+        return 2 * default_margin(self._usual_returns)
+
+    @property
+    def clear_gain(self):
+        """Three tenths of a deviation, or 6% of the mean if that is more."""
+        return max(0.3 * self._usual_returns.std(), 0.06 * abs(self._usual_returns.mean()))
+
+    def verdicts(self, loss, canaries=1000, looks=50, count=4000, seed=0):
         """For each canary, the verdict at each look. The margin is the default one, as estimated at that look."""
         rng = np.random.default_rng(seed)
-        loss = margins_worse * default_margin(self.episodes(rng, 400_000, 0)[-1])
         periods, verdicts = [Period(*period) for period in enumerate(self.percents)], []
         for _ in range(canaries):
             episodes = self.episodes(rng, count, loss)

@@ -6,6 +6,7 @@ import numpy as np
 
 from actserve_evaluation.comparison import Terms, play_rounds
 from actserve_evaluation.environments.making import EnvMaker, step_limit
+from actserve_evaluation.margins import default_margin
 from actserve_evaluation.statistics import mean_interval
 
 TASKS = {
@@ -14,6 +15,7 @@ TASKS = {
     "Taxi-v4": EnvMaker("Taxi-v4"),
     "CliffWalkingSlippery-v1": EnvMaker("CliffWalkingSlippery-v1", max_episode_steps=200),
 }
+GATE_TASKS = [*TASKS, "Blackjack-v1"]
 
 
 class Solved:
@@ -58,6 +60,20 @@ def solved(task):
     return Solved(TASKS[task])
 
 
+def returns_of(task, episodes):
+    """Those of a good policy. Blackjack has no table, so it is played, by a rule of thumb."""
+    if task in TASKS:
+        return solved(task).simulate(episodes)
+    env = EnvMaker(task)().unwrapped
+    returns = np.zeros(episodes)
+    env.reset(seed=0)
+    for episode in range(episodes):
+        (total, dealer, _), over = env.reset()[0], False
+        while not over:
+            (total, dealer, _), returns[episode], over, *_ = env.step(int(total < (13 if 2 <= dealer <= 6 else 17)))
+    return returns
+
+
 def coverage(returns, exact, episodes=100):
     """The share of trials, of so many episodes each, whose interval holds the exact return."""
     return np.mean([low <= exact <= high for low, high in map(mean_interval, returns.reshape(-1, episodes))])
@@ -84,7 +100,7 @@ def pass_rate(returns, margins_worse, failure=None, trials=1000):
     has the return `failure` in a few.
     """
     rng = np.random.default_rng(0)
-    loss = margins_worse * max(0.02 * abs(returns.mean()), 0.1 * returns.std())
+    loss = margins_worse * default_margin(returns)
 
     def play(seeds):
         drawn = rng.choice(returns, (2, len(seeds)))

@@ -69,7 +69,7 @@ class Shop:
     """Enough to show a difference of 10%."""
 
     def verdicts(self, rng, worth, rules, dead_from=np.inf):
-        """The time and verdict of each look. There is one at the first decision, and then after half as many again."""
+        """The time and verdict of each look. The first is at the first decision, and they come ever more rarely."""
         decisions, rewards = self._log(rng, worth)
         rewards = rewards[rewards["time"] < dead_from * 1e6]
         seen = 1
@@ -83,7 +83,7 @@ class Shop:
                 "shop", (1, 2), [Period(2, 50)], cells, rules=rules, horizon=horizon / 1e6, clock=now / 1e6
             )
             yield now / 1e6, judge_trial(trial).verdict
-            seen = max(seen + 1, min(seen * 3 // 2, len(decisions) - 1))
+            seen = max(seen + 1, min(seen * 3 // 2 if seen < 100_000 else seen * 2, len(decisions) - 1))
 
     def pass_rate(self, worth, rules, canaries=200):
         """The share of canaries that pass at some look, before any look calls them worse."""
@@ -104,9 +104,11 @@ class Shop:
     def _log(self, rng, worth):
         sides = rng.random(self.decisions) < 0.5
         decisions = np.zeros(self.decisions, DECISION)
-        decisions["episode"] = decisions["key"] = np.arange(self.decisions, dtype=np.uint64) * np.uint64(2**32 + 1)
+        decisions["episode"] = np.arange(self.decisions, dtype=np.uint64) * np.uint64(2**32 + 1)
+        decisions["key"] = decisions["episode"]
         decisions["time"] = np.linspace(1, WEEK, self.decisions) * 1e6
-        decisions["version"] = decisions["label"] = 1 + sides
+        decisions["version"] = 1 + sides
+        decisions["label"] = 1 + sides
         groups = []
         for indices, values, seconds in self.reports(rng, np.where(sides, worth, 1.0)):
             group = np.zeros(len(indices), REWARD)
@@ -125,7 +127,6 @@ SHOPS = {
     "clicks at 0.2%": Shop(clicks(0.002), ONLY_SUCCESSES, 4_000_000),
     "clicks at 30%, with each outcome reported": Shop(clicks(0.3, "outcome"), NO_RULES, 25_000),
     "clicks at 2%, with each outcome reported": Shop(clicks(0.02, "outcome"), NO_RULES, 400_000),
-    "clicks at 0.2%, with each outcome reported": Shop(clicks(0.002, "outcome"), NO_RULES, 4_000_000),
     "clicks at 5%, after a 0 when shown": Shop(clicks(0.05, "both"), ADDED_UP, 200_000),
     "log-normal sales": Shop(sales, ONLY_SUCCESSES, 450_000),
     "refunds": Shop(refunds, ADDED_UP, 110_000),

@@ -9,10 +9,10 @@ from actserve_evaluation.environments.spaces import from_gymnasium
 from actserve_evaluation.episodes import Batch
 from actserve_evaluation.tasks import Variant
 from actserve_policy.description import EnvSpec
-from actserve_policy.errors import ActserveError
+from actserve_policy.errors import ActserveError, InvalidInput
 from tests.bundles import cliff_bundle, table_bundle
 from tests.evaluation.simulators import FILE
-from tests.known_tasks import TASKS, better_rate, failing, pass_rate, solved
+from tests.known_tasks import GATE_TASKS, better_rate, failing, pass_rate, returns_of
 
 LABELS = "new", "old"
 
@@ -32,19 +32,38 @@ def test_verdicts(shift, verdict):
 
 def test_the_default_margin_follows_the_baselines_mean_or_spread():
     assert judge(LABELS, np.zeros(3), np.full(3, -500.0)).margin == 10
-    assert judge(LABELS, np.zeros(3), np.array([-20.0, 0, 20])).margin == 2
+    assert judge(LABELS, np.zeros(3), np.array([80.0, 100, 120]) + np.array([-10, 0, 10])).margin == 3
 
 
-@pytest.mark.parametrize("task", TASKS)
+def test_the_default_margin_is_at_most_a_twentieth_of_a_returns_size():
+    assert judge(LABELS, np.zeros(100), np.float64(np.arange(100) < 2)).margin == pytest.approx(0.001)
+    assert judge(LABELS, np.zeros(2), np.array([-1.0, 1])).margin == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize(
+    ("margin", "verdict"), [(None, "worse"), ("2%", "within margin"), ("1%", "worse"), ("130", "within margin")]
+)
+def test_only_a_margin_that_was_asked_for_passes_a_clear_loss(margin, verdict):
+    noise = np.random.default_rng(0).normal(0, 5, (2, 200))
+    assert judge(LABELS, 9880 + noise[0], 10_000 + noise[1], margin).verdict == verdict
+
+
+@pytest.mark.parametrize("margin", [-1, "-2%", "nan", "inf%", "two", "", "2%%"])
+def test_what_is_no_margin(margin):
+    with pytest.raises(InvalidInput, match="a share such as 2%"):
+        Terms(margin=margin)
+
+
+@pytest.mark.parametrize("task", GATE_TASKS)
 def test_the_gate_passes_an_equal_policy_and_refuses_one_two_margins_worse(task):
-    returns = solved(task).simulate(20_000)
-    assert pass_rate(returns, 0, trials=300) >= 0.9
+    returns = returns_of(task, 20_000)
+    assert pass_rate(returns, 0, trials=300) >= 0.93
     assert pass_rate(returns, 2, trials=300) <= 0.01
     assert pass_rate(returns, 2, failure=returns.min(), trials=300) <= 0.01
 
 
 def test_the_gate_notices_rare_falls_of_a_policy_that_is_otherwise_perfect():
-    assert pass_rate(np.array([500.0]), 2, failure=10) <= 0.01
+    assert pass_rate(np.full(2, 500.0), 2, failure=10) <= 0.01
 
 
 @pytest.mark.parametrize("paired", [True, False])
@@ -73,7 +92,7 @@ def test_an_unpaired_interval_is_welchs():
 )
 def test_a_policy_ties_with_itself_and_one_that_dawdles_is_worse(name, paired):
     quick, dawdling = (table_bundle([first, *[[0, 1]] * 5], epsilon=0.2).open("walk", 1) for first in ([0, 1], [1, 0]))
-    terms = Terms(Variant(f"{FILE}:{name}"), concurrency=4)
+    terms = Terms(Variant(f"{FILE}:{name}"), margin="2%", concurrency=4)
     tie = compare(quick, quick, terms)
     assert (tie.paired, tie.difference == 0) == (paired, paired)
     assert tie.verdict not in ("better", "worse")
