@@ -60,12 +60,12 @@ def verdicts():
     """1,000 canaries of 4,000 episodes, each looked at 50 times."""
     for name, traffic in TRAFFIC.items():
         equal = traffic.verdicts(0)
-        worse = traffic.verdicts(traffic.clear_loss)
-        better = traffic.verdicts(-traffic.clear_gain, looks=1)
+        worse = traffic.verdicts(2 * traffic.margin)
+        better = traffic.verdicts(-3 * traffic.tenth, looks=1)
         print(
             f"{name}: an equal canary is ever better in {ever(equal, 'better'):.1%} and passes in"
             f" {ever(equal, *PASSING):.1%}; two margins worse ever passes in {ever(worse, *PASSING):.1%};"
-            f" a clearly better one passes at the end in {ever(better, *PASSING):.1%}",
+            f" 0.3 deviations better passes at the end in {ever(better, *PASSING):.1%}",
             flush=True,
         )
 

@@ -66,14 +66,13 @@ class Traffic:
         return self.episodes(np.random.default_rng(1), 400_000, 0)[-1]
 
     @property
-    def clear_loss(self):
-        """Two default margins."""
-        return 2 * default_margin(self._usual_returns)
+    def margin(self):
+        return default_margin(self._usual_returns)
 
     @property
-    def clear_gain(self):
-        """Three tenths of a deviation, or 6% of the mean if that is more."""
-        return max(0.3 * self._usual_returns.std(), 0.06 * abs(self._usual_returns.mean()))
+    def tenth(self):
+        """A tenth of a deviation, or 2% of the mean if that is more."""
+        return max(0.1 * self._usual_returns.std(), 0.02 * abs(self._usual_returns.mean()))
 
     def verdicts(self, loss, canaries=1000, looks=50, count=4000, seed=0):
         """For each canary, the verdict at each look. The margin is the default one, as estimated at that look."""

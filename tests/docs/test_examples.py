@@ -119,6 +119,10 @@ def test_the_walk_from_a_canary_to_a_promotion(tmp_path):
     assert "returns.png" in {path.name for path in (tmp_path / "reports" / "canary").iterdir()}
 
 
+def test_reward_rules(tmp_path):
+    assert "--one-step --missing 0 --window 1h" in follow(blocks("docs/rewards.md"), tmp_path)
+
+
 def test_the_sweep_files_are_valid(tmp_path):
     ((_, text),) = blocks("docs/sweeps.md", "toml")
     (tmp_path / "sweep.toml").write_text(text)
