@@ -123,8 +123,30 @@ def test_a_continuous_godot_file_needs_only_its_kind_and_has_no_memory(imported)
     np.testing.assert_allclose(policy.predict_batch(X).actions, np.clip(X @ W4, -1, 1), atol=1e-6)
 
 
-def test_rllibs_godot_file_gives_means_and_then_log_deviations(imported):
-    policy = imported(godot("_logits._model.0.weight"), output="action")
+def test_a_godot_files_inputs_may_have_the_games_own_names(imported):
+    model = graph(
+        "(float[N, 4] rays, uint8[N, 1, 2, 2] camera, float[N] state_ins) => (float[N, 4] output, float[N] state_outs)"
+        " { c = Cast<to=1>(camera) f = Flatten(c) m = MatMul(rays, w) output = Sub(m, f)"
+        " state_outs = Identity(state_ins) }",
+        w=W4,
+    )
+    camera = RNG.integers(2, size=(60, 1, 2, 2), dtype=np.uint8)
+    actions = imported(model, output="action").predict_batch({"rays": X, "camera": camera}).actions
+    np.testing.assert_allclose(actions, np.clip(X @ W4 - camera.reshape(60, 4), -1, 1), atol=1e-6)
+
+
+def test_rllibs_file_on_other_bounds_is_asked_for_its_scale(imported):
+    file = godot("_logits._model.0.weight")
+    with pytest.raises(InvalidInput, match="normalized_gaussian"):
+        imported(file, action_space="Box(-2, 2, (2,))")
+    for output in "normalized_gaussian", "normalized_action":
+        actions = imported(file, action_space="Box(-2, 2, (2,))", output=output).predict_batch(X).actions
+        np.testing.assert_allclose(actions, 2 * np.clip(X @ W4[:, :2], -1, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize("layer", ["_logits", "logits_layer"])
+def test_rllibs_godot_file_gives_means_and_then_log_deviations(layer, imported):
+    policy = imported(godot(f"{layer}._model.0.weight"), output="action")
     mean, log_std = np.hsplit(X @ W4, 2)
     np.testing.assert_allclose(policy.predict_batch(X).actions, np.clip(mean, -1, 1), atol=1e-6)
     drawn = policy.sample_batch(X, seeds=range(60))

@@ -1,6 +1,7 @@
 """Networks with memory are compared with their sources over episodes that run side by side."""
 
 import collections
+import functools
 
 import numpy as np
 import onnx
@@ -15,7 +16,7 @@ EPISODES = torch.randn(3, 100, 4, generator=torch.Generator().manual_seed(0))
 ACTIONS = {"observation_space": "Box(-inf, inf, (4,))", "output": "action"}
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore:Exporting a model", "ignore:Converting a tensor"
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:Exporting a model", "ignore:Converting a tensor"
 )
 
 
@@ -161,6 +162,26 @@ def test_an_export_that_froze_the_state_of_a_cell_is_served_only_as_having_no_me
         with pytest.raises(InvalidInput, match=r"cell whose state is a constant.*`memory=False`"):
             imported(file, memory=memory)
     assert not imported(file, memory=False).info.state
+
+
+@pytest.mark.parametrize(
+    ("kind", "notes"),
+    [(nn.RNNCell, True), (functools.partial(nn.RNNCell, bias=False, nonlinearity="relu"), False)],
+    ids=["tanh", "relu, without the exporter's notes"],
+)
+def test_a_cell_whose_frozen_state_became_a_bias_is_noticed(kind, notes, imported):
+    model = torch.onnx.export(BufferedCell(kind).eval(), (EPISODES[0, :1],), verbose=False).model_proto
+    for node in () if notes else model.graph.node:
+        node.ClearField("metadata_props")
+    with pytest.raises(InvalidInput, match="cell whose state is a constant"):
+        imported(model, output="action")
+
+
+def test_a_cell_whose_state_is_an_input_is_not_taken_for_frozen(imported):
+    arguments = EPISODES[0, :1], torch.zeros(1, 5)
+    names = {"input_names": ["obs", "h_in"], "output_names": ["h_out"]}
+    model = torch.onnx.export(nn.RNNCell(4, 5).eval(), arguments, verbose=False, **names).model_proto
+    assert imported(model, output="action", graph_outputs="h_out").info.state
 
 
 class Window(Recurrent):

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -120,3 +122,33 @@ def test_a_module_that_would_be_served_wrongly_is_refused(module, options, messa
     with pytest.raises(InvalidInput, match=message):
         imported(module, output="logits", **options)
     assert not (tmp_path / "models").exists()
+
+
+class Cameras(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(4, 2)
+
+    def forward(self, vector: torch.Tensor, images: list[torch.Tensor]) -> torch.Tensor:
+        for image in images:
+            vector = 2 * vector + image.flatten(1)
+        return self.head(vector)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_may_take_a_vector_and_a_list_of_images(imported, tmp_path):
+    module = Cameras()
+    torch.jit.script(module).save(file := tmp_path / "policy.pt")
+    image = "Box(0, 1, (1, 2, 2))"
+    near, far = torch.rand(2, len(X), 1, 2, 2)
+    options = {"trust_pickle": True, "output": "action"}
+    with pytest.raises(InvalidInput, match=r"need a Tuple.*ONNX file") as caught:
+        imported(file, observation_space=f"Dict(state={FOUR}, near={image}, far={image})", **options)
+    assert "tensor([" not in str(caught.value)
+    policy = imported(file, observation_space=f"Tuple({FOUR}, {image}, {image})", **options)
+    actions = policy.predict_batch((X.numpy(), near.numpy(), far.numpy())).actions
+    np.testing.assert_allclose(actions, module(X, [near, far]).detach(), atol=1e-5)
+    shutil.rmtree(tmp_path / "models")
+    policy = imported(file, observation_space=f"Dict(state={FOUR}, near={image})", **options)
+    actions = policy.predict_batch({"state": X.numpy(), "near": near.numpy()}).actions
+    np.testing.assert_allclose(actions, module(X, [near]).detach(), atol=1e-5)

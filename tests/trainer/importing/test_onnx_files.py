@@ -159,7 +159,7 @@ def test_continuous_actions_keep_to_uneven_bounds(output, expected, imported):
 )
 def test_a_gaussian_has_the_density_of_its_mean_and_spread(outputs, body, options, imported):
     model = network(f"(float[N, 4] x) => ({outputs}) {{ m = MatMul(x, w) {body} }}", c=np.float32([0.5, 2]))
-    drawn = imported(model, action_space=BOUNDED, output="gaussian", **options).sample_batch(X, seeds=range(50))
+    drawn = imported(model, action_space=BOUNDED, output="raw_gaussian", **options).sample_batch(X, seeds=range(50))
     expected = norm.logpdf(drawn.unclipped_actions, X @ W, [0.5, 2]).sum(axis=1)
     np.testing.assert_allclose(drawn.log_probs, expected, atol=1e-4)
 
@@ -234,6 +234,54 @@ def test_a_graph_that_draws_is_served_as_the_distribution_that_it_draws_from(imp
     policy = imported(network("(float[N, 4] x) => (int32[N, 1] y) { z = MatMul(x, w) y = Multinomial(z) }"))
     details = policy.predict_batch(X, details=True).details
     np.testing.assert_allclose(details.probabilities, softmax(X @ W, axis=1), atol=1e-6)
+
+
+HALVES = (
+    "(float[N, 4] x) => (float[N, 4] y) { m = MatMul(x, w) d = Shape(m) s = Expand(l, d) y = Concat<axis=1>(m, s) }"
+)
+SHARED_SPREAD = "(float[N, 4] x) => (float[N, 2] mu, float[1] log_std) { mu = MatMul(x, w) log_std = Identity(l) }"
+DRAWN = (
+    "(float[N, 4] x) => (float[N, 2] y, float[N, 4] value)"
+    " { m = MatMul(x, w) z = RandomNormalLike(m) s = Exp(l) n = Mul(z, s) y = Add(m, n) value = Neg(x) }"
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "output"), [(HALVES, "gaussian"), (SHARED_SPREAD, "gaussian"), (DRAWN, None)], ids=["one", "two", "drawn"]
+)
+def test_a_gaussian_on_other_bounds_than_1_is_asked_for_its_scale(text, output, imported):
+    model = network(text, l=np.float32([-1]))
+    with pytest.raises(InvalidInput, match=r'scale is not certain.*"normalized_gaussian".*"raw_gaussian"'):
+        imported(model, action_space=BOUNDED, output=output)
+    for answer, middle, reach in ("normalized_gaussian", [1, 0.25], np.array([2, 0.25])), ("raw_gaussian", 0, 1):
+        policy = imported(model, action_space=BOUNDED, output=answer)
+        mean = middle + reach * (X @ W)
+        np.testing.assert_allclose(policy.predict_batch(X).actions, mean.clip([-1, 0], [3, 0.5]), atol=1e-5)
+        drawn = policy.sample_batch(X, seeds=range(50))
+        expected = norm.logpdf(drawn.unclipped_actions, mean, reach * np.exp(-1)).sum(axis=1)
+        np.testing.assert_allclose(drawn.log_probs, expected, atol=1e-3)
+
+
+def test_a_newer_opset_than_the_oldest_server_runs_is_converted_or_refused(imported, tmp_path):
+    text = "(float[N, 4] x) => (float[N, 2] y) { f = Flatten(x) m = MatMul(f, w) y = %s(m) }"
+    with pytest.raises(InvalidInput, match=r"needs opset 24.*opset_version=22"):
+        imported(network(text % "Swish", 24), output="action")
+    policy = imported(network(text % "Tanh", 24), output="action")
+    np.testing.assert_allclose(policy.predict_batch(X).actions, np.tanh(X @ W), atol=1e-5)
+    opsets = onnx.load(tmp_path / "models/net/1/policy.onnx").opset_import
+    assert [opset.version for opset in opsets if not opset.domain] == [22]
+
+
+@pytest.mark.parametrize("file", ["policy.onnx", "policy.pt", "agent/model.zip", "q.csv", "weights.bin"])
+def test_a_git_lfs_pointer_is_called_one(file, imported, tmp_path):
+    (tmp_path / "agent").mkdir()
+    onnx.save(
+        network(LINEAR), tmp_path / "a.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0
+    )
+    (tmp_path / file).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 9\n")
+    source = {"agent/model.zip": "agent", "weights.bin": "a.onnx"}.get(file, file)
+    with pytest.raises(InvalidInput, match=f"{file} is a Git LFS pointer.*git lfs pull"):
+        imported(tmp_path / source)
 
 
 def test_a_squashed_gaussian_is_greedy_at_its_squashed_mean(imported):

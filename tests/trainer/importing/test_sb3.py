@@ -128,27 +128,42 @@ def test_a_saved_model_is_served_as_it_predicts_on_10000_observations(case, impo
     check_agreement(model, policy, observations, 10_000)
 
 
-@pytest.mark.parametrize("count", [200, pytest.param(10_000, marks=pytest.mark.slow)])
+CHANNELS_FIRST = Box(0, 255, (3, 36, 40), np.uint8)
+CAMERA_CASES = {
+    "channels-last": (PPO, IMAGE, UNEVEN, {"policy_kwargs": SMALL_CNN}),
+    "in-a-dict": (SAC, Dict(view=IMAGE, speed=UNIT), UNEVEN, {"normalize": {"norm_obs_keys": ["speed"]}}),
+    "normalised": (
+        A2C,
+        CHANNELS_FIRST,
+        UNEVEN,
+        {"normalize": {}, "policy_kwargs": {"normalize_images": False, **SMALL_CNN}},
+    ),
+    "dqn": (DQN, IMAGE, Discrete(12), {"policy_kwargs": SMALL_CNN}),
+    "td3": (TD3, CHANNELS_FIRST, UNEVEN, {"policy_kwargs": SMALL_CNN}),
+    "maskable": (MaskablePPO, IMAGE, Discrete(5), {"policy_kwargs": SMALL_CNN}),
+}
+
+
 @pytest.mark.parametrize(
-    ("observations", "policy", "settings", "named"),
+    ("case", "from_file", "count"),
     [
-        (IMAGE, "CnnPolicy", {"policy_kwargs": SMALL_CNN}, True),
-        (Dict(view=IMAGE, speed=UNIT), "MultiInputPolicy", {"normalize": {"norm_obs_keys": ["speed"]}}, False),
-        (
-            Box(0, 255, (3, 36, 40), np.uint8),
-            "CnnPolicy",
-            {"normalize": {}, "policy_kwargs": {"normalize_images": False, **SMALL_CNN}},
-            False,
-        ),
+        ("channels-last", True, 200),
+        ("in-a-dict", True, 200),
+        ("in-a-dict", False, 200),
+        *(pytest.param(case, True, 10_000, marks=pytest.mark.slow) for case in CAMERA_CASES),
+        pytest.param("normalised", False, 200, marks=pytest.mark.slow),
     ],
-    ids=["channels-last", "in-a-dict", "normalised"],
 )
-def test_a_live_model_takes_images_as_the_environment_gives_them(
-    observations, policy, settings, named, count, imported
-):
-    env = noise(observations, UNEVEN)
-    model = trained(PPO, env, policy, **settings)
-    check_agreement(model, imported(model, env=env if named else None), observations, count)
+def test_a_model_takes_images_as_the_environment_gives_them(case, from_file, count, imported, tmp_path):
+    algorithm, observations, actions, settings = CAMERA_CASES[case]
+    env = functools.partial(MaskedNoise if algorithm is MaskablePPO else Noise, observations, actions)
+    model = trained(algorithm, env, "MultiInputPolicy" if isinstance(observations, Dict) else "CnnPolicy", **settings)
+    if from_file:
+        statistics = tmp_path / "statistics.pkl" if "normalize" in settings else False
+        policy = imported(saved(model, tmp_path), env=env, vec_normalize=statistics, trust_pickle=True)
+    else:
+        policy = imported(model)
+    check_agreement(model, policy, observations, count)
 
 
 @pytest.mark.parametrize(

@@ -77,14 +77,21 @@ def test_a_doubtful_csv_file_is_refused_with_the_cause(text, options, message, i
         np.array(TABLE),
         dict(enumerate(np.array(TABLE))),
         {(np.int64(state), action): value for (state, action), value in np.ndenumerate(TABLE) if value},
+        {"env_id": "Hall-v0", "gamma": 0.9, "eval_seed": [], "qtable": np.array(TABLE)},
+        {"episodes": 500, "Q": dict(enumerate(TABLE))},
     ],
-    ids=["array", "by state", "by state and action"],
+    ids=["array", "by state", "by state and action", "among settings", "by state, among settings"],
 )
 def test_a_pickle_is_opened_only_when_trusted(table, imported, tmp_path):
     (tmp_path / "q.pkl").write_bytes(pickle.dumps(table))
     with pytest.raises(InvalidInput, match="`trust_pickle=True`"):
         imported(tmp_path / "q.pkl")
     assert imported(tmp_path / "q.pkl", trust_pickle=True).model.q_values.tolist() == TABLE
+
+
+def test_an_array_under_a_name_that_does_not_tell_is_pointed_out(imported):
+    with pytest.raises(InvalidInput, match="a whole array under 'visits'"):
+        imported({"gamma": 0.9, "visits": np.array(TABLE)})
 
 
 def test_a_defaultdict_opens_without_the_script_that_saved_it(imported, tmp_path):

@@ -67,10 +67,22 @@ def test_a_file_alone_is_asked_whether_it_stacked_frames(imported, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_live_models_images_are_stacked_by_channel(imported):
+@pytest.mark.parametrize("from_file", [True, False])
+def test_images_are_stacked_by_channel(from_file, imported, tmp_path):
     env = noise(IMAGE, UNEVEN)
     model = trained(PPO, env, "CnnPolicy", policy_kwargs=SMALL_CNN, wrap=lambda envs: VecFrameStack(envs, 2))
-    check_episodes(model, imported(model), 60)
+    if from_file:
+        policy = imported(agent_folder(model, tmp_path, frame_stack=2), env=env, trust_pickle=True)
+    else:
+        policy = imported(model)
+    check_episodes(model, policy, 60)
+
+
+@pytest.mark.slow
+def test_a_saved_recurrent_model_may_take_images(imported, tmp_path):
+    env = noise(IMAGE, UNEVEN)
+    model = trained(RecurrentPPO, env, "CnnLstmPolicy", policy_kwargs={"lstm_hidden_size": 8, **SMALL_CNN})
+    check_episodes(model, imported(agent_folder(model, tmp_path), env=env, trust_pickle=True), 60)
 
 
 def test_a_recurrent_model_remembers_as_it_does_in_the_library(imported, tmp_path):

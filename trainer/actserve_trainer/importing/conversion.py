@@ -11,9 +11,19 @@ from actserve_policy.spaces import ActionSpace, Array, Space
 from actserve_trainer.envs.task import Task
 
 OutputKind: TypeAlias = Literal[
-    "logits", "probabilities", "q_values", "gaussian", "squashed_gaussian", "action", "normalized_action"
+    "logits",
+    "probabilities",
+    "q_values",
+    "gaussian",
+    "raw_gaussian",
+    "normalized_gaussian",
+    "squashed_gaussian",
+    "action",
+    "normalized_action",
 ]
-"""What a network's output can mean."""
+"""What a network's output can mean. `gaussian` leaves open whether it is raw or normalized."""
+
+GAUSSIANS: tuple[OutputKind, ...] = "gaussian", "raw_gaussian", "normalized_gaussian", "squashed_gaussian"
 
 Spread: TypeAlias = Literal["log_std", "std"]
 

@@ -10,6 +10,7 @@ import webencodings
 
 from actserve_policy.errors import InvalidInput, brief
 from actserve_trainer.importing.conversion import Converted, ImportOptions
+from actserve_trainer.importing.lfs import refuse_lfs_pointer
 from actserve_trainer.importing.pickles import allow_code
 from actserve_trainer.importing.tables.conversion import convert_table
 from actserve_trainer.importing.tables.csv_files import read_csv
@@ -50,10 +51,12 @@ def is_sb3_path(path: Path) -> bool:
 def _convert_file(path: Path, given: ImportOptions) -> Converted:
     if not path.exists():
         raise InvalidInput(f"there is no file {brief(str(path))}")
+    refuse_lfs_pointer(path)
     if is_sb3_path(path):
         from actserve_trainer.importing.sb3.folders import find_agent
 
         agent = find_agent(path)
+        refuse_lfs_pointer(agent.file)
         allow_code(agent.file, given)
         from actserve_trainer.importing.sb3.conversion import convert_agent
 

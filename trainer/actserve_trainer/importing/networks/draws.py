@@ -8,11 +8,13 @@ import onnx
 
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import ActionSpace, Box, Discrete, MultiDiscrete, choices
-from actserve_trainer.importing.conversion import CERTAIN, ImportOptions
+from actserve_trainer.importing.conversion import CERTAIN, ImportOptions, OutputKind
 from actserve_trainer.importing.given_spaces import mismatch
 from actserve_trainer.importing.networks.graphs import attribute, clip_bounds, origin, scalar
 from actserve_trainer.importing.networks.onnx_files import OnnxFile
 from actserve_trainer.onnx.nodes import Nodes
+
+_UNIT = (-1,), (1,)
 
 
 @dataclass(frozen=True)
@@ -58,15 +60,26 @@ class GaussianDraw:
         size = file.evaluate([self.mean])[0].size
         own = Box.of(self.scale * self.bounds[0], self.scale * self.bounds[1], (size,))
         space = given.action_space or own
-        rescaled = self.squashed and given.output in ("normalized_action", "squashed_gaussian")
-        same = isinstance(space, Box) and (space.low, space.high) == (own.low, own.high)
-        if not (same or rescaled or np.isinf(self.bounds).all()):
-            raise mismatch("action", own, "the network", space)
+        kind = self._kind(own, space, given.output)
         graph, scale = Nodes("cut/"), np.float32(1 if self.squashed else self.scale)
         outputs = [graph("Mul", graph.cast(tensor, np.float32), scale) for tensor in (self.mean, self.std)]
         file.extend(graph, outputs)
-        kind: Literal["squashed_gaussian", "gaussian"] = "squashed_gaussian" if self.squashed else "gaussian"
         return replace(given, output=kind, spread="std", graph_outputs=outputs, action_space=space)
+
+    def _kind(self, own: Box, space: ActionSpace, said: OutputKind | None) -> OutputKind:
+        """`own` is what the graph keeps its action to. With no such bounds, only the user knows the scale."""
+        same = isinstance(space, Box) and (space.low, space.high) == (own.low, own.high)
+        unbounded = np.isinf(self.bounds).all()
+        if self.squashed:
+            if same or said in ("normalized_action", "squashed_gaussian"):
+                return "squashed_gaussian"
+        elif said in ("normalized_action", "normalized_gaussian") and (unbounded or (own.low, own.high) == _UNIT):
+            return "normalized_gaussian"
+        elif same or (unbounded and said in ("action", "raw_gaussian")):
+            return "raw_gaussian"
+        elif unbounded:
+            return "gaussian"
+        raise mismatch("action", own, "the network", space)
 
 
 def find_draw(graph: onnx.GraphProto, action: str) -> DiscreteDraw | GaussianDraw | None:

@@ -72,18 +72,24 @@ def _starts_afresh(file: OnnxFile, node: onnx.NodeProto, observation: dict[str, 
 def _is_frozen_cell(file: OnnxFile, node: onnx.NodeProto) -> bool:
     """LSTMCell, GRUCell and RNNCell are exported as plain arithmetic, in which the state h enters a tanh.
 
-    That is tanh(gate h + ...) for the first two, and tanh(W h + ...) for the last.
+    That is tanh(gate h + ...) for the first two, and tanh(W h + ...) or relu(W h + ...) for the last. An exporter may
+    work W h out in advance. Then only names tell it from a bias.
     """
     graph, inputs = file.model.graph, {port.name for port in file.ports}
 
     def is_constant(name: str) -> bool:
         return scalar(graph, name) is None and not inputs & needed(graph, [name], through_shapes=False)[1]
 
-    if node.op_type != "Tanh" or (total := origin(graph, node.input[0])).op_type != "Add":
+    if node.op_type not in ("Tanh", "Relu") or (total := origin(graph, node.input[0])).op_type != "Add":
         return False
-    for term in (origin(graph, name) for name in total.input):
+    terms = [origin(graph, name) for name in total.input]
+    named = any(".RNNCell" in note.value for note in total.metadata_props)
+    named |= any(name.endswith("weight_ih") for term in terms for name in term.input)
+    if named and any(not inputs & needed(graph, [name], through_shapes=False)[1] for name in total.input):
+        return True
+    for term in terms:
         state = [name for name in term.input if origin(graph, name).op_type != "Sigmoid"]
-        gated = term.op_type == "Mul" and len(state) == 1
+        gated = node.op_type == "Tanh" and term.op_type == "Mul" and len(state) == 1
         if (gated or term.op_type in ("Gemm", "MatMul")) and all(map(is_constant, state)):
             return True
     return False

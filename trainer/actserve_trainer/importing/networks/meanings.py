@@ -11,7 +11,7 @@ import onnx
 from actserve_policy.description import OUTPUT_NAMES, Output
 from actserve_policy.errors import InvalidInput, brief, listed
 from actserve_policy.spaces import ActionSpace, Array, Box, Discrete, choices, mask_size
-from actserve_trainer.importing.conversion import Ambiguous, ImportOptions, OutputKind
+from actserve_trainer.importing.conversion import GAUSSIANS, Ambiguous, ImportOptions, OutputKind
 from actserve_trainer.importing.networks.graphs import clip_bounds, origin
 from actserve_trainer.onnx.nodes import Nodes, one_hot_columns
 
@@ -57,6 +57,8 @@ class Meaning:
                 return "action" if isinstance(self.space, Box) else "logits"
             case "probabilities":
                 return "logits"
+            case "raw_gaussian" | "normalized_gaussian":
+                return "gaussian"
         return self.kind
 
     @property
@@ -74,6 +76,9 @@ class Meaning:
         if self.kind == "normalized_action":
             middle, reach = self._middle_and_reach()
             arrays = [middle + reach * arrays[0]]
+        if self.kind == "normalized_gaussian":
+            middle, reach = self._middle_and_reach()
+            arrays = [middle + reach * arrays[0], arrays[1] + np.log(np.maximum(reach, _TINY))]
         if self.kind == "action" and self.output == "logits":
             counts, starts = choices(self.space)
             chosen = np.repeat(arrays[0], counts, axis=1) == one_hot_columns(counts, starts)
@@ -99,15 +104,17 @@ class Meaning:
         if self.kind == "normalized_action":
             middle, reach = self._middle_and_reach()
             return [graph("Add", graph("Mul", tensors[0], reach), middle)]
+        if self.kind == "normalized_gaussian":
+            middle, reach = self._middle_and_reach()
+            mean = graph("Add", graph("Mul", tensors[0], reach), middle)
+            tensors = [mean, graph("Add", tensors[1], np.log(np.maximum(reach, _TINY)))]
         return tensors[:1] + [graph("Expand", spread, graph("Shape", tensors[0])) for spread in tensors[1:]]
 
     def _middle_and_reach(self) -> tuple[Array, Array]:
         assert isinstance(self.space, Box)
         low, high = (bound.ravel() for bound in self.space.bounds())
         if not np.isfinite([low, high]).all():
-            raise InvalidInput(
-                "normalized_action needs finite action bounds to be scaled to: give them in `action_space=`"
-            )
+            raise InvalidInput(f"{self.kind} needs finite action bounds to be scaled to: give them in `action_space=`")
         return ((high + low) / 2).astype(np.float32), ((high - low) / 2).astype(np.float32)
 
 
@@ -130,7 +137,7 @@ def find_meaning(graph: onnx.GraphProto, outputs: Mapping[str, Array], given: Im
         )
     if space is not None and kind != "action" and isinstance(space, Box) == scores:
         raise InvalidInput(f"an output of {kind} does not fit the action space ({space}): correct `output=`")
-    if kind in ("gaussian", "squashed_gaussian"):
+    if kind in GAUSSIANS:
         assert space is not None
         return _gaussian(kind, outputs, space, given, shown)
     size = None
@@ -138,9 +145,11 @@ def find_meaning(graph: onnx.GraphProto, outputs: Mapping[str, Array], given: Im
         size = math.prod(space.shape) if kind == "action" or isinstance(space, Box) else mask_size(space)
     fitting = [name for name, values in outputs.items() if size in (None, values.shape[1])]
     if not fitting:
+        halves = isinstance(space, Box) and any(values.shape[1] / 2 == size for values in outputs.values())
         raise InvalidInput(
             f"the network gives {shown}, but {kind} for the action space ({space}) has {size} values."
             " Correct `output=` or `action_space=`"
+            + ('. Twice as many may be a mean and a spread: pass `output="gaussian"`' if halves else "")
         )
     fitting = [name for name in fitting if evident[name] == kind] or fitting
     if len(fitting) > 1:
@@ -172,12 +181,11 @@ def _action_bounds(graph: onnx.GraphProto, name: str) -> tuple[float, float]:
     return (-1, 1) if node.op_type == "Tanh" else (-np.inf, np.inf)
 
 
-def _check_scale_is_certain(graph: onnx.GraphProto, name: str, values: Array, space: Box, given: ImportOptions) -> None:
-    """For an output that only its name calls an action."""
+def check_unit_output(graph: onnx.GraphProto, name: str, space: Box) -> None:
+    """Asks about an action that the graph keeps from -1 to 1, if the space's bounds are others."""
     low, high = (bound.ravel() for bound in space.bounds())
-    if not np.isfinite([low, high]).any():
-        return
-    if _action_bounds(graph, name) == (-1, 1) and (space.low, space.high) != ((-1,), (1,)):
+    other_bounds = np.isfinite([low, high]).any() and (space.low, space.high) != ((-1,), (1,))
+    if other_bounds and _action_bounds(graph, name) == (-1, 1):
         raise Ambiguous(
             f"the output {name!r} lies between -1 and 1, but actions go from {brief(low.tolist())} to"
             f" {brief(high.tolist())}, so its scale is not certain",
@@ -186,6 +194,29 @@ def _check_scale_is_certain(graph: onnx.GraphProto, name: str, values: Array, sp
                 "it is the action as it is": {"output": "action"},
             },
         )
+
+
+def _check_gaussian_scale(space: ActionSpace) -> None:
+    """Nothing in a network shows whether its trainer mapped [-1, 1] to the bounds."""
+    assert isinstance(space, Box)
+    low, high = (bound.ravel() for bound in space.bounds())
+    if np.isfinite([low, high]).all() and (space.low, space.high) != ((-1,), (1,)):
+        raise Ambiguous(
+            f"actions go from {brief(low.tolist())} to {brief(high.tolist())}, and the network does not show whether"
+            " its Gaussian is in those units, so its scale is not certain",
+            {
+                "-1 and 1 stand for the bounds, as by default in RLlib and rl_games": {"output": "normalized_gaussian"},
+                "it is in the actions' own units, as in Stable-Baselines3 and CleanRL": {"output": "raw_gaussian"},
+            },
+        )
+
+
+def _check_scale_is_certain(graph: onnx.GraphProto, name: str, values: Array, space: Box, given: ImportOptions) -> None:
+    """For an output that only its name calls an action."""
+    low, high = (bound.ravel() for bound in space.bounds())
+    if not np.isfinite([low, high]).any():
+        return
+    check_unit_output(graph, name, space)
     unbounded = origin(graph, name).op_type in ("Gemm", "MatMul") or ((values < low) | (values > high)).any()
     if unbounded and given.task is None:
         raise Ambiguous(
@@ -246,4 +277,6 @@ def _gaussian(
         raise InvalidInput(
             f"the spread in {names[-1]!r} is not always positive, so it is no standard deviation: correct `spread=`"
         )
+    if kind == "gaussian":
+        _check_gaussian_scale(space)
     return Meaning(kind, tuple(names), space, logarithm=spread == "std")

@@ -162,11 +162,20 @@ def _fitting_call(module: torch.nn.Module, space: Space, given: ImportOptions) -
             except InvalidInput:
                 raise
             except Exception as error:  # users' code can raise anything
-                failures[label] = f"{label}: {summary(error, last_line=True)[:200]}"
+                failures[label] = f"{label}: {_cause(error)}"
     raise InvalidInput(
         f"the module does not take a batch of observations ({space}): give the space that it was trained on, or wrap"
-        f" it in a module that takes this one. {'; '.join(failures.values())}"
+        f" it in a module that takes this one. Several images for one list need a Tuple. If its trainer also wrote an"
+        f" ONNX file, import that, which names its inputs. {'; '.join(failures.values())}"
     )
+
+
+def _cause(error: Exception) -> str:
+    """TorchScript follows a wrong argument with its values, and puts a listing of its code before other causes."""
+    text = str(error)
+    if text.startswith("forward()"):
+        return text.partition("\n")[0].partition(" Declaration:")[0][:200]
+    return summary(error, last_line=True)[:200]
 
 
 def _calls(space: Space) -> Iterator[tuple[str, list[Feed], Arguments]]:
@@ -180,9 +189,22 @@ def _calls(space: Space) -> Iterator[tuple[str, list[Feed], Arguments]]:
         yield "as keywords", own, lambda tensors: ((), unflatten(space, iter(tensors)))
     if isinstance(space, Tuple):
         yield "as arguments", own, lambda tensors: (unflatten(space, iter(tensors)), {})
+    if camera := _vector_and_images(space, own):
+        yield "as a vector and a list of images", camera, lambda tensors: ((tensors[0], tensors[1:]), {})
     for one_hot in (True, False) if any(map(is_categorical, parts.values())) else (False,):
         flat = Feed("input", _FLOAT, (-1, width(parts, one_hot)), parts, one_hot)
         yield "one-hot" if one_hot else "as flat floats", [flat], lambda tensors: (tuple(tensors), {})
+
+
+def _vector_and_images(space: Space, feeds: list[Feed]) -> list[Feed]:
+    """The feeds in the order of rsl_rl's `forward(vector, [images])`, if they are such and that order is certain."""
+    vectors = [feed for feed in feeds if len(feed.shape) == 2]
+    images = [feed for feed in feeds if len(feed.shape) == 4]
+    if len(vectors) != 1 or not images or len(images) != len(feeds) - 1:
+        return []
+    if len(images) > 1 and not isinstance(space, Tuple):  # a Dict sorts its entries by name
+        return []
+    return vectors + images
 
 
 def _by_name(result: Any, name: str = "output", skipped: Sequence[Any] = ()) -> dict[str, torch.Tensor]:

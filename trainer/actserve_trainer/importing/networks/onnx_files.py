@@ -7,20 +7,22 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper
+from onnx.external_data_helper import ExternalDataInfo
 
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array
 from actserve_trainer.importing.conversion import explaining, summary
+from actserve_trainer.importing.lfs import refuse_lfs_pointer
 from actserve_trainer.importing.networks.feeds import GraphInput
 from actserve_trainer.importing.networks.graphs import serialised, walk
+from actserve_trainer.importing.networks.opsets import with_supported_opset
 from actserve_trainer.onnx.nodes import Nodes
-
-_OLDEST_OPSET = 9
 
 
 class OnnxFile:
     def __init__(self, path: Path) -> None:
-        self.path, self.model = path, _read(path)
+        self.path = path
+        self.model = _read(path)
         self.metadata = {entry.key: entry.value for entry in self.model.metadata_props}
         self._session = _session(self.model, path)
         self.ports = [_port(info) for info in self.model.graph.input]
@@ -56,11 +58,11 @@ def _read(path: Path) -> onnx.ModelProto:
         model = onnx.load(path, format="protobuf", load_external_data=False)
         if not (model.opset_import and model.graph.input and model.graph.output):
             raise ValueError("it lacks inputs, outputs or an operator set")
+    for side_file in {ExternalDataInfo(tensor).location for tensor in model.graph.initializer} - {""}:
+        refuse_lfs_pointer(path.parent / Path(side_file).name)
     with explaining(f"{path} keeps its weights in a side file, which must lie whole in the same folder"):
         onnx.load_external_data_for_model(model, str(path.parent))
-    if any(opset.domain in ("", "ai.onnx") and opset.version < _OLDEST_OPSET for opset in model.opset_import):
-        with explaining(f"{path} is older than opset {_OLDEST_OPSET}, and cannot be upgraded"):
-            model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+    model = with_supported_opset(model, path)
     weights = {tensor.name for tensor in model.graph.initializer}  # some exporters list these as inputs too
     inputs = [info for info in model.graph.input if info.name not in weights]
     model.graph.ClearField("input")

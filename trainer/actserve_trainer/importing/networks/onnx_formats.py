@@ -26,6 +26,8 @@ _FORMATS = (
     ("godot-rl", is_godot, godot_options),
     ("onnx", is_robot, robot_options),
 )
+_SCALES = "normalized_action", "normalized_gaussian", "raw_gaussian"
+"""The answers to a question about a draw's scale."""
 
 
 def convert_onnx(path: Path, given: ImportOptions) -> Converted:
@@ -48,7 +50,9 @@ def _cut_before_draw(file: OnnxFile, given: ImportOptions) -> ImportOptions:
     draws = {name: draw for name in outputs if (draw := find_draw(file.model.graph, name))}
     draws = {name: draw for name, draw in draws.items() if masked or not isinstance(draw, DiscreteDraw) or draw.drawn}
     others = set(outputs) - draws.keys()
-    if len(draws) != 1 or (others and (given.output not in (None, "action") or others & {"action", "actions"})):
+    if len(draws) != 1 or others & {"action", "actions"}:
+        return given
+    if others and given.output not in (None, "action", *_SCALES):
         return given
     return draws.popitem()[1].expose(file, given)
 

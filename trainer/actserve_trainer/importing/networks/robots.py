@@ -7,7 +7,14 @@ from actserve_policy.spaces import Box, element_count
 from actserve_trainer.importing.conversion import Converted, ImportOptions
 from actserve_trainer.importing.networks.onnx_files import OnnxFile
 
-RSL_RL_EXPORTERS = ("PolicyExporterLSTM", "_TorchPolicyExporter", "_TorchMLPModel", "_TorchGRUModel", "_TorchLSTMModel")
+RSL_RL_EXPORTERS = (
+    "PolicyExporterLSTM",
+    "_TorchPolicyExporter",
+    "_TorchMLPModel",
+    "_TorchGRUModel",
+    "_TorchLSTMModel",
+    "_TorchCNNModel",
+)
 """The classes of its TorchScript files."""
 
 _ACTIONS = ("actions", "continuous_actions")

@@ -9,10 +9,12 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from actserve_policy.errors import InvalidInput
 from actserve_trainer.importing.conversion import explaining
+from actserve_trainer.importing.lfs import refuse_lfs_pointer
 from actserve_trainer.importing.sb3.algorithms import ALGORITHMS, SUPPORTED
 
 _PICKLED = ":serialized:"
@@ -35,11 +37,14 @@ _UNUSED: dict[str, Any] = {
 }
 
 
-class _Discarded:
-    """Stands for a space's random generator, which numpy 2 cannot always read from an older numpy's pickle."""
+class _NewGenerator(np.random.Generator):
+    """Stands for a space's random generator, which numpy 2 cannot always read from an older numpy's pickle.
+
+    It must work: a CNN finds its size by drawing an observation.
+    """
 
     def __init__(self, *arguments: Any) -> None:
-        pass
+        super().__init__(np.random.PCG64(0))
 
     def __setstate__(self, state: Any) -> None:
         pass
@@ -50,7 +55,7 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith(("numpy.random", "gym.utils.seeding")):
-            return _Discarded
+            return _NewGenerator
         return super().find_class("gymnasium.spaces" if module.startswith("gym.spaces") else module, name)
 
 
@@ -75,6 +80,7 @@ def load_model(path: Path) -> BaseAlgorithm:
 
 
 def load_statistics(path: Path) -> Any:
+    refuse_lfs_pointer(path)
     problem = f"{path} is not a file that VecNormalize.save wrote"
     with explaining(problem), warnings.catch_warnings(action="ignore"), path.open("rb") as file:
         return _Unpickler(file).load()

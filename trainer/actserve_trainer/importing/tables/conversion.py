@@ -1,5 +1,6 @@
 """Q-tables in memory: an array, a list of rows, or a mapping keyed by state, or by state and action."""
 
+import re
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
@@ -14,12 +15,14 @@ from actserve_trainer.importing.conversion import Converted, ImportOptions
 from actserve_trainer.importing.tables.files import Pairs
 from actserve_trainer.importing.tables.keys import action_number, state_and_action, state_row
 
+_TABLE_NAME = re.compile(r"q([_ -]?(table|values))?", re.IGNORECASE)
+
 
 def convert_table(table: Any, given: ImportOptions) -> Converted:
     if isinstance(table, Mapping):
         table = Pairs(table.items())
-    if isinstance(table, Pairs) and len(table) == 1 and table[0][0] == "q_values":  # a bundle's own file
-        table = table[0][1]
+    if isinstance(table, Pairs) and (entry := _table_entry(table)) is not None:
+        return convert_table(entry, given)
     if not isinstance(table, list | tuple | np.ndarray) or getattr(table, "ndim", 1) == 0:
         raise InvalidInput(f"the table is {brief(table)}, but a list of rows or an object keyed by state is needed")
     if len(table) == 0:
@@ -34,6 +37,20 @@ def convert_table(table: Any, given: ImportOptions) -> Converted:
         (TABLE, dumps(q_values)),
         lambda observations: {"q_values": q_values[index(observations)]},
     )
+
+
+def _table_entry(pairs: Pairs) -> Any:
+    """The table in a bundle's own file, or in a dict that also holds the settings of training. Otherwise None."""
+    named = [value for key, value in pairs if isinstance(key, str) and _TABLE_NAME.fullmatch(key)]
+    if len(named) == 1:
+        return named[0]
+    tables = [key for key, value in pairs if isinstance(key, str) and isinstance(value, np.ndarray) and value.ndim > 1]
+    if tables:
+        raise InvalidInput(
+            f"this is no table keyed by state, but a dict with a whole array under {brief(tables[0])}. If that is the"
+            ' Q-table, save it alone, or under the key "q_table"'
+        )
+    return None
 
 
 def _dense(table: Any, given: ImportOptions) -> tuple[Space, Array]:
