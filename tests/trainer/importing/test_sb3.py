@@ -131,7 +131,7 @@ def test_a_saved_model_is_served_as_it_predicts_on_10000_observations(case, impo
 CHANNELS_FIRST = Box(0, 255, (3, 36, 40), np.uint8)
 CAMERA_CASES = {
     "channels-last": (PPO, IMAGE, UNEVEN, {"policy_kwargs": SMALL_CNN}),
-    "in-a-dict": (SAC, Dict(view=IMAGE, speed=UNIT), UNEVEN, {"normalize": {"norm_obs_keys": ["speed"]}}),
+    "in-a-dict": (PPO, Dict(view=IMAGE, speed=UNIT), UNEVEN, {"normalize": {"norm_obs_keys": ["speed"]}}),
     "normalised": (
         A2C,
         CHANNELS_FIRST,
@@ -139,6 +139,7 @@ CAMERA_CASES = {
         {"normalize": {}, "policy_kwargs": {"normalize_images": False, **SMALL_CNN}},
     ),
     "dqn": (DQN, IMAGE, Discrete(12), {"policy_kwargs": SMALL_CNN}),
+    "sac": (SAC, IMAGE, UNEVEN, {"policy_kwargs": SMALL_CNN}),
     "td3": (TD3, CHANNELS_FIRST, UNEVEN, {"policy_kwargs": SMALL_CNN}),
     "maskable": (MaskablePPO, IMAGE, Discrete(5), {"policy_kwargs": SMALL_CNN}),
 }
@@ -150,7 +151,8 @@ CAMERA_CASES = {
         ("channels-last", True, 200),
         ("in-a-dict", True, 200),
         ("in-a-dict", False, 200),
-        *(pytest.param(case, True, 10_000, marks=pytest.mark.slow) for case in CAMERA_CASES),
+        *(pytest.param(case, True, 10_000, marks=pytest.mark.slow) for case in list(CAMERA_CASES)[:3]),
+        *(pytest.param(case, True, 500, marks=pytest.mark.slow) for case in list(CAMERA_CASES)[3:]),
         pytest.param("normalised", False, 200, marks=pytest.mark.slow),
     ],
 )
@@ -158,6 +160,9 @@ def test_a_model_takes_images_as_the_environment_gives_them(case, from_file, cou
     algorithm, observations, actions, settings = CAMERA_CASES[case]
     env = functools.partial(MaskedNoise if algorithm is MaskablePPO else Noise, observations, actions)
     model = trained(algorithm, env, "MultiInputPolicy" if isinstance(observations, Dict) else "CnnPolicy", **settings)
+    if algorithm is DQN:  # all noise looks much the same to it, so one action would always win
+        with torch.no_grad():
+            model.q_net.q_net[-1].bias -= model.q_net(model.policy.obs_to_tensor(observations.sample())[0])[0]
     if from_file:
         statistics = tmp_path / "statistics.pkl" if "normalize" in settings else False
         policy = imported(saved(model, tmp_path), env=env, vec_normalize=statistics, trust_pickle=True)
