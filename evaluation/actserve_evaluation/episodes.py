@@ -214,7 +214,7 @@ class Player:
     def _look_for_ageing(self, best: _OpenEpisode) -> None:
         """A curriculum may count successes, which the check's random actions never had."""
         episode = Recording(best.outcome.seed, best.actions or [])
-        refuse_ageing(self.env.maker.id, self.pool.call(best.slot, ageing_variables, [episode]))
+        refuse_ageing(self.env.maker.id, ageing_variables(self.pool, best.slot, self._space, [episode]))
 
     def returns(self, act: Actor, seeds: range) -> Array:
         """The episodes' returns, in the order of their seeds."""

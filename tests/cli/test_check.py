@@ -1,6 +1,7 @@
 import json
 import re
 
+from actserve_cli.main import main
 from tests.commands import actserve
 from tests.evaluation.simulators import FILE
 
@@ -16,6 +17,11 @@ def test_what_is_done_about_shared_state():
     record = json.loads(actserve("check", f"{FILE}:SharedWorld", "--json").stdout)
     assert (record["seeded"], record["in_process"]["beside"], record["in_workers"]["beside"]) == (True, False, True)
     assert record["notes"] == ["gets a process for each instance, as its instances share state"]
+
+
+def test_a_curriculum_is_not_called_fit_to_score_on(capsys):
+    assert main(["check", f"{FILE}:Curriculum", "--env-kwargs", '{"by": "steps"}']) == 2
+    assert "Curriculum.counts.steps" in capsys.readouterr().err
 
 
 def test_an_unfit_environment_exits_with_the_flag_that_mends_it():

@@ -304,3 +304,7 @@ class Curriculum(Walk):
             "wins": self.counts.wins // 1000,
         }
         return cell, reward * (1 + levels.get(self.by, self.raised)), terminated, *rest
+
+
+class CountingGlobalNumpy(Curriculum, GlobalNumpy):
+    pass

@@ -89,7 +89,7 @@ def test_concurrency_limits_the_open_instances(tmp_path, concurrency, wait):
     assert len(list(tmp_path.glob("used-*"))) == concurrency
 
 
-@pytest.mark.parametrize("name", ["GlobalNumpy", "GlobalRandom"])
+@pytest.mark.parametrize("name", ["GlobalNumpy", "GlobalRandom", "CountingGlobalNumpy"])
 def test_a_seed_replays_an_episode_that_draws_from_a_global_generator(name):
     many = returns(maker(name), concurrency=4)
     assert len(set(many)) > 3

@@ -7,7 +7,6 @@ shows at once. Many counters only serve a log, so one is blamed only if episodes
 import contextlib
 import itertools
 import sys
-import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,11 +16,12 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from actserve_evaluation.environments.instance import EnvFailed, Instance
+from actserve_evaluation.environments.instance import EnvFailed, Instance, TimeStep
 from actserve_evaluation.environments.making import Env, layers
-from actserve_evaluation.environments.recordings import Recording, digest
+from actserve_evaluation.environments.pool import Pool
+from actserve_evaluation.environments.recordings import Recording, digest, unhindered_seconds
 from actserve_evaluation.environments.user_code import is_library
-from actserve_policy.spaces import Array
+from actserve_policy.spaces import Array, Space
 
 _MOST_OBJECTS = 1000
 _MOST_ITEMS = 200
@@ -54,36 +54,47 @@ class _Variable(NamedTuple):
             setattr(self.holder, self.key, new)
 
 
-def ageing_variables(instance: Instance, episodes: Sequence[Recording]) -> tuple[str, ...]:
+def ageing_variables(pool: Pool, slot: int, space: Space, episodes: Sequence[Recording]) -> tuple[str, ...]:
     """What goes on growing across resets, if in the end these episodes come out differently. Otherwise nothing."""
-    growth = _growth(instance, episodes[0])
+
+    def play() -> list[bytes]:
+        return [result for episode in episodes for result in _results(pool, slot, space, episode)]
+
+    def has_changed() -> bool:
+        """A rare accident does not happen twice in a row."""
+        return play() != expected and play() != expected
+
+    growth = _growth(pool, slot, space, episodes[0])
     if not growth:
         return ()
-    expected = _results(instance, episodes)
-    deadline = time.monotonic() + _MOST_SECONDS
+    expected = play()
+    deadline = unhindered_seconds() + _MOST_SECONDS
     for _ in range(_MOST_PLAYS):
-        if _results(instance, episodes) != expected:
+        if has_changed():
             return tuple(growth)
-        if time.monotonic() > deadline:
+        if unhindered_seconds() > deadline:
             break
-    counters = [found for found in _variables(instance.env) if found.path in growth and _is_number(found.get())]
-    for count in _LATER_COUNTS if counters else ():
-        # A failure proves nothing: the counter may index a buffer, which real use would have grown.
-        with contextlib.suppress(EnvFailed, AttributeError, LookupError), _advanced(counters, growth, count):
-            if any(_results(instance, episodes) != expected for _ in range(2)):
-                return tuple(counter.path for counter in counters)
+    for count in _LATER_COUNTS:
+        jumps: dict[str, Array] = pool.call(slot, _advance, (growth, count))
+        try:
+            if jumps and play() and has_changed():  # the first play sets off whatever is due
+                return tuple(jumps)
+        except EnvFailed:
+            break  # that proves nothing: the counter may index a buffer, which real use would have grown
+        finally:
+            pool.call(slot, _shift, {path: -jump for path, jump in jumps.items()})
     return ()
 
 
-def _growth(instance: Instance, episode: Recording) -> dict[str, Array]:
+def _growth(pool: Pool, slot: int, space: Space, episode: Recording) -> dict[str, Array]:
     """By path, how far each variable moves when the episode is played once more, if it moved the time before too."""
-    instance.reset(episode.seed)
-    before = _readings(instance.env)
+    pool.call(slot, Instance.reset, episode.seed)
+    before: dict[str, Array] = pool.call(slot, _readings)
     growth = before
     for _ in range(2):  # the first time, what an earlier episode left behind changes as well
-        _results(instance, [episode])
-        instance.reset(episode.seed)
-        after = _readings(instance.env)
+        _results(pool, slot, space, episode)
+        pool.call(slot, Instance.reset, episode.seed)
+        after = pool.call(slot, _readings)
         comparable = [path for path in growth if path in after and after[path].shape == before[path].shape]
         growth = {path: after[path] - before[path] for path in comparable if (after[path] != before[path]).any()}
         if not growth:
@@ -92,45 +103,54 @@ def _growth(instance: Instance, episode: Recording) -> dict[str, Array]:
     return growth
 
 
-@contextlib.contextmanager
-def _advanced(counters: Sequence[_Variable], growth: dict[str, Array], count: int) -> Iterator[None]:
-    """Puts rising whole numbers just short of `count`, and the others where so many more plays would take them."""
-    with contextlib.ExitStack() as undo, np.errstate(all="ignore"):
-        for counter in counters:
-            value = np.asarray(counter.get())
-            step = growth[counter.path]
-            if value.dtype.kind == "f":
-                jump = step * count
-            else:
-                jump = np.where(step > 0, count - 1 - value.astype(np.int64), step * count).astype(np.int64)
-            counter.add(jump)
-            undo.callback(counter.add, -jump)
-        yield
-
-
-def _results(instance: Instance, episodes: Sequence[Recording]) -> list[bytes]:
-    results = []
-    for episode in episodes:
-        step = instance.reset(episode.seed)
-        results.append(digest(instance.observation_space, step))
-        for action in episode.actions:
-            if step.ended:
-                break
-            step = instance.step(action)
-            results.append(digest(instance.observation_space, step))
+def _results(pool: Pool, slot: int, space: Space, episode: Recording) -> list[bytes]:
+    step: TimeStep = pool.call(slot, Instance.reset, episode.seed)
+    results = [digest(space, step)]
+    for action in episode.actions:
+        if step.ended:
+            break
+        step = pool.call(slot, Instance.step, action)
+        results.append(digest(space, step))
     return results
 
 
-def _readings(env: Env) -> dict[str, Array]:
+def _readings(instance: Instance, _: None) -> dict[str, Array]:
     """By path, each finite number or small array, and the length of each collection."""
     readings = {}
-    for variable in _variables(env):
+    for variable in _variables(instance.env):
         value = variable.get()
         if _is_number(value) and np.isfinite(value).all():
             readings[variable.path] = np.array(value, np.float64)
         elif isinstance(value, list | deque | dict | set):
             readings[variable.path] = np.array(len(value))
     return readings
+
+
+def _advance(instance: Instance, order: tuple[dict[str, Array], int]) -> dict[str, Array]:
+    """Puts rising whole numbers just short of the count, and the others where so many more plays would take them."""
+    growth, count = order
+    jumps = {}
+    for variable in _variables(instance.env):
+        if variable.path in growth and _is_number(variable.get()):
+            value = np.asarray(variable.get())
+            step = growth[variable.path]
+            if value.dtype.kind == "f":
+                jumps[variable.path] = step * count
+            else:
+                jump = np.where(step > 0, count - 1 - value.astype(np.int64), step * count)
+                jumps[variable.path] = jump.astype(np.int64)
+    return _shift(instance, jumps)
+
+
+def _shift(instance: Instance, jumps: dict[str, Array]) -> dict[str, Array]:
+    """Gives those that it could make."""
+    made = {}
+    for variable in _variables(instance.env):
+        if variable.path in jumps and _is_number(variable.get()):
+            with contextlib.suppress(AttributeError, ValueError), np.errstate(all="ignore"):  # frozen, or resized
+                variable.add(jumps[variable.path])
+                made[variable.path] = jumps[variable.path]
+    return made
 
 
 def _is_number(value: Any) -> bool:

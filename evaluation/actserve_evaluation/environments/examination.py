@@ -149,7 +149,7 @@ class Examination:
         wrapper = None if used or unseeded else pool.call(0, recordings.stateful_wrapper, played[1])
         found = Repeatability(used, unseeded_generators=unseeded, stateful_wrapper=wrapper)
         if found.seeded and not self.facts.builtin:
-            return replace(found, ageing=pool.call(0, ageing_variables, played[1:]))
+            return replace(found, ageing=ageing_variables(pool, 0, space, played[1:]))
         return found
 
     def _beside_another(self, pool: Pool, found: Repeatability) -> Repeatability:

@@ -75,7 +75,7 @@ def repeats(pool: Pool, space: Space, *orders: Sequence[Recording]) -> tuple[boo
     """Whether the recorded results come again, and how fast. Each order of the recordings gets a slot, and the slots
     step alternately. The second starts three calls late, so that it is opened in the middle of an episode.
     """
-    began, cpu_began, steps, same = _unhindered_seconds(), time.process_time(), 0, True
+    began, cpu_began, steps, same = unhindered_seconds(), time.process_time(), 0, True
     delayed = (itertools.chain([None] * 3 * slot, _calls(order)) for slot, order in enumerate(orders))
     for calls in itertools.zip_longest(*delayed):
         # One after the other, and only then compared: instances may share even the array that they observe into.
@@ -84,10 +84,10 @@ def repeats(pool: Pool, space: Space, *orders: Sequence[Recording]) -> tuple[boo
         if not (same := all(digest(space, step) == call[2] for call, step in results)):
             break
     steps = max(steps, 1)
-    return same, Speed((_unhindered_seconds() - began) / steps, (time.process_time() - cpu_began) / steps)
+    return same, Speed((unhindered_seconds() - began) / steps, (time.process_time() - cpu_began) / steps)
 
 
-def _unhindered_seconds() -> float:
+def unhindered_seconds() -> float:
     """A clock that stops while this thread waits for a free core, or on a busy machine computing looks like waiting."""
     queued = int(_SCHEDULING.read_text().split()[1]) if _SCHEDULING.exists() else 0
     return time.perf_counter() - queued / 1e9
