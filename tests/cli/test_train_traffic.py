@@ -5,14 +5,16 @@ import itertools
 import json
 import signal
 import subprocess
+import urllib.request
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from actserve_cli.main import main
 from actserve_client import Client
 from actserve_policy.store import Store
 from actserve_trainer import train
-from actserve_trainer.traffic.followed_policy import FollowerState
+from actserve_trainer.following.state import FollowerState
 from tests.commands import ACTSERVE, ROOT, environment
 from tests.programs import program
 from tests.servers import Server, free_address, running, wait_until
@@ -29,18 +31,30 @@ def test_the_node_simulator_trains_a_policy_through_crashes_and_then_runs_on_it(
     store, log, address = Store(tmp_path), tmp_path / ".log", free_address()
     follow = ["train", "sarsa", "--decisions", log, "--models", tmp_path, "--name", "greenhouse", "--follow", *SPACES]
     follow = [*ACTSERVE, *map(str, follow), "--epsilon-decay-steps", "1000", "--json"]
+    metrics_address = free_address()
+    follow += ["--metrics-address", metrics_address]
     simulate = [program("node"), SIMULATOR, address]
 
     def follower_state():
         current = store.current("greenhouse")
-        return FollowerState.model_validate(current.evidence["follow"] if current else {"began": 0, "cursor": (0, 0)})
+        fields = store.manifest("greenhouse", current.live).settings["follower"] if current else {"cursor": {}}
+        return FollowerState.model_validate(fields)
+
+    def metrics():
+        with urllib.request.urlopen(f"http://{metrics_address}/metrics") as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        return {
+            (s.name.removeprefix("actserve_follower_"), *s.labels.values()): s.value
+            for f in families
+            for s in f.samples
+        }
 
     def learns_more():
         before = follower_state().steps
         wait_until(lambda: follower_state().steps > before, 120)
 
     def has_learnt():
-        return any(score.alone >= 30 and score.mean > -35 for score in follower_state().scores.values())
+        return metrics()["mean_return", "greenhouse"] > -35
 
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(
@@ -50,7 +64,7 @@ def test_the_node_simulator_trains_a_policy_through_crashes_and_then_runs_on_it(
         def start(command):
             return stack.enter_context(running(command, env=environment(), stdout=subprocess.PIPE, text=True))
 
-        trainer, simulator = start(follow), start([*simulate, "1000"])
+        trainer, simulator = start(follow), start([*simulate, "100000"])
         learns_more()
         trainer.kill()
         trainer.wait()
@@ -61,9 +75,13 @@ def test_the_node_simulator_trains_a_policy_through_crashes_and_then_runs_on_it(
         server.start()
         learns_more()
         simulator.kill()
-        simulator = start([*simulate, "1000"])
+        simulator = start([*simulate, "100000"])
         learns_more()
         wait_until(has_learnt, 120)
+        figures = metrics()
+        assert figures["steps_total", "greenhouse"] > figures["episodes_total", "greenhouse"] > 0
+        assert figures["versions_total", "greenhouse"] > 0
+        assert (figures["left_out_total", "greenhouse", "wild"], figures["failing", "greenhouse"]) == (0, 0)
         simulator.kill()
         trainer.send_signal(signal.SIGTERM)
         result = json.loads(trainer.communicate(timeout=120)[0])
@@ -94,6 +112,12 @@ def test_a_mediocre_policys_log_teaches_a_better_one_and_a_greedy_log_is_refused
     assert "actserve canary tolls@2 --percent 10" in printed
     assert main(["compare", "tolls@2", "tolls@1", "--env", env, "--json", *where]) == 0
     assert json.loads(capsys.readouterr().out)["verdict"] == "better"
+    assert (
+        main(["train", "ppo", "--decisions", str(tmp_path / ".log"), "--name", "tolls", "--passes", "1", *where]) == 0
+    )
+    printed = capsys.readouterr().out
+    assert "it started from nothing and has played no episode" in printed
+    assert "canary" not in printed
 
 
 @pytest.mark.slow
@@ -125,6 +149,7 @@ def test_a_memory_is_learnt_through_a_server_and_an_open_episode_keeps_its_versi
         (["CliffWalking-v1", "--follow"], "--follow has no use with an environment"),
         (["CliffWalking-v1", "--max-lag", "0"], "--max-lag has no use with an environment"),
         (["--decisions", "log", "--promote"], "--promote has no use with --decisions"),
+        (["--decisions", "log", "--metrics-address", "127.0.0.1:0"], "has no use without --follow"),
         (["--decisions", "log", "--follow"], "--name or --from is needed"),
     ],
 )

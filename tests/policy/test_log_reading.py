@@ -1,15 +1,13 @@
 """The log's rows as episodes and steps."""
 
-import json
 import random
-from datetime import timedelta
 
 import pyarrow.parquet as pq
 import pytest
 
 from actserve_policy.decisions import reading
 from actserve_policy.decisions.episodes import EpisodeState
-from actserve_policy.decisions.following import Cursor, EpisodeFollower
+from actserve_policy.decisions.following import EpisodeFollower
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.decisions.rows import hashes
 from actserve_policy.decisions.scanning import EpisodeScan
@@ -159,48 +157,6 @@ def test_the_newest_episodes_are_whole_though_rewards_came_days_later(writer):
         ("c", 12, 2, True, 47),
     ]
     assert (tally.settled, tally.gaps, tally.left_out, pending) == (4, 1, 1, 1)
-
-
-def test_a_follower_goes_on_from_its_cursor_with_the_episodes_that_were_open(writer):
-    follower = EpisodeFollower(writer.log, [])
-    assert len(follower.poll()) == 0
-    writer.episode("open", [1], version=3, ends=False)
-    writer.now = 200
-    writer.episode("done", [1])
-    writer.decide(None, 0, version=2)
-    writer.flush()
-    assert listed(follower.poll(), "episode_id") == [("done",)]
-    assert follower.versions_in_use == {3: at(0), 2: at(200)}
-    writer.now = 300
-    writer.decide("open", 1)
-    writer.reward("open", 1, 5, terminated=True)
-    writer.flush()
-    resumed = EpisodeFollower(writer.log, [], Cursor(*json.loads(json.dumps(follower.cursor))))
-    assert listed(resumed.poll(), "episode_id", "reward") == [("open", 1), ("open", 5)]
-    assert len(EpisodeFollower(writer.log, [], Cursor.now()).poll()) == 0
-
-
-def test_a_follower_reads_no_file_twice_and_gives_up_on_quiet_episodes(writer, monkeypatch):
-    follower, fetched, get = EpisodeFollower(writer.log, [], patience=timedelta(minutes=20)), [], writer.log.blobs.get
-    written = []
-    for turn in range(12):
-        writer.now = turn * 900
-        writer.episode(f"crashed-{turn}", [1], version=turn + 1, ends=False)
-        written += writer.flush()
-        assert writer.log.spaces
-        monkeypatch.setattr(writer.log.blobs, "get", lambda key, size: fetched.append(key) or get(key, size))
-        follower.poll()
-    assert sorted(fetched) == sorted(written)
-    assert (follower.counts.unfinished, set(follower.versions_in_use)) == (10, {11, 12})
-
-
-def test_open_episodes_hold_no_more_than_the_limit(writer):
-    for writer.now in range(100):
-        writer.episode(str(writer.now), [0] * 10, version=writer.now + 1, ends=False)
-    writer.flush()
-    follower = EpisodeFollower(writer.log, [], most_open_bytes=4000)
-    follower.poll()
-    assert 85 < min(follower.versions_in_use) < max(follower.versions_in_use) == 100
 
 
 def test_since_leaves_out_earlier_rows_of_a_later_file(writer):

@@ -38,6 +38,8 @@ def _command(algorithm: str) -> Callable[..., int]:
         json: Json = False,
         decisions: Annotated[str | None, FLAG_ONLY, on_traffic] = None,
         follow: Annotated[bool, FLAG_ONLY, on_traffic] = False,
+        canary: Annotated[float | None, FLAG_ONLY, on_traffic] = None,
+        metrics_address: Annotated[str | None, FLAG_ONLY, on_traffic] = None,
         observation_space: Annotated[str | None, FLAG_ONLY, on_traffic] = None,
         action_space: Annotated[str | None, FLAG_ONLY, on_traffic] = None,
         since: Annotated[Since, on_traffic] = None,
@@ -63,6 +65,10 @@ def _command(algorithm: str) -> Callable[..., int]:
             Learn from a server's decision log, a folder or a bucket, in place of ENV. The new version does not go live.
         follow
             Create --name, keep learning as episodes arrive, and make each new version live, with no gate.
+        canary
+            With --follow: put new versions on trial with this percentage of the traffic, for `actserve watch` to judge.
+        metrics_address
+            With --follow: serve Prometheus metrics at this HOST:PORT.
         observation_space
             With --follow and no --from: as gymnasium spells it, such as "Box(-1, 1, (3,))".
         action_space
@@ -75,6 +81,7 @@ def _command(algorithm: str) -> Callable[..., int]:
         for_env: dict[str, Any] = {"promote": promote, "if_missing": if_missing, "resume": resume and not follow}
         for_log: dict[str, Any] = {"follow": follow, "observation_space": observation_space}
         for_log |= {"action_space": action_space, "since": since, "returns": returns}
+        for_log |= {"canary": canary, "metrics_address": metrics_address}
         if decisions and env is None:
             from actserve_cli.traffic_training import train_on_traffic
 

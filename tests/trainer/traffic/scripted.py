@@ -20,11 +20,15 @@ class Killed(BaseException):
 class Traffic(LogWriter):
     def __init__(self, folder):
         super().__init__(folder / "log", "shop", (Discrete(48), Discrete(4)))
-        self.folder, self.store, self._episodes = folder, Store(folder / "models"), 0
+        self.folder = folder
+        self.store = Store(folder / "models")
+        self.clock_error = 0
+        self.status = None
+        self._episodes = 0
 
     @property
     def now(self):
-        return time.time() - START.timestamp()
+        return time.time() + self.clock_error - START.timestamp()
 
     @now.setter
     def now(self, _):
@@ -44,9 +48,33 @@ class Traffic(LogWriter):
 
     def earn(self, count, reward=1.0):
         """For a script to `yield from`: plays, and waits for the next version."""
-        live, deadline = self.live, time.monotonic() + 120
+        live = self.live
         self.play(count, reward)
-        while self.live == live:
+        yield from self.until(lambda: self.live != live)
+
+    def show(self, count, clicks):
+        """Decisions at one moment. Of each action's, exactly its share in `clicks` get a reward."""
+        clicked = []
+        version = self.live
+        for action, rate in clicks.items():
+            for number in range(count // len(clicks)):
+                self._episodes += 1
+                self.decide(f"e{self._episodes}", 0, version, action=action, log_prob=-1.0)
+                clicked += [f"e{self._episodes}"] * (number % round(1 / rate) == 0)
+        for row in self._rows["decisions"]:
+            row["time"] = self._rows["decisions"][0]["time"]
+        for episode in clicked:
+            self.reward(episode, 0, 1, terminated=True)
+        self.flush()
+
+    def close_windows(self, seconds):
+        time.sleep(seconds)
+        self.reward("nobody", 0, 0)
+        self.flush()
+
+    def until(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition():
             assert time.monotonic() < deadline
             yield
 
@@ -60,6 +88,7 @@ class Traffic(LogWriter):
                 next(ending)()
 
         where = {"name": "shop", "models": self.store.root, "follow": True, "on_progress": drive}
+        where["on_status"] = lambda status: setattr(self, "status", status)
         return train_on_traffic(algorithm, self.folder / "log", **where | SPACES | options)
 
     def follow_until_killed(self, script, *arguments, **options):

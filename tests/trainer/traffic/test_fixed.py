@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from actserve_policy.errors import InvalidInput, NotFound
+from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Box, Discrete
 from actserve_policy.store import load
-from actserve_trainer import Diverged, train_on_traffic
+from actserve_trainer import train_on_traffic
 from actserve_trainer.traffic.exploration import explores
 from actserve_trainer.traffic.outcome import LeftOut
 from tests.bundles import cliff_bundle
@@ -52,7 +53,7 @@ def test_returns_may_come_from_elsewhere(traffic):
         traffic.decide(str(number), 0, log_prob=-1.0)
         traffic.decide(str(number), 1, log_prob=-1.0, observation=1)
     traffic.flush()
-    with pytest.raises(InvalidInput, match="no whole episode, only 100 that no reward ended"):
+    with pytest.raises(InvalidInput, match="100 of 100 episodes"):
         learn(traffic)
     learnt = learn(traffic, returns={str(number): 8.0 for number in range(100)}, discount=0.5)
     assert first_values(traffic, learnt)[0] == pytest.approx(4)
@@ -84,10 +85,42 @@ def test_a_log_that_explores_too_little_is_refused(traffic, log_prob, advice):
     assert traffic.store.versions("shop") == []
 
 
-def test_a_reward_that_would_overflow_is_named(traffic):
+def test_a_wild_reward_is_named_and_left_out(traffic):
     traffic.play(1, -1e308, version=1)
-    with pytest.raises(Diverged, match=r"a reward of -1e\+308"):
+    with pytest.raises(InvalidInput, match=r"reward has a value of size 1e\+308"):
         learn(traffic)
+    traffic.play(100, version=1)
+    traffic.play(1, 1e9, version=1)
+    learnt = learn(traffic)
+    assert (learnt.left_out, first_values(traffic, learnt)[0]) == (LeftOut(wild=2), pytest.approx(1))
+
+
+def test_a_log_of_clicks_alone_is_refused_until_its_rules_are_set(traffic):
+    traffic.store.publish("shop", cliff_bundle())
+    traffic.show(1000, clicks={0: 0.02, 1: 0.1})
+    with pytest.raises(InvalidInput, match=r"have no reward.*actserve rewards shop --one-step --missing 0"):
+        learn(traffic, sparse_rewards=True)
+    traffic.store.set_reward_rules("shop", RewardRules(one_step=True, missing=0, window=60))
+    with pytest.raises(InvalidInput, match="1,000 wait for a reward that comes after their window"):
+        learn(traffic)
+    traffic.store.set_reward_rules("shop", RewardRules(one_step=True, missing=0, window=1))
+    traffic.close_windows(1)
+    assert first_values(traffic, learn(traffic))[:2] == pytest.approx([0.02, 0.1])
+
+
+def test_the_logs_returns_are_not_shown_as_the_new_versions(traffic):
+    traffic.play(100, 280, version=1)
+    shown = []
+    learnt = learn(traffic, on_progress=shown.append)
+    assert {progress.training_return for progress in shown} == {None}
+    assert traffic.store.bundle("shop", learnt.version).history().training.returns == []
+
+
+@pytest.mark.parametrize("unmasked", [0, 1])
+def test_a_version_needs_masks_if_every_call_had_one(traffic, unmasked):
+    traffic.play(100, version=1, mask=[True, False, True, True])
+    traffic.play(unmasked, version=1)
+    assert traffic.store.manifest("shop", learn(traffic).version).needs_mask == (not unmasked)
 
 
 def test_exploring_is_a_matter_of_probability_or_of_density_between_the_bounds():
@@ -103,6 +136,9 @@ def test_exploring_is_a_matter_of_probability_or_of_density_between_the_bounds()
         ({"name": "shoe"}, NotFound, "no decisions of shoe; it has those of shop"),
         ({"eval_episodes": 3}, InvalidInput, "`eval_episodes=` has no use with `decisions=`"),
         ({"max_lag": 3}, InvalidInput, "`max_lag=` has no use without `follow=True`"),
+        ({"canary": 10}, InvalidInput, "`canary=` has no use without `follow=True`"),
+        ({"follow": True, "canary": 100}, InvalidInput, "above 0 and below 100"),
+        ({"follow": True, "canary": 10, "keep": "best"}, InvalidInput, "`keep=` has no use with `canary=`"),
         ({"steps": 0}, InvalidInput, "setting steps"),
         (SPACES, InvalidInput, "the log holds the spaces"),
         ({"follow": True}, InvalidInput, "a new name needs `observation_space=`"),

@@ -71,7 +71,7 @@ def test_it_explores_until_the_first_reward_and_breaks_ties_at_random():
     policy = served(setup)
     assert policy.info.epsilon == 1
     assert set(policy.predict_batch(np.arange(16)).actions.tolist()) == {0, 1, 2, 3}
-    setup.learner.learn(episodes_of([[(14, 2, 0.25, 1)]]), 60_000, None)
+    setup.learner.learn(episodes_of([[(14, 2, 0.25, 1)]]), 52_000, None)
     assert served(setup).info.epsilon == pytest.approx(0.05 + 0.95 / np.e)
 
 

@@ -1,59 +1,100 @@
 """Learning from a log as it is now."""
 
 import contextlib
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from typing import NamedTuple
 
+from actserve_policy.decisions.fit import misfit
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.decisions.steps import newest_episodes
 from actserve_policy.errors import InvalidInput
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import byte_count
+from actserve_policy.store import Store
 from actserve_trainer.envs.task import Spaces
 from actserve_trainer.run.loop import Progress
 from actserve_trainer.traffic.exploration import check_exploration
 from actserve_trainer.traffic.learner import TrafficLearner
+from actserve_trainer.traffic.masks import MaskUse
 from actserve_trainer.traffic.outcome import LeftOut
+from actserve_trainer.traffic.screening import Screen
 from actserve_trainer.traffic.settings import TrafficSettings
 from actserve_trainer.traffic.steps import COLUMNS, Steps
 
-_STEPS, _OBSERVATION_BYTES = 1_000_000, 2**28
+_STEPS = 1_000_000
+_OBSERVATION_BYTES = 2**28
+
+logger = logging.getLogger(__name__)
+
+
+class LoggedSteps(NamedTuple):
+    steps: Steps
+    left_out: LeftOut
+    masks: MaskUse
 
 
 def read_steps(
     log: DecisionLog,
+    store: Store,
     spaces: Spaces,
     settings: TrafficSettings,
     since: datetime | None,
     returns: Mapping[str, float] | None,
-) -> tuple[Steps, LeftOut]:
-    """The newest episodes, so that memory does not grow with the log. Refuses a log that can teach nothing."""
+) -> LoggedSteps:
+    """The newest episodes, so that memory does not grow with the log. Refuses a log that would teach nothing, or the
+    wrong thing."""
+    rules = store.reward_rules(log.name).with_sparse_rewards(settings.sparse_rewards and returns is None)
     most = settings.steps or min(_STEPS, _OBSERVATION_BYTES // byte_count(spaces.observation_space) + 1)
-    rules = RewardRules().with_sparse_rewards(settings.sparse_rewards and returns is None)
-    table, tally, pending = newest_episodes(log, COLUMNS, most, since=since, returns=returns, rules=rules)
-    left_out = LeftOut(gaps=tally.left_out - tally.unfinished, unfinished=tally.unfinished + pending)
+    table, tally, pending = newest_episodes(log, COLUMNS, most, rules=rules, since=since, returns=returns)
+    if problem := misfit(log.name, tally, rules, str(store.root), listed=returns is not None):
+        raise InvalidInput(f"nothing can be learnt from the log of {log.name}: {problem}")
     if not len(table):
-        found = f"only {left_out}" if any(left_out) else "and no call outside an evaluation has an episode_id"
-        sparse = " If steps that earn 0 send no reward, pass `sparse_rewards=True`" if left_out.gaps else ""
-        raise InvalidInput(
-            f"the log of {log.name} has no whole episode, {found}. Callers must send episode_id and step with each"
-            f" call, a reward for each step, and terminated or truncated with the last.{sparse}".removesuffix(".")
-        )
+        raise InvalidInput(f"the log of {log.name} has no whole episode{_why_none(log.name, pending, rules)}")
+
     steps = Steps.of(table, spaces)
-    left_out, steps = left_out._replace(greedy=int((~steps.sampled).sum())), steps.episodes(steps.sampled)
+    screen = Screen(spaces.observation_space)
+    wild = steps.sampled & screen.wild(steps)
+    if wild.any():
+        logger.warning("episodes with a wild value are left out: %s", screen.example)
+    left_out = LeftOut(
+        greedy=int((~steps.sampled).sum()),
+        gaps=tally.gaps + tally.unrewarded,
+        unfinished=tally.unfinished,
+        wild=int(wild.sum()),
+        reused=tally.reused,
+    )
+    usable = steps.sampled & ~wild
+    if wild.any() and not usable.any():
+        raise InvalidInput(f"each episode in the log of {log.name} has a wild value: {screen.example}")
+    steps = steps.episodes(usable)
     check_exploration(log.name, steps.log_probs, spaces.action_space, len(steps.ends), left_out.greedy)
-    return steps, left_out
+    return LoggedSteps(steps, left_out, MaskUse().plus(table))
 
 
 def fit(
     learner: TrafficLearner, steps: Steps, max_seconds: float | None, on_progress: Callable[[Progress], None] | None
 ) -> None:
-    deadline, logged_return = time.monotonic() + (max_seconds or math.inf), float(steps.returns.mean())
+    """Progress has no return: the log's are those of the policy that was logged."""
+    deadline = time.monotonic() + (max_seconds or math.inf)
     with contextlib.closing(learner.fit(steps)) as shares:
         for share in shares:
             if on_progress:
-                on_progress(Progress(share, round(share * len(steps)), logged_return, None))
+                on_progress(Progress(share, round(share * len(steps)), None, None))
             if time.monotonic() > deadline:
                 return
+
+
+def _why_none(name: str, pending: int, rules: RewardRules) -> str:
+    if not pending:
+        return ", and no call outside an evaluation has an episode_id"
+    if rules.window:
+        return f" yet: {pending:,} wait for a reward that comes after their window has closed ({rules})"
+    return (
+        f", only {pending:,} that no reward ended or that lack a step. Callers must send episode_id and step with each"
+        " call, a reward for each step, and terminated or truncated with the last, unless"
+        f" `actserve rewards {name}` sets other rules"
+    )

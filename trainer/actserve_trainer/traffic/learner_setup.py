@@ -1,11 +1,12 @@
 """A learner with its settings, from nothing or from a version."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from actserve_policy.bundle import Bundle
-from actserve_policy.bundle.manifest import Curve, Ending
+from actserve_policy.bundle.manifest import Curve, Ending, Range
 from actserve_policy.errors import InvalidInput
 from actserve_trainer.catalogue import on_traffic
 from actserve_trainer.run.starting import Start
@@ -16,7 +17,8 @@ from actserve_trainer.traffic.settings import TrafficSettings
 
 FOLLOW = "follow"
 """The recorded setting that is true of a follower's versions."""
-_ENDS = {"steps", "max_seconds", "target_return"}
+_ENDS = {"steps", "max_seconds", "target_return", "keep"}
+_EXPLORATION = {"epsilon_start", "epsilon_decay", "epsilon_decay_steps"}
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,8 @@ class LearnerSetup:
     """Those that the policy learnt from before this run. A normaliser that goes on from it weighs them."""
     curve: Curve
     """Of this run, before a restart."""
+    most_epsilon: float = 1
+    """For the versions that have learnt anything."""
 
     @classmethod
     def new(
@@ -56,11 +60,31 @@ class LearnerSetup:
         made = _learner(spec, {name: manifest.settings[name] for name in kept} | chosen, live)
         return cls(spec, *made, True, manifest.settings["steps_used"] - steps, history.training if history else Curve())
 
-    def bundle(self, steps: int, curve: Curve, ending: Ending | None = None) -> Bundle:
-        """The policy as it is now, after so many steps of this run."""
-        recorded = self.settings.model_dump(mode="json", exclude=self.settings.UNUSED)
-        recorded |= {"steps_used": self.earlier_steps + steps, FOLLOW: self.follows}
-        return self.spec.bundle(self.learner, recorded, curve, ending)
+    def for_trials(self, chosen: dict[str, Any]) -> "LearnerSetup":
+        """A table on trial explores only as it will once it is live, or the gate would judge its epsilon."""
+        if chosen.keys() & _EXPLORATION:
+            return self
+        return replace(self, most_epsilon=getattr(self.settings, "sample_epsilon", 1))
+
+    def bundle(
+        self,
+        steps: int,
+        curve: Curve,
+        ending: Ending | None = None,
+        *,
+        recorded: Mapping[str, Any] | None = None,
+        ranges: Mapping[str, Range] | None = None,
+        needs_mask: bool | None = None,
+    ) -> Bundle:
+        """The policy as it is now, after so many steps of this run. `recorded` is kept with its settings."""
+        settings = self.settings.model_dump(mode="json", exclude=self.settings.UNUSED)
+        settings |= {"steps_used": self.earlier_steps + steps, FOLLOW: self.follows, **(recorded or {})}
+        epsilon = self.learner.epsilon
+        if epsilon is not None and steps:
+            epsilon = min(epsilon, self.most_epsilon)
+        return self.spec.bundle(
+            self.learner, settings, curve, ending, epsilon=epsilon, ranges=ranges, needs_mask=needs_mask
+        )
 
 
 def _learner(spec: PolicySpec, fields: dict[str, Any], start: Start | None) -> tuple[TrafficSettings, TrafficLearner]:

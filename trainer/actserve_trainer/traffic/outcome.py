@@ -8,16 +8,25 @@ from actserve_policy.errors import ActserveError
 
 
 class Overruled(ActserveError):
-    """Somebody else has released a version of the name that is being followed."""
+    """Somebody else has released a version of a name that is being followed with no gate."""
 
 
 class LeftOut(NamedTuple):
-    """Episodes that were not learnt from, by the reason. Evaluation traffic is not counted."""
+    """Episodes that were not learnt from, by the reason. Evaluation traffic is not counted.
+
+    A follower stores these in their order, so a new reason goes last.
+    """
 
     greedy: int = 0
     gaps: int = 0
     unfinished: int = 0
     too_old: int = 0
+    wild: int = 0
+    reused: int = 0
+    misfit: int = 0
+    diverged: int = 0
+    stray_rewards: int = 0
+    """Rewards, not episodes."""
 
     def plus(self, other: "LeftOut") -> "LeftOut":
         return LeftOut(*map(sum, zip(self, other, strict=True)))
@@ -28,6 +37,11 @@ class LeftOut(NamedTuple):
             "that lack a step or a reward",
             "that no reward ended",
             "from a version that is too old",
+            "with a wild value",
+            "with an id that was used before",
+            "from while the log did not fit its rules",
+            "whose learning diverged",
+            "rewards that came too late or named no decision",
         )
         return ", ".join(f"{count:,} {reason}" for count, reason in zip(self, reasons, strict=True) if count) or "none"
 
@@ -45,5 +59,11 @@ class Learnt:
     logged_return: float | None = None
     """After following: that version's mean return as it was served, if it played enough episodes."""
     logged_episodes: int = 0
-    unscored: int | None = None
-    """After following: the newest version, if it played too few episodes to have a score."""
+    started_from: str | None = None
+    """From a fixed log: the version that learning went on from, as NAME@VERSION."""
+    saved: int | None = None
+    """After following: the version that holds its place and its weights."""
+    exploration: str | None = None
+    """After following: how much the live version explores, in words."""
+    paused: str | None = None
+    """After following: why the log did not fit its reward rules at the end."""

@@ -1,13 +1,13 @@
 """The policy that is learnt: what it takes and gives, and each version of it as a bundle."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from actserve_policy.bundle import Bundle
-from actserve_policy.bundle.manifest import Curve, Ending, History, Manifest
+from actserve_policy.bundle.manifest import Curve, Ending, History, Manifest, Range
 from actserve_policy.description import Description
 from actserve_policy.errors import InvalidInput
 from actserve_policy.inputs import is_mask_path
@@ -16,7 +16,7 @@ from actserve_trainer.importing.given_spaces import random_leaves
 from actserve_trainer.run.scoring import probe_count, probes_of, without_rounding_noise
 from actserve_trainer.traffic.learner import TrafficLearner
 
-_INHERITED = "env", "needs_mask", "action_names", "observation_names"
+_INHERITED = "env", "action_names", "observation_names"
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,30 @@ class PolicySpec:
         return cls(algorithm, observation_space, action_space)
 
     def bundle(
-        self, learner: TrafficLearner, settings: dict[str, Any], curve: Curve, ending: Ending | None = None
+        self,
+        learner: TrafficLearner,
+        settings: dict[str, Any],
+        curve: Curve,
+        ending: Ending | None,
+        *,
+        epsilon: float | None,
+        ranges: Mapping[str, Range] | None,
+        needs_mask: bool | None,
     ) -> Bundle:
-        parameters, space = learner.parameters(), self.observation_space
+        """With None, `ranges` are the learner's and `needs_mask` is that of the earlier version."""
+        parameters = learner.parameters()
+        space = self.observation_space
         inherited = {name: getattr(self.earlier, name) for name in _INHERITED} if self.earlier else {}
+        if needs_mask is None:
+            needs_mask = self.earlier is not None and self.earlier.needs_mask
         description = Description.checked(
-            **{"needs_mask": any(is_mask_path(path) for path, _ in leaves(space))} | inherited,
+            **inherited,
+            needs_mask=needs_mask or any(is_mask_path(path) for path, _ in leaves(space)),
             algorithm=self.algorithm,
             observation_space=space,
             action_space=self.action_space,
             output=learner.output,
-            epsilon=learner.epsilon,
+            epsilon=epsilon,
             state=learner.state_tensors,
         )
         return Bundle.build(
@@ -63,7 +76,7 @@ class PolicySpec:
             ),
             seed=settings["seed"],
             settings=settings,
-            observation_ranges=learner.observation_ranges(),
+            observation_ranges=learner.observation_ranges() if ranges is None else ranges,
             history=History(training=curve),
             ending=ending,
         )

@@ -1,7 +1,7 @@
 """The settings for learning from a log: an algorithm's own, less those that are about an environment."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -26,11 +26,13 @@ class TrafficSettings(RunSettings):
     steps: Count | None = None
     """With --follow, end after so many steps. Without, learn from the newest so many: by default 1,000,000."""
     sparse_rewards: bool = False
-    """A step with no reward earned 0. Default: its reward was lost, unless callers reward only an episode's end."""
+    """A step with no reward earned 0, unless `actserve rewards` has set --missing."""
+    keep: Literal["best", "last"] = "last"
+    """With --follow: at the end of a budget, make the version with the best logged return live, or leave the last."""
     max_lag: Annotated[int, Field(ge=0, le=10_000)] = 10
-    """With --follow: leave out an episode whose version is more than this many behind the live one."""
+    """With --follow: leave out an episode whose version was more than this many releases behind the live one."""
     episode_timeout: Annotated[float, Field(gt=0, le=1e8)] = 3600
-    """With --follow: give up on an episode after so many seconds without a step or a reward."""
+    """With --follow: give up on an episode after so many seconds without a step or a reward, if no window is set."""
 
 
 class TableTrafficSettings(TrafficSettings, TableSettings):
@@ -42,12 +44,17 @@ class PPOTrafficSettings(TrafficSettings, PPOSettings):  # type: ignore[misc]
     """Without --follow: how often to go through the log. Default: enough for 40 updates, but 8 at most."""
 
 
-def check_used(settings: type[TrafficSettings], given: Mapping[str, Any], follow: bool) -> None:
+def check_used(settings: type[TrafficSettings], given: Mapping[str, Any], follow: bool, canary: bool) -> None:
     """A setting that would have no effect is probably a mistake."""
     if unused := given.keys() & settings.UNUSED:
         raise InvalidInput(f"{_arguments(unused)} has no use with `decisions=`, where no environment is played")
     if unused := given.keys() & ({"passes"} if follow else ONLY_FOLLOWING):
         raise InvalidInput(f"{_arguments(unused)} has no use {'with' if follow else 'without'} `follow=True`")
+    if canary and not follow:
+        raise InvalidInput("`canary=` has no use without `follow=True`")
+    if canary and ("max_lag" in given or given.get("keep") == "best"):
+        unused = given.keys() & {"max_lag", "keep"}
+        raise InvalidInput(f"{_arguments(unused)} has no use with `canary=`, where the gate decides what is live")
     if given.get("device") == "cuda":
         raise InvalidInput('learning from a log runs on the CPU, so leave out `device="cuda"`')
 

@@ -11,11 +11,10 @@ import pyarrow.compute as pc
 from actserve_policy.decisions.columns import from_column, masks_from_column
 from actserve_policy.spaces import Array, Box
 from actserve_trainer.envs.task import Spaces
-from actserve_trainer.run.learner import Diverged, EndedEpisodes
+from actserve_trainer.run.learner import EndedEpisodes
 
 COLUMNS = "observation", "mask", "action", "unclipped_action", "log_prob"
 """Those of the log's decisions that `Steps.of` reads."""
-_LARGEST_REWARD = 1e30  # networks add them up in float32
 _PLAIN = "actions", "log_probs", "versions", "rewards", "terminated", "ended"
 
 
@@ -43,9 +42,6 @@ class Steps:
         ended, actions = np.roll(table["step"].to_numpy() == 0, -1), table["action"]
         if continuous := isinstance(spaces.action_space, Box):
             actions = pc.coalesce(table["unclipped_action"], actions.cast(table["unclipped_action"].type))
-        rewards = table["reward"].to_numpy()
-        if abs(largest := rewards[np.abs(rewards).argmax()]) > _LARGEST_REWARD:
-            raise Diverged(f"the log has a reward of {largest:g}, but learning takes at most {_LARGEST_REWARD:g}")
         last = table.select(["last_observation", "observation"]).filter(ended)
         return cls(
             observations=from_column(spaces.observation_space, table["observation"]),
@@ -54,7 +50,7 @@ class Steps:
             actions=from_column(spaces.action_space, actions, np.float64 if continuous else None)[0],
             log_probs=table["log_prob"].to_numpy(),
             versions=table["version"].to_numpy(),
-            rewards=rewards,
+            rewards=table["reward"].to_numpy(),
             terminated=table["terminated"].to_numpy(),
             ended=ended,
         )

@@ -64,7 +64,7 @@ class TableTrafficLearner(QTableLearner):
         if not (self._q.any() or steps.rewards.any()):  # until the first reward, there is nothing to be greedy about
             self._unrewarded_steps = total_steps
         if progress is None or settings.epsilon_decay_steps:
-            decay_steps = settings.epsilon_decay_steps or max(10_000, 50 * self._entries)
+            decay_steps = settings.epsilon_decay_steps or max(2000, 30 * self._entries)
             age = (total_steps - self._unrewarded_steps) / decay_steps
         else:
             age = progress / settings.epsilon_decay
@@ -110,9 +110,15 @@ class TableTrafficLearner(QTableLearner):
 
     def _replay(self, logged: LoggedTransitions, updates: int) -> Generator[float, None, None]:
         """Sweeps with a step size that falls, so that each value ends as a mean of many targets."""
-        settings, q, order = self._settings, self._q.ravel(), np.argsort(logged.entry, kind="stable")
-        arrays = tuple(array[order] for array in logged)
-        groups = np.flatnonzero(np.diff(arrays[0], prepend=-1, append=-1))
+        settings = self._settings
+        q = self._q.ravel()
+        order = np.argsort(logged.entry, kind="stable")
+        ordered = LoggedTransitions(*(array[order] for array in logged))
+        groups = np.flatnonzero(np.diff(ordered.entry, prepend=-1, append=-1))
+        # An entry's mean reward gives the same values with less noise, in which clicks at 5% and 6% would be lost.
+        counts = np.diff(groups)
+        means = np.add.reduceat(ordered.reward, groups[:-1]) / counts
+        arrays = tuple(ordered._replace(reward=np.repeat(means, counts)))
         sweeps = min(max(updates // len(groups), 20), _MOST_SWEEPS)
         sizes = np.geomspace(settings.learning_rate, min(settings.final_learning_rate, settings.learning_rate), sweeps)
         at_once = max(1, 10 * _UPDATES_A_VERSION // len(groups))

@@ -13,7 +13,7 @@ _SHARE_OF_STEPS = 1 / 3
 
 
 class VersionScore(NamedTuple):
-    """An episode counts for the version that began it. Only those that it also ended would be the short ones."""
+    """Credits an episode to its first version. Counting only single-version episodes would favour short ones."""
 
     total: float = 0
     episodes: int = 0
@@ -29,7 +29,13 @@ class Scores:
     def __init__(self, versions: dict[int, VersionScore], steps: int = 0) -> None:
         self.versions = dict(versions)
         """Of the versions that have not been pruned."""
-        self._steps, self._credit, self._held_for, self._length = steps, 0.0, 0.0, 0.0
+        self._steps = steps
+        self._credit = 0.0
+        self._held_for = 0.0
+        self._length = 0.0
+
+    def include(self, version: int) -> None:
+        self.versions.setdefault(version, VersionScore())
 
     def add(self, steps: Steps, counted: Array) -> None:
         """`counted` says which of the episodes have a return that compares with others."""
@@ -43,7 +49,8 @@ class Scores:
         # Of about the last five episodes.
         self._length += (float(steps.lengths.mean()) - self._length) * (min(len(first) / 5, 1) if self._length else 1)
         self._credit += _SHARE_OF_STEPS * len(steps)
-        self._steps, self._held_for = self._steps + len(steps), self._held_for - len(steps)
+        self._steps += len(steps)
+        self._held_for -= len(steps)
 
     def begin(self, version: int, steps_left: float = math.inf) -> None:
         """Versions of long episodes would follow each other too quickly for any to be scored, so some are held.

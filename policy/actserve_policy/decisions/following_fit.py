@@ -1,0 +1,79 @@
+"""Whether a growing log has lately fitted its reward rules."""
+
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from actserve_policy.decisions.episodes import EpisodeState, LoggedEpisodes
+from actserve_policy.decisions.fit import MOST_LEFT_OUT, Tally, patience
+from actserve_policy.decisions.shelf import Rows, Shelf
+from actserve_policy.spaces import Array
+
+LATEST_EPISODES = 500
+_REMEMBERED_EPISODES = 100_000
+_SPANS = 10_000
+
+
+class _MovingTally:
+    """Of at least so many of the latest episodes, and about a tenth more."""
+
+    def __init__(self, episodes: int) -> None:
+        self._episodes = episodes
+        self._parts = deque([Tally()])
+
+    @property
+    def total(self) -> Tally:
+        return sum(self._parts, Tally())
+
+    def add(self, tally: Tally) -> None:
+        if tally.settled and self._parts[-1].settled >= self._episodes / 10:
+            self._parts.append(Tally())
+        self._parts[-1] += tally
+        while sum(part.settled for part in self._parts) - self._parts[0].settled >= self._episodes:
+            self._parts.popleft()
+
+
+class RecentFit:
+    def __init__(self, folder: Path | None) -> None:
+        self._remembered = _MovingTally(_REMEMBERED_EPISODES)
+        self._latest = _MovingTally(LATEST_EPISODES)
+        self._spans = np.zeros(0, np.int64)
+        self._awaited = Shelf(folder)
+
+    @property
+    def tally(self) -> Tally:
+        return self._remembered.total
+
+    def add(self, tally: Tally) -> None:
+        self._remembered.add(tally)
+        self._latest.add(tally)
+        # A crash that is over need not be outweighed by fifty times as many episodes.
+        if _loses_many(self.tally) and not _loses_many(self._latest.total):
+            self._remembered = _MovingTally(_REMEMBERED_EPISODES)
+            self._remembered.add(self._latest.total)
+
+    def note(self, episodes: LoggedEpisodes, settled: Array, seen: int) -> None:
+        """Episodes as they are now. None of their new rows had come by the time `seen`."""
+        self._awaited.take(episodes.ids)
+        self.add(Tally.of(episodes.where(settled)))
+        spans = (episodes.latest - episodes.first["time"])[episodes.states == EpisodeState.WHOLE]
+        self._spans = np.append(self._spans, spans)[-_SPANS:]
+        awaited = episodes.where(~settled & (episodes.states != EpisodeState.PENDING))
+        columns = {name: getattr(awaited, name) for name in ("states", "marks", "returns", "ignored")}
+        table = pa.table({"time": awaited.latest} | columns)
+        self._awaited.put(Rows(table, awaited.ids, np.maximum(awaited.latest, seen)))
+
+    def advance(self, horizon: int, given_up: int) -> None:
+        """Counts the open episodes that have been silent for longer than others take, or since `given_up`.
+
+        Were it to wait for their time-out, an hour of versions could be learnt from the clicks alone.
+        """
+        for rows in self._awaited.take_due(int(max(horizon - patience(self._spans), given_up))):
+            states, marks, returns, ignored = (column.to_numpy() for column in rows.table.columns[1:])
+            self.add(Tally.of_columns(states, marks, returns, ignored, 0))
+
+
+def _loses_many(tally: Tally) -> bool:
+    return tally.left_out > MOST_LEFT_OUT * tally.settled

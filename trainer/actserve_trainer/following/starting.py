@@ -1,0 +1,114 @@
+"""What a follower begins with: the place and the weights that it saved, another version, or nothing."""
+
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from actserve_policy.decisions.following import Cursor
+from actserve_policy.decisions.reading import DecisionLog
+from actserve_policy.errors import InvalidInput
+from actserve_policy.store import Store
+from actserve_trainer.following.followed_policy import FollowedPolicy, Saved
+from actserve_trainer.following.loop import Following, Service, StartOver
+from actserve_trainer.following.releasing import Releaser, Trials, Ungated
+from actserve_trainer.following.state import FollowerState
+from actserve_trainer.following.status import FollowerStatus
+from actserve_trainer.run.folders import locked
+from actserve_trainer.run.loop import Progress
+from actserve_trainer.run.starting import Start
+from actserve_trainer.run.stopping import stop_on_signal
+from actserve_trainer.traffic.learner_setup import LearnerSetup
+from actserve_trainer.traffic.outcome import Learnt
+from actserve_trainer.traffic.policy_spec import PolicySpec
+
+_MOST_DIVERGENCES = 3
+
+logger = logging.getLogger(__name__)
+
+
+def follow_log(
+    algorithm: str,
+    store: Store,
+    log: DecisionLog,
+    given: PolicySpec | None,
+    chosen: dict[str, Any],
+    *,
+    canary: float | None,
+    folder: Path,
+    on_progress: Callable[[Progress], None] | None,
+    on_status: Callable[[FollowerStatus], None] | None,
+) -> Learnt:
+    """`given` has the spaces that the user named, and `chosen` the settings."""
+    followed = FollowedPolicy(store, log.name)
+    releaser: Releaser = Ungated(followed) if canary is None else Trials(followed, canary)
+    saved = followed.saved()
+
+    def new_setup(saved: Saved | None) -> LearnerSetup:
+        setup = _setup(algorithm, followed, saved, given, chosen)
+        return setup if canary is None else setup.for_trials(chosen)
+
+    setup = new_setup(saved)
+    store.check_publishable(log.name, setup.spec.observation_space, setup.spec.action_space)
+    if releaser.current:
+        _check_callers(setup, Start.load(store, log.name))
+    if saved:
+        logger.info("resuming from %s, after %s steps", saved.start, f"{saved.state.steps:,}")
+        state = saved.state
+    else:
+        cursor = Cursor.at_end(log)
+        state = FollowerState(cursor=cursor, last_episode=time.time(), milestones=[(0, cursor.open_since)])
+
+    with locked(folder), stop_on_signal() as stop:
+        service = Service(followed, releaser, log, folder, stop, on_progress, on_status)
+        diverged_after: list[int] = []
+        while True:
+            try:
+                return Following(service, setup, state, saved.start.version if saved else None).run()
+            except StartOver as again:
+                state = again.state
+                if again.diverged:
+                    diverged_after = [*diverged_after[1 - _MOST_DIVERGENCES :], state.steps]
+                    if diverged_after.count(state.steps) == _MOST_DIVERGENCES:  # so it is the settings' fault
+                        raise again.diverged from None
+                    logger.warning("%s; going on from the last version, without the episodes since", again.diverged)
+            saved = followed.saved()
+            setup = new_setup(saved)
+
+
+def _setup(
+    algorithm: str, followed: FollowedPolicy, saved: Saved | None, given: PolicySpec | None, chosen: dict[str, Any]
+) -> LearnerSetup:
+    store, name = followed.store, followed.name
+    reference = chosen.get("start_from") or (name if store.current(name) else None)
+    start = saved.start if saved else Start.load(store, reference) if reference else None
+    if start is None:
+        if given is None:
+            raise InvalidInput("a new name needs `observation_space=` and `action_space=`, or else `start_from=`")
+        return LearnerSetup.new(given, chosen, None, follows=True)
+    if given:
+        start.check_spaces(given.observation_space, given.action_space)
+    spec = PolicySpec.like(algorithm, start.bundle.manifest)
+    if saved:
+        return LearnerSetup.resumed(spec, chosen, start, saved.state.steps)
+    try:
+        return LearnerSetup.new(spec, chosen, start, follows=True)
+    except InvalidInput as error:
+        if chosen.get("start_from"):
+            raise
+        setup = LearnerSetup.new(spec, chosen, None, follows=True)
+        logger.warning("%s. Learning starts from nothing", error)
+        return setup
+
+
+def _check_callers(setup: LearnerSetup, live: Start) -> None:
+    """Refuses now what would keep every new version from its trial."""
+    manifest = live.bundle.manifest
+    if manifest.output == "q_values" and setup.learner.output != "q_values":
+        raise InvalidInput(
+            f"callers of {live} may send an epsilon, which a network refuses: follow it with a table, or choose a new"
+            " `name=`"
+        )
+    if setup.learner.state_tensors and not manifest.state:
+        raise InvalidInput(f"callers of {live} send no state, so follow it with no memory, or choose a new `name=`")

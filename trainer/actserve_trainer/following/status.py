@@ -1,0 +1,47 @@
+"""What a follower says of itself while it runs."""
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from actserve_policy.bundle.manifest import Manifest
+from actserve_policy.spaces import Box
+from actserve_trainer.traffic.outcome import LeftOut
+
+if TYPE_CHECKING:
+    from actserve_trainer.traffic.steps import Steps
+
+
+class FollowerStatus(NamedTuple):
+    """Counts are since the run began. They go back when it learns a stretch again, under new rules."""
+
+    name: str
+    steps: int
+    episodes: int
+    left_out: LeftOut
+    saved: int | None
+    """The newest version that it has published."""
+    last_episode: float
+    """When it last learnt from one, in seconds since 1970."""
+    last_version: float
+    mean_return: float | None
+    """Of the latest episodes, whichever versions played them."""
+    paused: str | None
+    """Why the log does not fit its reward rules."""
+    failing: str | None
+    """Why the log or the store cannot be used just now."""
+
+
+def exploration(live: Manifest, latest: "Steps | None") -> str | None:
+    """How much SampleAction explores. A network has no one number for that, so its latest draws stand in."""
+    if live.epsilon is not None:
+        return f"it draws {live.epsilon:.0%} of its actions at random"
+    if latest is None:
+        return None
+    if not isinstance(live.action_space, Box):
+        return f"the latest actions were drawn with a mean probability of {np.exp(latest.log_probs).mean():.0%}"
+    # A Gaussian's entropy is log(deviation) + log(2 pi e) / 2 for each dimension.
+    entropy = -latest.log_probs.mean() / math.prod(live.action_space.shape)
+    deviation = np.exp(entropy - math.log(2 * math.pi * math.e) / 2)
+    return f"the latest actions were drawn with a deviation of about {deviation:.2g}"
