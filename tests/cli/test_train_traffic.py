@@ -49,9 +49,14 @@ def test_the_node_simulator_trains_a_policy_through_crashes_and_then_runs_on_it(
             for s in f.samples
         }
 
-    def learns_more():
+    def releases_more():
         before = follower_state().steps
         wait_until(lambda: follower_state().steps > before, 120)
+
+    def learns_more():
+        """A crash pauses its releases, until enough whole episodes have followed."""
+        before = metrics()["steps_total", "greenhouse"]
+        wait_until(lambda: metrics()["steps_total", "greenhouse"] > before, 120)
 
     def has_learnt():
         return metrics()["mean_return", "greenhouse"] > -35
@@ -65,11 +70,12 @@ def test_the_node_simulator_trains_a_policy_through_crashes_and_then_runs_on_it(
             return stack.enter_context(running(command, env=environment(), stdout=subprocess.PIPE, text=True))
 
         trainer, simulator = start(follow), start([*simulate, "100000"])
-        learns_more()
+        releases_more()
         trainer.kill()
         trainer.wait()
         published, trainer = store.versions("greenhouse"), start(follow)
-        learns_more()
+        releases_more()
+        wait_until(has_learnt, 120)
         assert all(store.load("greenhouse", version) for version in published[-5:])
         server.kill()
         server.start()
@@ -77,7 +83,6 @@ def test_the_node_simulator_trains_a_policy_through_crashes_and_then_runs_on_it(
         simulator.kill()
         simulator = start([*simulate, "100000"])
         learns_more()
-        wait_until(has_learnt, 120)
         figures = metrics()
         assert figures["steps_total", "greenhouse"] > figures["episodes_total", "greenhouse"] > 0
         assert figures["versions_total", "greenhouse"] > 0

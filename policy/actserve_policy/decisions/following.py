@@ -96,7 +96,6 @@ class EpisodeFollower:
         self._marks = {kind: Watermark(self._start.open_since) for kind in KINDS}
         self._open = {kind: Shelf(folder) for kind in KINDS}
         self._touched = np.zeros(0, np.uint64)
-        self._has_decisions = False
         self._decisions_lag = False
         self._sparseness = Sparseness()
         self._settled = SettledEpisodes(self._assemble_settled, folder)
@@ -146,8 +145,9 @@ class EpisodeFollower:
 
     def poll(self) -> pa.Table:
         """The episodes that have become whole, as `steps` describes. If there are none it may have no columns."""
-        self._has_decisions = self._has_decisions or self._log.has_decisions()
-        if not self._has_decisions:  # only they hold the spaces
+        try:
+            _ = self._log.spaces
+        except NotFound:  # there is no decision yet
             self.caught_up = True
             return pa.table({})
         before = _Arrival(self._horizon, self.caught_up)

@@ -29,8 +29,7 @@ from actserve_trainer.traffic.screening import Screen
 from actserve_trainer.traffic.steps import COLUMNS, Steps
 
 _LATER_PIECE = "later_piece"
-_MOST_LOST = 0.2
-_ENOUGH_TO_TELL = 100
+_ENOUGH_TO_TELL = 200
 
 logger = logging.getLogger(__name__)
 
@@ -148,8 +147,8 @@ class Arrivals:
 
 
 def _is_unfair(tally: Tally) -> bool:
-    """Whether so much is lost that the rest would teach the wrong thing, as when only clicks are reported."""
-    return tally.settled >= _ENOUGH_TO_TELL and tally.left_out > _MOST_LOST * tally.settled
+    """Whether most episodes lack a reward, so that the rest would teach the wrong thing: they may be the clicks."""
+    return tally.settled >= _ENOUGH_TO_TELL and tally.unfinished + tally.unrewarded > tally.settled / 2
 
 
 def _replaced(table: pa.Table, name: str, column: pa.Array) -> pa.Table:

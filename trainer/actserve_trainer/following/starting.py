@@ -51,6 +51,7 @@ def follow_log(
 
     setup = new_setup(saved)
     store.check_publishable(log.name, setup.spec.observation_space, setup.spec.action_space)
+    log.spaces = setup.spec.observation_space, setup.spec.action_space  # its files may be an earlier policy's
     if releaser.current:
         _check_callers(setup, Start.load(store, log.name))
     if saved:
