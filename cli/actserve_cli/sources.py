@@ -50,8 +50,8 @@ class StoreSource:
         """With nothing live, a bare name shows its newest version."""
         versions, release = self.store.check_exists(name), self.store.current(name)
         if release is None:
-            return PolicyOverview(self.policy(name, version or versions[-1]).info, None, versions, None)
-        info = self.policy(name, version).info
+            return PolicyOverview(self.store.info(name, version or versions[-1]), None, versions, None)
+        info = self.store.info(name, version)
         return PolicyOverview(info, release.live if version else info.version, versions, release.canary)
 
     def live_names(self) -> list[str]:
