@@ -1,11 +1,12 @@
 """Learning through a real server, beside `train` on the environment itself, and what following costs as a log grows.
 
-python -m benchmarks.traffic_learning [cliff] [cartpole] [growth] [--flush SECONDS]    the default is all of them
+python -m benchmarks.traffic_learning [cliff] [cartpole] [growth] [window] [--flush SECONDS]    by default all of them
 """
 
 import argparse
 import contextlib
 import multiprocessing
+import resource
 import statistics
 import subprocess
 import tempfile
@@ -15,13 +16,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from actserve_policy.reward_rules import RewardRules
 from actserve_policy.store import Store
 from actserve_trainer.importing.given_spaces import read_space
 from actserve_trainer.run.loop import fit
 from actserve_trainer.settings.resolving import resolve_settings
 from benchmarks.figures import report
 from tests.commands import ACTSERVE, environment
-from tests.logs import START, LogWriter
+from tests.logs import START, LogWriter, at
 from tests.servers import Server, cpu_seconds, resident_mb, running, wait_until
 from tests.trainer.traffic.callers import make, play_for_ever
 from tests.trainer.traffic.played import greedy_return
@@ -121,11 +123,43 @@ def growth(name, rounds=200):
     report(f"{name}: CPU ms for a version", f"{early:.0f}, then {late:.0f}")
 
 
+def window(hours=30, decisions_an_hour=100_000, strays=2_000_000):
+    """A follower catches up with visits under a window of a day, 5% of them clicked, and with many stray rewards."""
+    case = CASES["cliff"]
+    rng = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        store = Store(folder)
+        store.set_reward_rules("learnt", RewardRules(one_step=True, missing=0, window=86_400))
+        log = LogWriter(f"{folder}/.log", "learnt")
+        with follow(case, folder):  # so that its place is before the log
+            wait_until(lambda: store.current("learnt"), 600)
+        for hour in range(hours):
+            log.now = 3600 * hour
+            ids = np.char.add(f"{hour}-", np.arange(decisions_an_hour).astype(str))
+            drawn = {"observation": rng.integers(48, size=len(ids)), "action": rng.integers(4, size=len(ids))}
+            log.write("decisions", len(ids), time=at(log.now), episode_id=ids, version=1, log_prob=-np.log(4), **drawn)
+            named = [*ids[::20], *(f"stray-{hour}-{number}" for number in range(strays // hours))]
+            log.write("rewards", len(named), time=at(log.now), episode_id=named, reward=1.0)
+        log.now += 2 * 86_400
+        log.reward("closes the last window", 0, 0)
+        log.flush()
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        with follow(case, folder, "--steps", hours * decisions_an_hour) as trainer:
+            assert trainer.wait(1800) == 0
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        state = store.manifest("learnt", store.current("learnt").live).settings["follower"]
+    report("window: episodes learnt from", f"{state['episodes']:,} of {hours * decisions_an_hour:,}")
+    report("window: peak memory", f"{after.ru_maxrss / 1024:.0f} MB, against {before.ru_maxrss / 1024:.0f} with no log")
+    report("window: CPU seconds", f"{after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime:.1f}")
+
+
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("parts", nargs="*", default=[*CASES, "growth"])
+    parser.add_argument("parts", nargs="*", default=[*CASES, "growth", "window"])
     parser.add_argument("--flush", type=float, default=0.1)
     arguments = parser.parse_args()
+    if "window" in arguments.parts:  # first, as the peak is that of all children so far
+        window()
     for name in CASES:
         if name in arguments.parts:
             learning(name, arguments.flush)

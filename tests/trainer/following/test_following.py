@@ -374,3 +374,14 @@ def test_a_stored_run_resumes(traffic, sample, rolled_back):
 def test_the_place_of_a_newer_actserve_is_refused():
     with pytest.raises(TooNew, match="a newer actserve wrote shop@3"):
         FollowerState.stored({"format": 3}, "shop@3")
+
+
+def test_a_network_keeps_exploring_one_step_choices_unless_told_otherwise(traffic):
+    traffic.store.set_reward_rules("shop", RewardRules(one_step=True))
+    traffic.follow(algorithm="ppo", **TINY)
+    traffic.follow(traffic.earn(2), "ppo", entropy_bonus=0.5)
+    traffic.follow(traffic.earn(2), "ppo")
+    assert [traffic.store.manifest("shop", v).settings["entropy_bonus"] for v in (2, 3)] == [0.5, 0.5]
+    traffic.store.set_reward_rules("other", RewardRules(one_step=True))
+    traffic.follow(algorithm="ppo", name="other", **TINY)
+    assert traffic.store.manifest("other", 1).settings["entropy_bonus"] == 0.03

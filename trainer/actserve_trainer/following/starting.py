@@ -9,7 +9,9 @@ from typing import Any
 from actserve_policy.decisions.following import Cursor
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.errors import InvalidInput
+from actserve_policy.spaces import Box
 from actserve_policy.store import Store
+from actserve_trainer.catalogue import on_traffic
 from actserve_trainer.following.followed_policy import FollowedPolicy, Saved
 from actserve_trainer.following.loop import Following, Service, StartOver
 from actserve_trainer.following.releasing import Releaser, Trials, Ungated
@@ -24,6 +26,7 @@ from actserve_trainer.traffic.outcome import Learnt
 from actserve_trainer.traffic.policy_spec import PolicySpec
 
 _MOST_DIVERGENCES = 3
+_ONE_STEP_ENTROPY_BONUS = 0.03
 
 logger = logging.getLogger(__name__)
 
@@ -87,10 +90,11 @@ def _setup(
     if start is None:
         if given is None:
             raise InvalidInput("a new name needs `observation_space=` and `action_space=`, or else `start_from=`")
-        return LearnerSetup.new(given, chosen, None, follows=True)
+        return LearnerSetup.new(given, _for_one_step(followed, given, saved) | chosen, None, follows=True)
     if given:
         start.check_spaces(given.observation_space, given.action_space)
     spec = PolicySpec.like(algorithm, start.bundle.manifest)
+    chosen = _for_one_step(followed, spec, saved) | chosen
     if saved:
         return LearnerSetup.resumed(spec, chosen, start, saved.state.steps)
     try:
@@ -101,6 +105,15 @@ def _setup(
         setup = LearnerSetup.new(spec, chosen, None, follows=True)
         logger.warning("%s. Learning starts from nothing", error)
         return setup
+
+
+def _for_one_step(followed: FollowedPolicy, spec: PolicySpec, saved: Saved | None) -> dict[str, Any]:
+    """A network soon grows certain of a one-step choice. It would then try no other, and not see the rewards change."""
+    field = on_traffic(spec.algorithm).settings.model_fields.get("entropy_bonus")
+    if field is None or isinstance(spec.action_space, Box) or not followed.store.reward_rules(followed.name).one_step:
+        return {}
+    was_chosen = saved and saved.start.bundle.manifest.settings.get("entropy_bonus") != field.default
+    return {} if was_chosen else {"entropy_bonus": _ONE_STEP_ENTROPY_BONUS}
 
 
 def _check_callers(setup: LearnerSetup, live: Start) -> None:
