@@ -278,3 +278,15 @@ def test_an_id_that_is_used_again_is_counted_and_a_retry_is_not(writer):
     assert given(follower, writer) == []
     assert follower.left_out["reused"] == 1
     assert "an id that another episode had" in problem(follower)
+
+
+def test_one_wild_second_reward_is_outweighed_like_any_other(writer):
+    follower = EpisodeFollower(writer.log, [])
+    for number in range(600):
+        writer.episode(str(number), [1])
+    given(follower, writer)
+    writer.now = 1
+    writer.reward("3", 0, 1e9, terminated=True)
+    writer.decide(None, 0)
+    given(follower, writer)
+    assert (follower.tally.revised, problem(follower)) == (1, None)

@@ -207,9 +207,9 @@ class EpisodeFollower:
         if kind == "rewards":
             self._note_sparseness(table)
         table = self._prepare(table, kind)
-        if table["episode_id"].null_count:
+        if kind == "decisions":
             self._note_versions(table.filter(table["episode_id"].is_null()))
-            table = table.filter(table["episode_id"].is_valid())
+        table = table.filter(table["episode_id"].is_valid())
         ids = episode_ids((reward_rows if kind == "rewards" else decision_rows)(table), self._declared_rules)
         stamps = np.full(len(ids), self._newest)
         if kind == "decisions" and self._window:

@@ -1,6 +1,7 @@
 """Whether a growing log has lately fitted its reward rules."""
 
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ from actserve_policy.spaces import Array
 
 LATEST_EPISODES = 500
 _REMEMBERED_EPISODES = 100_000
-_SPANS = 10_000
+_SAMPLE = 10_000
+_MOST_MEDIANS = 10
 
 
 class _MovingTally:
@@ -40,26 +42,39 @@ class RecentFit:
         self._remembered = _MovingTally(_REMEMBERED_EPISODES)
         self._latest = _MovingTally(LATEST_EPISODES)
         self._spans = np.zeros(0, np.int64)
+        self._sizes = np.zeros(0)
+        """Of the latest returns that were not 0."""
         self._awaited = Shelf(folder)
 
     @property
     def tally(self) -> Tally:
-        return self._remembered.total
+        """An ignored reward weighs at most ten usual returns, or one wild value would pause a follower for good."""
+        tally = self._remembered.total
+        if not (tally.ignored and len(self._sizes)):
+            return tally
+        most = (tally.revised + tally.overrun) * _MOST_MEDIANS * float(np.median(self._sizes))
+        return replace(tally, ignored=min(tally.ignored, most))
 
     def add(self, tally: Tally) -> None:
         self._remembered.add(tally)
         self._latest.add(tally)
-        # A crash that is over need not be outweighed by fifty times as many episodes.
-        if _loses_many(self.tally) and not _loses_many(self._latest.total):
+        # Trouble that is over need not be outweighed by fifty times as many episodes.
+        remembered = self._remembered.total
+        latest = self._latest.total
+        crash_is_over = _loses_many(remembered) and not _loses_many(latest)
+        revisions_are_over = remembered.revised > MOST_LEFT_OUT * remembered.settled and not latest.revised
+        if crash_is_over or revisions_are_over:
             self._remembered = _MovingTally(_REMEMBERED_EPISODES)
-            self._remembered.add(self._latest.total)
+            self._remembered.add(latest)
 
     def note(self, episodes: LoggedEpisodes, settled: Array, seen: int) -> None:
         """Episodes as they are now. None of their new rows had come by the time `seen`."""
         self._awaited.take(episodes.ids)
         self.add(Tally.of(episodes.where(settled)))
         spans = (episodes.latest - episodes.first["time"])[episodes.states == EpisodeState.WHOLE]
-        self._spans = np.append(self._spans, spans)[-_SPANS:]
+        self._spans = np.append(self._spans, spans)[-_SAMPLE:]
+        returns = episodes.returns[settled]
+        self._sizes = np.append(self._sizes, np.abs(returns[returns != 0]))[-_SAMPLE:]
         awaited = episodes.where(~settled & (episodes.states != EpisodeState.PENDING))
         columns = {name: getattr(awaited, name) for name in ("states", "marks", "returns", "ignored")}
         table = pa.table({"time": awaited.latest} | columns)
