@@ -264,12 +264,12 @@ def test_a_gaussian_on_other_bounds_than_1_is_asked_for_its_scale(text, output, 
 
 def test_a_newer_opset_than_the_oldest_server_runs_is_converted_or_refused(imported, tmp_path):
     text = "(float[N, 4] x) => (float[N, 2] y) { f = Flatten(x) m = MatMul(f, w) y = %s(m) }"
-    with pytest.raises(InvalidInput, match=r"needs opset 24.*opset_version=22"):
+    with pytest.raises(InvalidInput, match=r"needs opset 24.*opset_version=21"):
         imported(network(text % "Swish", 24), output="action")
     policy = imported(network(text % "Tanh", 24), output="action")
     np.testing.assert_allclose(policy.predict_batch(X).actions, np.tanh(X @ W), atol=1e-5)
     opsets = onnx.load(tmp_path / "models/net/1/policy.onnx").opset_import
-    assert [opset.version for opset in opsets if not opset.domain] == [22]
+    assert [opset.version for opset in opsets if not opset.domain] == [21]
 
 
 @pytest.mark.parametrize("file", ["policy.onnx", "policy.pt", "agent/model.zip", "q.csv", "weights.bin"])

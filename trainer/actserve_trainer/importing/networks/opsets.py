@@ -9,8 +9,8 @@ from actserve_policy.errors import InvalidInput
 from actserve_trainer.importing.conversion import explaining
 
 OLDEST_OPSET = 9
-NEWEST_OPSET = 22
-"""The newest that the oldest supported onnxruntime, 1.22, loads."""
+NEWEST_OPSET = 21
+"""The newest that the oldest supported onnxruntime, 1.22, runs whole. Of 22 it lacks a few operators."""
 
 
 def with_supported_opset(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
