@@ -104,11 +104,11 @@ class Judge:
 @pytest.mark.slow
 def test_no_version_that_is_clearly_worse_goes_live(tmp_path):
     store = Store(tmp_path / "models")
-    actserve("rewards", "offers", "--one-step", "--missing", 0, "--window", "3s", cwd=tmp_path)
+    actserve("rewards", "offers", "--one-step", "--missing", 0, "--window", "4s", cwd=tmp_path)
     spaces = "--observation-space", "Discrete(3)", "--action-space", "Discrete(3)"
     following = "train", "sarsa", "--decisions", "log", "--follow", "--name", "offers", "--canary", "50", *spaces
     watching = "watch", "offers", "--decisions", "log", "--promote", "--max-trial", "12s"
-    options = "--decisions", tmp_path / "log", "--decisions-flush", 0.2, "--http-address", free_address()
+    options = "--decisions", tmp_path / "log", "--http-address", free_address()
     with (
         Server(store.root, *options) as server,
         contextlib.closing(Service(tmp_path, *following)) as follower,

@@ -93,7 +93,10 @@ class _Watcher:
         else:
             self.metrics.note(seen)
         age = seen.trial_seconds if seen and not seen.change else 0
-        return max(self._shortest_pause, min(age / 100, _LONGEST_PAUSE), 4 * (time.monotonic() - began))
+        took = time.monotonic() - began
+        pause = max(min(age / 100, _LONGEST_PAUSE), 4 * took)
+        time_left = self._terms.max_trial - age - took
+        return max(self._shortest_pause, min(pause, time_left) if age < self._terms.max_trial else pause)
 
     def _is_news(self, gist: object) -> bool:
         is_news = gist != self._said
