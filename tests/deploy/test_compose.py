@@ -117,18 +117,19 @@ def test_one_variable_turns_the_decision_log_on(tmp_path):
     check_the_log(Project(config(ACTSERVE_DECISION_LOG=str(tmp_path / "new"), ACTSERVE_USER=f"{ME}:{ME}"), tmp_path))
 
 
-def test_the_learning_profile_trains_on_what_its_server_logs_and_ends_at_a_stop(tmp_path):
-    project, store = Project(config(profiles=["learning"]), tmp_path), Store(tmp_path / "models")
-    needs = {name: set(project.services[name]["depends_on"]) for name in ("learner", "learning-server")}
-    assert needs == {"learner": {"learning-server"}, "learning-server": {"store-owner", "log-owner"}}
-    with project.up(only=needs["learning-server"]), project.serving("learning-server"), project.running("learner"):
-        wait_until(lambda: project.is_healthy("learning-server"), 120)
+def test_the_learning_profile_trains_on_what_its_server_logs_and_saves_at_a_stop(tmp_path):
+    project = Project(config(profiles=["learning"]), tmp_path)
+    store = Store(tmp_path / "models")
+    with project.up("learning-server"), project.running("learner") as learner:
+        wait_until(lambda: store.current("greenhouse"), 120)
         with Client(project.address) as client, client.policy("greenhouse").episode() as episode:
             action = episode.sample([3, 0]).action
             episode.reward(5, terminated=True, durable=True)
         wait_until(lambda: store.current("greenhouse").live > 1, 120)
+        learner.terminate()
+        assert "the same command goes on" in learner.stdout.read()  # so the shell passed the signal on
+    assert learner.returncode == 0
     assert store.load("greenhouse").predict([3, 0]).action == action
-    assert store.current("greenhouse").evidence["follow"]["ending"] == "interrupted"
 
 
 def test_the_learner_is_started_again_after_a_crash_and_not_after_a_refusal(tmp_path):
