@@ -6,7 +6,7 @@ import time
 import gymnasium
 import numpy as np
 
-from actserve_trainer.deep.learner import DeepLearner
+from actserve_trainer.catalogue import algorithm_named
 from actserve_trainer.envs.task import Task
 from actserve_trainer.run.scoring import greedy_actor
 from actserve_trainer.settings.resolving import resolve_settings
@@ -16,7 +16,7 @@ class Ours:
     def __init__(self, algorithm, env, seed=0, **given):
         self.settings = resolve_settings(algorithm, env, {"seed": seed, "device": "cpu"} | given)
         self.task = Task.inspect(self.settings.env_maker(env))
-        self.learner = DeepLearner(self.task, self.settings)
+        self.learner = algorithm_named(algorithm).learner(self.task, self.settings)
 
     @property
     def steps(self):
@@ -28,7 +28,7 @@ class Ours:
             self.learner.advance(until)
 
     def actor(self):
-        outputs = self.learner.outputs(self.learner.evaluate(lambda _: 0).parameters)
+        outputs = self.learner.outputs(self.learner.parameters())
         described = self.task.describe("", self.learner.output, None)
         return greedy_actor(described.model_copy(update={"state": self.learner.state_tensors}), outputs)
 

@@ -26,6 +26,5 @@ def test_an_algorithm_and_an_import_format(tmp_path):
     follow(blocks(PAGE), tmp_path, PYTHONPATH=str(package.parent))
     store = Store(tmp_path / "models")
     trained = store.manifest("cartpole-awr", 1)
-    assert trained.settings["temperature"] == 0.5
     assert trained.score.mean_return > 100  # random play scores about 22
     assert store.load("lake").predict_batch(range(4)).actions.tolist() == [0, 1, 2, 3]

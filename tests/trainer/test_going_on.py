@@ -104,6 +104,7 @@ def test_tensorboard_gets_what_tells_how_learning_goes(tmp_path):
     assert 0 < last["critic/explained_variance"] <= 1
     assert abs(last["loss/policy"]) < 1
     assert last["loss/value"] > 0
+    assert [event.step for event in events.Scalars("loss/value")] == [2048, 4096, 6144, 8192]
 
 
 def test_a_log_shows_the_rate_and_the_time_left(tmp_path):

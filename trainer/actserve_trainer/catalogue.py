@@ -1,5 +1,6 @@
 """The algorithms by name. A learner is imported only when it runs, since torch and numba take seconds."""
 
+import pkgutil
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from actserve_policy.errors import InvalidInput, brief, listed
 from actserve_trainer.envs.task import Spaces, Task
 from actserve_trainer.run.learner import Learner
-from actserve_trainer.settings.networks import A2CSettings, PPOSettings
+from actserve_trainer.settings import networks
 from actserve_trainer.settings.run import RunSettings
 from actserve_trainer.tables.settings import TableSettings
 from actserve_trainer.traffic.settings import PPOTrafficSettings, TableTrafficSettings, TrafficSettings
@@ -37,10 +38,14 @@ def _table(rule: str, task: Task, settings: TableSettings) -> Learner:
     return TableLearner(rule, task, settings)
 
 
-def _deep(task: Task, settings: A2CSettings | PPOSettings) -> Learner:
-    from actserve_trainer.deep.learner import DeepLearner
+def _in_simulator(algorithm: str, task: Task, settings: networks.NetworkSettings) -> Learner:
+    from actserve_trainer.run.simulator_learner import SimulatorLearner
 
-    return DeepLearner(task, settings)
+    return SimulatorLearner(_algorithm_class(algorithm), task, settings)
+
+
+def _algorithm_class(place: str) -> Any:
+    return pkgutil.resolve_name(f"actserve_trainer.algorithms.{place}")
 
 
 def _table_on_traffic(rule: str, spaces: Spaces, settings: TableTrafficSettings) -> "TrafficLearner":
@@ -53,6 +58,17 @@ def _ppo_on_traffic(spaces: Spaces, settings: PPOTrafficSettings) -> "TrafficLea
     from actserve_trainer.traffic.networks import PPOTrafficLearner
 
     return PPOTrafficLearner(spaces, settings)
+
+
+def _network(
+    place: str,
+    settings: type[networks.NetworkSettings],
+    summary: str,
+    presets: str | None = None,
+    from_log: OnTraffic | None = None,
+) -> Algorithm:
+    """`place` is the class in `algorithms/`, as FILE:NAME."""
+    return Algorithm(summary, settings, presets, partial(_in_simulator, place), from_log)
 
 
 ALGORITHMS = {
@@ -69,13 +85,14 @@ ALGORITHMS = {
         "q-learning": "A Q-table that learns from its best next action.",
     }.items()
 } | {
-    "a2c": Algorithm("An actor-critic network, quickest where steps are cheap.", A2CSettings, "a2c.toml", _deep),
-    "ppo": Algorithm(
+    "a2c": _network(
+        "a2c:A2C", networks.A2CSettings, "An actor-critic network, quickest where steps are cheap.", "a2c.toml"
+    ),
+    "ppo": _network(
+        "ppo:PPO",
+        networks.PPOSettings,
         "An actor-critic network that learns more from each step.",
-        PPOSettings,
-        None,
-        _deep,
-        OnTraffic(PPOTrafficSettings, _ppo_on_traffic),
+        from_log=OnTraffic(PPOTrafficSettings, _ppo_on_traffic),
     ),
 }
 

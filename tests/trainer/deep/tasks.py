@@ -8,9 +8,8 @@ import torch
 from gymnasium import spaces
 
 from actserve_evaluation.environments.making import EnvMaker
-from actserve_trainer.deep.learner import DeepLearner
+from actserve_trainer.catalogue import algorithm_named
 from actserve_trainer.envs.task import Task
-from actserve_trainer.settings.networks import A2CSettings, PPOSettings
 from tests.commands import ROOT
 
 SHOP = f"{ROOT}/examples/own_environment/shop.py:Shop"
@@ -19,11 +18,12 @@ TENSOR_SHOP = f"{ROOT}/examples/tensor_shop.py:TensorShop"
 
 @contextlib.contextmanager
 def learning(env, algorithm="a2c", **given):
-    settings = {"a2c": A2CSettings, "ppo": PPOSettings}[algorithm](**{"device": "cpu"} | given)
+    entry = algorithm_named(algorithm)
+    settings = entry.settings(**{"device": "cpu"} | given)
     task = Task.inspect(
         EnvMaker(env, settings.env_kwargs, settings.max_episode_steps), settings.masks, settings.concurrency
     )
-    with contextlib.closing(DeepLearner(task, settings)) as learner:
+    with contextlib.closing(entry.learner(task, settings)) as learner:
         yield learner
 
 
@@ -35,8 +35,10 @@ def advance(learner, until=1):
     return returns
 
 
-def parameters(learner):
-    return learner.evaluate(lambda _: 0.0).parameters
+def collected(learner):
+    """The next rollout, as a trajectory and as a batch."""
+    data = learner.collector.next(learner.policy)
+    return data, learner.policy.prepare(data)[0]
 
 
 class Tolls(gymnasium.Env):

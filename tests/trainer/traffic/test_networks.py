@@ -7,11 +7,10 @@ import torch
 
 from actserve_policy.bundle.manifest import Curve
 from actserve_policy.spaces import Discrete
-from actserve_trainer.deep.experience import Sequences, returns_of
 from actserve_trainer.run.starting import Start
+from actserve_trainer.sources.logged import LoggedEpisodes
 from actserve_trainer.traffic.learner_setup import LearnerSetup
 from actserve_trainer.traffic.policy_spec import PolicySpec
-from actserve_trainer.traffic.rollouts import rollout_of
 from tests.trainer.deep.tasks import Cue, Lock, Tank, Tolls
 from tests.trainer.traffic.played import episodes_of, followed, greedy_return, play, served, setup_for
 
@@ -32,28 +31,30 @@ def test_the_agent_agrees_with_the_logged_probabilities_of_its_own_version(env, 
     setup = setup_for("ppo", env, **SMALL, **settings)
     policy, _ = next(followed(setup, env, 128, lag=0))
     steps, learner = play(policy, env, np.random.default_rng(1), 70), setup.learner
-    with learner._torch():
-        rollout = rollout_of(steps, learner._agent)
-        torch.testing.assert_close(
-            Sequences.of(rollout).predicted_by(learner._agent).log_probs, rollout.log_probs, atol=1e-4, rtol=0
-        )
-        for places in learner._algorithm._minibatches(rollout):
-            judged = Sequences.at(rollout, places).predicted_by(learner._agent)
-            torch.testing.assert_close(judged.log_probs, rollout.log_probs[places.flatten()], atol=1e-4, rtol=0)
+    data = LoggedEpisodes([steps], 16).next(learner.policy)
+    batch, _ = learner.policy.prepare(data)
+    whole = learner.policy.predict(batch)
+    logged = data.log_probs.flatten()
+    torch.testing.assert_close(whole.log_probs, logged, atol=1e-4, rtol=0)
+    for indices in learner.algorithm.minibatches(data):
+        part = learner.policy.predict(batch.sequences(indices, whole.memories))
+        torch.testing.assert_close(part.log_probs, logged[indices.flatten()], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("memory", [None, "gru"])
 def test_a_return_bootstraps_from_where_its_own_episode_was_cut_off(memory):
-    settings = {"rollout_steps": 2, "discount": 0.5, "gae_lambda": 1, "memory": memory}
+    settings = {"rollout_steps": 2, "discount": 0.5, "gae_lambda": 1, "normalize_rewards": False, "memory": memory}
     setup = LearnerSetup.new(PolicySpec("ppo", Discrete(3), Discrete(2)), settings, None)
     steps = episodes_of([[(0, 0, 0.5, 1)], [(1, 0, 0.5, 2), (0, 0, 0.5, 4)], [(1, 0, 0.5, 8), (1, 0, 0.5, 0)]], {1: 2})
     episode = served(setup).episode()
     _, second, last = (episode.predict(observation, details=True).details.value for observation in (1, 0, 2))
-    with setup.learner._torch():
-        agent = setup.learner._agent
-        rollout = rollout_of(steps, agent)
-        returns = returns_of(rollout, Sequences.of(rollout).predicted_by(agent).values, agent).view(2, 3).T.flatten()
-    # Columns of two steps: the second episode is split between two, and the first comes again to fill the last.
+    policy = setup.learner.policy
+    data = LoggedEpisodes([steps], 2).next(policy)
+    batch, final_inputs = policy.prepare(data)
+    next_values = policy.next_values(data, final_inputs, policy.predict(batch))
+    returns = setup.learner.algorithm.returns(data, next_values).view(2, 3).T.flatten()
+    assert data.valid.T.flatten().tolist() == [True] * 5 + [False]
+    # Columns of two steps: the second episode is split between two, and the first comes again to pad the last.
     assert returns[[0, 1, 2, 4, 5]].tolist() == pytest.approx([1, 2 + second / 2, 4 + last / 2, 0, 1], abs=1e-6)
 
 

@@ -13,11 +13,11 @@ from actserve_evaluation.environments.user_code import find_function
 from actserve_policy.errors import InvalidInput
 from actserve_policy.inputs import Inputs, is_mask_path
 from actserve_policy.spaces import Box, Space, flatten, leaves, unflatten
-from actserve_trainer.deep.tensor_batch import masks_of
 from actserve_trainer.envs.classic_control import VERSIONS
 from actserve_trainer.envs.task import Task
+from actserve_trainer.envs.tensor_batch import masks_of
 from actserve_trainer.envs.tensor_env import TensorEnv
-from actserve_trainer.settings.networks import DeepSettings
+from actserve_trainer.settings.networks import NetworkSettings
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,9 @@ _CPU = torch.device("cpu")
 _TRIAL_STEPS = 32
 
 
-def find_tensor_env(task: Task, settings: DeepSettings, inputs: Inputs) -> Callable[[torch.device], TensorEnv] | None:
+def find_tensor_env(
+    task: Task, settings: NetworkSettings, inputs: Inputs
+) -> Callable[[torch.device], TensorEnv] | None:
     """What makes the tensor environment on a device, or None if gymnasium's must be stepped."""
     if settings.tensor_env == "off" or settings.whole_episodes:
         return None

@@ -19,7 +19,8 @@ from actserve_policy.records import parse_record
 from actserve_policy.spaces import Array
 from actserve_trainer.run.learner import Arrays
 
-FORMAT = 2
+FORMAT = 3
+"""In formats 1 and 2, a network's weights were flat vectors."""
 FILE = "checkpoint.npz"
 
 
@@ -42,7 +43,7 @@ class Job(Record):
         match fields:
             case {"format": 1, "job": {"algorithm": algorithm, "env": env, **settings}}:
                 chosen = ["seed", "env_kwargs", "max_episode_steps", "masks"]
-                return {"algorithm": algorithm, "env": env, "settings": settings, "chosen": chosen}
+                return {"format": 2, "algorithm": algorithm, "env": env, "settings": settings, "chosen": chosen}
         return fields
 
     @classmethod

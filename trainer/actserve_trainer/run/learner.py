@@ -29,6 +29,14 @@ class EndedEpisodes(NamedTuple):
     lengths: Array
 
 
+class Report(NamedTuple):
+    """How learning went at some step of the run."""
+
+    steps: int
+    scalars: dict[str, float]
+    """By their TensorBoard tags."""
+
+
 @dataclass(frozen=True)
 class Candidate:
     """A copy of the policy as it was at an evaluation."""
@@ -102,8 +110,8 @@ class Learner(Exporter, Protocol):
     def start_from(self, bundle: Bundle) -> None:
         """Before any training, takes the policy of a bundle with the task's spaces. Raises `InvalidInput`."""
 
-    def diagnostics(self) -> dict[str, float]:
-        """Numbers about the latest update, by their TensorBoard tags."""
+    def take_reports(self) -> list[Report]:
+        """One for each update since the last call."""
 
     def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
         """The policy now, and its greedy return. This must not change what is learnt either.
@@ -117,5 +125,8 @@ class Learner(Exporter, Protocol):
         """All that a new learner needs, between two calls of `advance`, to go on exactly as this one would."""
 
     def restore(self, state: Arrays) -> None: ...
+
+    def migrated(self, arrays: Arrays) -> Arrays:
+        """A state, or a candidate's parameters, from a checkpoint of format 1 or 2."""
 
     def close(self) -> None: ...

@@ -102,6 +102,8 @@ class Run:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         parts = checkpoint.parts
+        if checkpoint.job.format < 3:
+            parts = parts | {name: self._learner.migrated(parts[name]) for name in ("learner", "best") if name in parts}
         if checkpoint.job.source_sha256 not in (None, self._job.source_sha256):
             logger.warning("the environment's code has changed since the checkpoint, and training goes on with the new")
         self._learner.restore(parts["learner"])
@@ -144,10 +146,17 @@ class Run:
         with contextlib.closing(ScalarLog(folder, learner.steps)) if folder else contextlib.nullcontext() as log:
             while (ending := self._ending(stop)) is None:
                 evaluated = self._advance()
+                reports = learner.take_reports()
+                if log:
+                    log.add_all(reports)
                 if log and (evaluated or time.monotonic() - logged >= _LOG_SECONDS):
                     evaluation, logged = self._evaluations.returns[-1] if evaluated else None, time.monotonic()
-                    returns = {"return/training": self._training_return, "return/evaluation": evaluation}
-                    log.add(learner.steps, returns | {"episode/length": self._episode_length} | learner.diagnostics())
+                    log.add(learner.steps, {"return/evaluation": evaluation})
+                    if not reports:
+                        log.add(
+                            learner.steps,
+                            {"return/training": self._training_return, "episode/length": self._episode_length},
+                        )
                 if on_progress:
                     best = self._evaluations.best_return
                     on_progress(Progress(learner.progress, learner.steps, self._training_return, best))

@@ -1,4 +1,4 @@
-"""The settings of A2C and PPO. The command line builds its flags from them, so this must not import torch."""
+"""The settings of the algorithms that train networks."""
 
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
@@ -13,11 +13,12 @@ Rate: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 Widths: TypeAlias = Annotated[tuple[Annotated[int, Field(ge=1, le=16_384)], ...], Field(max_length=16)]
 
 
-_ARCHITECTURE = (
+ARCHITECTURE = (
     "network",
     "hidden",
     "activation",
     "convolve",
+    "convolve_stacks",
     "cell_bits",
     "memory",
     "memory_size",
@@ -27,9 +28,11 @@ _ARCHITECTURE = (
 """The settings that decide what the weights mean."""
 
 
-class DeepSettings(RunSettings):
+class NetworkSettings(RunSettings):
+    """The network, and how it is played in a simulator."""
+
     BUDGET = "steps"
-    AS_FIRST_RELEASED: ClassVar[dict[str, Any]] = {"convolve": False, "cell_bits": False}
+    AS_FIRST_RELEASED: ClassVar[dict[str, Any]] = {"convolve": False, "convolve_stacks": False, "cell_bits": False}
 
     steps: Count = 500_000
     """Environment steps to train for. The last rollout is finished, so a run may take a few more."""
@@ -44,10 +47,14 @@ class DeepSettings(RunSettings):
     """An actor and a critic with an optimiser each, or one trunk with a policy head and a value head."""
     hidden: Widths = (64, 64)
     """The width of each hidden layer."""
-    activation: Literal["tanh", "relu"] = "relu"
+    activation: Literal["tanh", "relu", "elu"] = "relu"
     """What follows each hidden layer."""
+    encoder: str | None = None
+    """FILE.py:NAME of your own torch module, which turns a batch of observations into features."""
     convolve: bool = True
     """Give each image a convolutional encoder. An image is a uint8 Box of at least 16 x 16 pixels."""
+    convolve_stacks: bool = True
+    """Take a stack of colour images, which has four axes, as one image with all of their channels."""
     cell_bits: bool = True
     """Give the network the lowest bits of each cell of a grid too. A grid is an integer Box of two or more axes."""
     memory: Literal["gru", "lstm"] | None = None
@@ -56,7 +63,53 @@ class DeepSettings(RunSettings):
     """The width of that layer."""
     frames: Annotated[int, Field(ge=1, le=256)] = 1
     """Decide on this many of the latest observations. Callers still send one a step."""
+    normalize_observations: bool = True
+    """Scale Box observations by their running mean and deviation. The exported policy does the same."""
+    initial_std: Annotated[float, Field(ge=0.001, le=7)] = 0.6
+    """For Box actions: the noise's deviation at the start, where the bounds are -1 and 1.
 
+    With --from, the version keeps the deviation that it has learnt, unless you give this.
+    """
+
+    threads: Annotated[int, Field(ge=1, le=1024)] = 1
+    """CPU threads for torch. More than one only helps large networks, and changes the rounding."""
+
+    @classmethod
+    def continuing(cls, manifest: Manifest) -> dict[str, Any]:
+        if not {"hidden", "steps_used"} <= manifest.settings.keys():
+            raise InvalidInput("it is a table or an import, but a network that a2c or ppo trained here is needed")
+        settings = cls.AS_FIRST_RELEASED | manifest.settings
+        return {name: settings[name] for name in ARCHITECTURE if name in settings}
+
+    @property
+    def whole_episodes(self) -> bool:
+        """Whether a rollout is `envs` whole episodes."""
+        return False
+
+    @property
+    def has_value(self) -> bool:
+        """Whether the critic's output can be turned into reward units."""
+        return True
+
+    @property
+    def held_noise_steps(self) -> int:
+        return 1
+
+    @property
+    def sequence_length(self) -> int:
+        """A rollout's length is a multiple of this."""
+        return 1
+
+    @model_validator(mode="after")
+    def _check_files(self) -> Self:
+        if self.encoder is not None and not re.fullmatch(r".+\.py:\w+", self.encoder):
+            raise ValueError(f"encoder is {brief(self.encoder)}, but FILE.py:NAME is needed")
+        if not re.fullmatch(r"auto|off|.+\.py:\w+", self.tensor_env):
+            raise ValueError(f"tensor_env is {brief(self.tensor_env)}, but auto, off or FILE.py:NAME is needed")
+        return self
+
+
+class ActorCriticSettings(NetworkSettings):
     discount: Share = 0.99
     """What a reward one step later is worth now."""
     gae_lambda: Share = 0.9
@@ -65,8 +118,6 @@ class DeepSettings(RunSettings):
     """Give each update's advantages a mean of 0 and a deviation of 1."""
     advantage_floor: Annotated[float, Field(ge=0, le=1000)] = 0
     """The least deviation that advantages are divided by. It keeps noise from being amplified in a solved task."""
-    normalize_observations: bool = True
-    """Scale Box observations by their running mean and deviation. The exported policy does the same."""
     normalize_rewards: bool = True
     """Divide rewards by the running root mean square of their discounted sum."""
 
@@ -82,50 +133,13 @@ class DeepSettings(RunSettings):
     """The weight of the policy's entropy, which keeps it exploring."""
     max_gradient_norm: Annotated[float, Field(ge=0, le=1e9)] = 0.5
     """Clip each network's gradient to this norm. 0 turns clipping off."""
-    initial_std: Annotated[float, Field(ge=0.001, le=7)] = 0.6
-    """For Box actions: the noise's deviation at the start, where the bounds are -1 and 1."""
-
-    threads: Annotated[int, Field(ge=1, le=1024)] = 1
-    """CPU threads for torch. More than one only helps large networks, and changes the rounding."""
-
-    @classmethod
-    def continuing(cls, manifest: Manifest) -> dict[str, Any]:
-        if not {"hidden", "steps_used"} <= manifest.settings.keys():
-            raise InvalidInput("it is a table or an import, but a network that a2c or ppo trained here is needed")
-        settings = cls.AS_FIRST_RELEASED | manifest.settings
-        return {name: settings[name] for name in _ARCHITECTURE if name in settings}
-
-    @property
-    def whole_episodes(self) -> bool:
-        """Whether a rollout is `envs` whole episodes."""
-        return False
-
-    @property
-    def has_value(self) -> bool:
-        """Whether the critic's output can be turned into reward units."""
-        return True
 
     @property
     def return_lambda(self) -> float:
         return self.gae_lambda
 
-    @property
-    def held_noise_steps(self) -> int:
-        return 1
 
-    @property
-    def sequence_length(self) -> int:
-        """A rollout's length is a multiple of this."""
-        return 1
-
-    @model_validator(mode="after")
-    def _check_tensor_env(self) -> Self:
-        if not re.fullmatch(r"auto|off|.+\.py:\w+", self.tensor_env):
-            raise ValueError(f"tensor_env is {brief(self.tensor_env)}, but auto, off or FILE.py:NAME is needed")
-        return self
-
-
-class A2CSettings(DeepSettings):
+class A2CSettings(ActorCriticSettings):
     returns: Literal["gae", "n-step", "monte-carlo"] = "gae"
     """How returns are estimated. With monte-carlo, an update takes `envs` whole episodes."""
     standardize_returns: bool = False
@@ -160,7 +174,7 @@ class A2CSettings(DeepSettings):
         return self
 
 
-class PPOSettings(DeepSettings):
+class PPOSettings(ActorCriticSettings):
     epochs: Annotated[int, Field(ge=1, le=100)] = 10
     """Passes over each rollout."""
     minibatches: Annotated[int, Field(ge=1, le=1024)] = 8
@@ -181,7 +195,7 @@ class PPOSettings(DeepSettings):
         return self
 
 
-def _set_defaults(settings: type[DeepSettings], **defaults: Any) -> None:
+def _set_defaults(settings: type[NetworkSettings], **defaults: Any) -> None:
     """Declaring a shared setting again would repeat its limits and its help."""
     for name, default in defaults.items():
         settings.model_fields[name].default = default

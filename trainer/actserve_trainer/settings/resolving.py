@@ -59,6 +59,7 @@ def resolve_settings(
     if own.get("env_kwargs") or own.get("max_episode_steps"):
         preset.pop("target_return", None)  # a variant of the task has other returns
     if start:
+        preset.pop("initial_std", None)  # the version has learnt its own
         preset |= chosen.settings.continuing(start)
     if own.get("max_seconds"):
         preset[chosen.settings.BUDGET] = _ENDLESS

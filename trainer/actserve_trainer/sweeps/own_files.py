@@ -11,7 +11,8 @@ from actserve_trainer.sweeps.plan import SweepPlan, Trial
 
 def own_files(plan: SweepPlan, trials: list[Trial]) -> list[Path]:
     """The Python files beside the code that the plan names, with their packages, and those that `files` matches."""
-    references = {plan.env, *(getattr(trial.settings, "tensor_env", "") for trial in trials)}
+    references = {plan.env}
+    references |= {getattr(trial.settings, name, None) or "" for trial in trials for name in ("tensor_env", "encoder")}
     places = {reference.rpartition(":")[0] for reference in references} - {""}
     found = {file for place in places for file in _modules(Path(place).parent if place.endswith(".py") else Path())}
     for pattern in plan.files:

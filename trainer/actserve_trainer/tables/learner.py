@@ -14,7 +14,7 @@ from actserve_policy.models import table
 from actserve_policy.spaces import Array
 from actserve_trainer.envs.task import Task
 from actserve_trainer.run.devices import choose_device
-from actserve_trainer.run.learner import Arrays, Candidate, Diverged, EndedEpisodes, Findings
+from actserve_trainer.run.learner import Arrays, Candidate, Diverged, EndedEpisodes, Findings, Report
 from actserve_trainer.tables import exact
 from actserve_trainer.tables.cpu import CpuEngine
 from actserve_trainer.tables.loop import FlatTransitions
@@ -131,6 +131,12 @@ class TableLearner(QTableLearner):
         self._engine.set(population)
         self._played, self._recorded_steps = state["counts"].tolist()
         self._learner_returns, self.steps = state["learner_returns"], int(population.steps.sum())
+
+    def migrated(self, arrays: Arrays) -> Arrays:
+        return arrays
+
+    def take_reports(self) -> list[Report]:
+        return []
 
     def close(self) -> None:
         self._engine.close()

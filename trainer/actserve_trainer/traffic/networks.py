@@ -8,35 +8,38 @@ import torch
 
 from actserve_policy.bundle import Bundle
 from actserve_policy.spaces import Array
-from actserve_trainer.deep.agent_learner import AgentLearner
-from actserve_trainer.deep.episode_sums import EpisodeSums
-from actserve_trainer.deep.rollout import Outcomes
-from actserve_trainer.deep.sizing import check_agent_size
+from actserve_trainer.algorithms.ppo import PPO
 from actserve_trainer.envs.task import Spaces
-from actserve_trainer.run.learner import Diverged
-from actserve_trainer.traffic.rollouts import rollout_of
+from actserve_trainer.run.network_learner import NetworkLearner, check_finite
+from actserve_trainer.run.sizing import check_network_size
+from actserve_trainer.sources.logged import LoggedEpisodes
 from actserve_trainer.traffic.settings import PPOTrafficSettings
 from actserve_trainer.traffic.steps import Steps
 
-_UPDATES, _MOST_PASSES = 40, 8
+_UPDATES = 40
+_MOST_PASSES = 8
 
 
-class PPOTrafficLearner(AgentLearner):
+class PPOTrafficLearner(NetworkLearner):
     steps_remembered = 0
 
     def __init__(self, spaces: Spaces, settings: PPOTrafficSettings) -> None:
-        self._batch_steps, self._passes = settings.envs * settings.rollout_steps, settings.passes
-        check_agent_size(spaces, settings, self._batch_steps)
-        super().__init__(spaces, settings, torch.device("cpu"))
-        with self._torch():
-            self._sums = EpisodeSums(self._agent, 1)
-        self._critic_in_rewards = False
+        self._batch_steps = settings.envs * settings.rollout_steps
+        self._passes = settings.passes
+        check_network_size(spaces, settings, self._batch_steps)
+        super().__init__(PPO, spaces, settings, torch.device("cpu"), slots=0)
+        self._needs_calibrating = False
         self._waiting: list[Steps] = []
+        self._steps = 0
+        self._scalars: dict[str, float] = {}
 
     def start_from(self, bundle: Bundle) -> None:
         with self._torch():
-            self._load(bundle)
-        self._critic_in_rewards = True
+            self._take_weights(bundle)
+        self._needs_calibrating = True
+
+    def diagnostics(self) -> dict[str, float]:
+        return self._scalars
 
     def fit(self, steps: Steps) -> Generator[float, None, None]:
         rng = np.random.default_rng(self._settings.seed)
@@ -68,15 +71,12 @@ class PPOTrafficLearner(AgentLearner):
 
     def _update(self, steps: Steps, progress: float) -> None:
         with self._torch():
-            rewards, ended = torch.tensor(steps.rewards).float()[:, None], torch.tensor(steps.ended)[:, None]
-            self._sums.add(Outcomes(rewards, ended, ended, ended[:0], []))
-            if self._critic_in_rewards:
-                self._rescale_critic()
-                self._critic_in_rewards = False
-            rollout = rollout_of(steps, self._agent)
-            self._algorithm.optimizer.prepare(self._updates, progress)
-            updated = self._algorithm.update(rollout)
-            if not updated.gradient_norm.isfinite():
-                raise Diverged("the loss is no longer finite: check the sizes of the rewards and observations")
-            self._updates, self._last = self._updates + 1, (rollout, updated)
-            self._agent.observe(rollout.rows)
+            data = LoggedEpisodes([steps], self._settings.rollout_steps).next(self.policy)
+            assert data is not None
+            if self._needs_calibrating:
+                self.algorithm.calibrate(data)
+                self._needs_calibrating = False
+            scalars = self.algorithm.update(data, self._progress.fill_(progress))
+        self._steps += len(steps)
+        self._scalars = {name: scalar.item() for name, scalar in scalars.items()}
+        check_finite(self._scalars, self._steps)

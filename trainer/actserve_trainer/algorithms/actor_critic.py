@@ -1,0 +1,84 @@
+"""What A2C and PPO share: the network, the critic's targets and the gradient step."""
+
+import torch
+from torch import Tensor, nn
+
+from actserve_trainer.algorithms.adam import Adam
+from actserve_trainer.algorithms.algorithm import Algorithm, Setup
+from actserve_trainer.data.returns import lambda_returns, standardized, standardized_by_episode
+from actserve_trainer.data.reward_scale import RewardScale
+from actserve_trainer.data.trajectory import Trajectory
+from actserve_trainer.networks.batch import Batch
+from actserve_trainer.networks.policy import PolicyNetwork
+from actserve_trainer.settings.networks import ActorCriticSettings
+
+OVERSHOOT_WEIGHT = 0.1
+
+
+class ActorCritic(Algorithm):
+    def __init__(
+        self, setup: Setup, settings: ActorCriticSettings, value_gain: float = 0.1, std_rate_factor: float = 1
+    ) -> None:
+        """A Gaussian's log σ learns at `std_rate_factor` times the actor's rate."""
+        super().__init__()
+        self.settings = settings
+        self.generator = setup.generator
+        self.policy = PolicyNetwork(setup.spaces, settings, value_gain).to(setup.device)
+        self.reward_scale = RewardScale(settings.discount, setup.slots).to(setup.device)
+        self.optimizer = Adam(self._learning_rates(std_rate_factor), settings.max_gradient_norm)
+
+    def returns(self, data: Trajectory, next_values: Tensor) -> Tensor:
+        """λ-returns: the critic's targets, in its unit, and flat as a batch is."""
+        settings = self.settings
+        ended = data.ended
+        # A critic of standardised returns cannot say what would have followed a time limit.
+        terminated = data.terminated if settings.has_value else ended
+        rewards = self._scaled_rewards(data)
+        returns = lambda_returns(rewards, next_values, terminated, ended, settings.discount, settings.return_lambda)
+        return (returns if settings.has_value else standardized_by_episode(returns, ended)).flatten()
+
+    def normalized(self, advantages: Tensor, batch: Batch) -> Tensor:
+        if self.settings.normalize_advantages and len(advantages) > 1:
+            return standardized(advantages, self.settings.advantage_floor, batch.valid)
+        return advantages
+
+    def descend(self, loss: Tensor, progress: Tensor) -> Tensor:
+        """One gradient step. Gives the gradient's norm."""
+        norm = self.optimizer.step(loss, 1 - progress if self.settings.anneal else 1)
+        for gaussian in self.policy.heads.gaussians:
+            gaussian.limit_std()
+        return norm
+
+    @torch.no_grad()
+    def calibrate(self, data: Trajectory) -> None:
+        """Moves the critic to the unit that these rewards have, and keeps the values that it gives."""
+        earlier_unit = self.policy.value_unit.clone()
+        self.policy.value_unit.fill_(1)
+        self._scaled_rewards(data)
+        for weights in self.policy.critic_output.parameters():
+            weights.mul_(earlier_unit / self.policy.value_unit)
+
+    def forget_open_episodes(self) -> None:
+        self.reward_scale.open_sums.zero_()
+
+    def _scaled_rewards(self, data: Trajectory) -> Tensor:
+        if not self.settings.normalize_rewards:
+            return data.rewards
+        with torch.inference_mode():
+            rewards, unit = self.reward_scale.forward(data)
+            self.policy.value_unit.copy_(unit)
+        return rewards
+
+    def _learning_rates(self, std_rate_factor: float) -> list[dict[nn.Parameter, float]]:
+        """The actor's, with all that it shares, and then those of a separate critic."""
+        policy = self.policy
+        settings = self.settings
+        actor = {weights: settings.learning_rate for weights in policy.parameters() if weights.requires_grad}
+        for gaussian in policy.heads.gaussians:
+            actor[gaussian.log_std] *= std_rate_factor
+        if policy.critic is None:
+            return [actor]
+        critic = dict.fromkeys(
+            [*policy.critic.parameters(), *policy.critic_output.parameters()], settings.critic_learning_rate
+        )
+        return [{weights: rate for weights, rate in actor.items() if weights not in critic}, critic]

@@ -1,0 +1,1 @@
+"""Experience as tensors, and the arithmetic on it that needs no network."""

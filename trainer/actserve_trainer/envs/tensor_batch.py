@@ -1,0 +1,111 @@
+"""An `EnvBatch` of tensor environments. It stays on the device, and a CUDA graph can hold it."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from actserve_policy.spaces import MASK_ENTRY, flatten
+from actserve_trainer.data.snapshots import load, save
+from actserve_trainer.data.trajectory import Leaves
+from actserve_trainer.envs.batch import EnvBatch, Observed, TimeStep
+from actserve_trainer.envs.seeds import selection_seeds
+from actserve_trainer.envs.task import Task
+from actserve_trainer.envs.tensor_env import TensorEnv
+from actserve_trainer.networks.policy import PolicyNetwork
+from actserve_trainer.run.learner import Arrays
+
+_EPISODES_AT_ONCE = 4096
+
+
+def masks_of(env: TensorEnv, state: Tensor) -> Tensor:
+    masks = env.mask(state) if hasattr(env, "mask") else env.observe(state)[MASK_ENTRY]
+    return (torch.cat(list(masks), 1) if isinstance(masks, tuple | list) else masks).bool()
+
+
+class TensorBatch(EnvBatch):
+    engine = "the tensor environment"
+    step_limit: int
+    _states: Tensor
+    _deadlines: Tensor
+    _taken: int
+    """Steps since the mark."""
+
+    def __init__(self, env: TensorEnv, task: Task, size: int, rollout_steps: int, generator: torch.Generator) -> None:
+        self.size = size
+        self.step_limit = task.spec.max_episode_steps
+        self._env = env
+        self._task = task
+        self._rollout_steps = rollout_steps
+        self._generator = generator
+
+    def reset(self, seed: int) -> None:
+        """The generator has the run's seed already."""
+        self._marked_states = self._env.reset(self.size, self._generator).clone(memory_format=torch.contiguous_format)
+        device = self._marked_states.device
+        # The step of the coming rollout that will truncate each episode, and what a reset at each step sets that to.
+        self._marked_deadlines = torch.full((self.size,), self.step_limit - 1, device=device)
+        clock = torch.arange(self._rollout_steps, device=device)
+        self._clock = list(zip(clock, clock + self.step_limit, strict=True))
+        self.rewind()
+
+    def observe(self) -> Observed:
+        return self._observed(self._states)
+
+    def step(self, actions: Leaves) -> TimeStep:
+        if not self._taken:  # one call for a whole rollout's resets is cheaper than one for each step
+            self._starts = self._env.reset(self._rollout_steps * self.size, self._generator).chunk(self._rollout_steps)
+        now, renewed_deadline = self._clock[self._taken]
+        reached, rewards, terminated = self._env.step(self._states, actions[0], self._generator)
+        truncated = self._deadlines == now
+        ended = truncated | terminated
+        self._deadlines = torch.where(ended, renewed_deadline, self._deadlines)
+        self._states = torch.where(ended.view(-1, *[1] * (reached.ndim - 1)), self._starts[self._taken], reached)
+        self._taken += 1
+        return TimeStep(rewards, terminated, truncated, self._leaves(reached))
+
+    def mark(self) -> None:
+        self._marked_states.copy_(self._states)
+        torch.sub(self._deadlines, self._taken, out=self._marked_deadlines)
+        self.rewind()
+
+    def rewind(self) -> bool:
+        self._states = self._marked_states
+        self._deadlines = self._marked_deadlines
+        self._taken = 0
+        return True
+
+    def state(self) -> Arrays:
+        return save(self._tensors())
+
+    def restore(self, state: Arrays) -> None:
+        load(self._tensors(), state)
+
+    def greedy_returns(self, policy: PolicyNetwork, episodes: int) -> Tensor:
+        """Of episodes that start alike in every call, apart from the slots' own."""
+        generator = torch.Generator(self._marked_states.device).manual_seed(selection_seeds(1)[0])
+        return torch.cat(list(self._greedy_batches(policy, episodes, generator)))
+
+    def _greedy_batches(self, policy: PolicyNetwork, episodes: int, generator: torch.Generator) -> Iterator[Tensor]:
+        for done in range(0, episodes, _EPISODES_AT_ONCE):
+            states = self._env.reset(min(_EPISODES_AT_ONCE, episodes - done), generator)
+            returns = states.new_zeros(len(states), dtype=torch.float64)
+            over = torch.zeros_like(returns, dtype=torch.bool)
+            policy_state = policy.initial_state(len(states))
+            for step in range(self.step_limit):
+                actions, policy_state = policy.act(*self._observed(states), policy_state)
+                states, rewards, terminated = self._env.step(states, policy.heads.clip(actions)[0], generator)
+                returns += rewards.masked_fill(over, 0)
+                over |= terminated
+                if step % 16 == 15 and over.all():  # each look waits for the device
+                    break
+            yield returns
+
+    def _observed(self, states: Tensor) -> Observed:
+        return Observed(self._leaves(states), masks_of(self._env, states) if self._task.masked else None)
+
+    def _leaves(self, states: Tensor) -> Leaves:
+        return flatten(self._task.observation_space, self._env.observe(states))
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {"envs.state": self._marked_states, "envs.deadlines": self._marked_deadlines}

@@ -1,0 +1,1 @@
+"""Readers for the networks that earlier releases stored."""

@@ -1,0 +1,1 @@
+"""The networks, as ordinary torch modules, and their export."""

@@ -1,0 +1,58 @@
+"""A trajectory as a network takes it, and what the network makes of it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from actserve_trainer.data.returns import mean
+from actserve_trainer.data.trajectory import Leaves, selected
+
+
+class Batch(NamedTuple):
+    """N sequences of T steps. They lie flat, as [T × N, ...]: the first step of each, then the second, and so on."""
+
+    inputs: list[Tensor]
+    """The preprocessed observations."""
+    masks: Tensor | None
+    actions: Leaves
+    valid: Tensor | None
+    first_memory: Tensor | None
+    """[N, size]: the recurrent state before each sequence."""
+    keep: Tensor | None
+    """With memory, [T, N, 1]: 0 where that state is cleared before a step, as an episode begins."""
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Over the steps that count."""
+        return mean(values, self.valid)
+
+    def sequences(self, indices: Tensor, memories: Tensor | None) -> "Batch":
+        """The sequences whose steps are at these [steps, sequences] indices. `memories` are a `Prediction`'s."""
+        steps = indices.flatten()
+        first_memory = None
+        keep = None
+        if memories is not None and self.first_memory is not None and self.keep is not None:
+            memories_before = torch.cat([self.first_memory, memories])
+            first_memory = memories_before.index_select(0, indices[0])
+            keep = self.keep.take(indices)[..., None]
+        return Batch(
+            inputs=selected(self.inputs, steps),
+            masks=None if self.masks is None else self.masks.index_select(0, steps),
+            actions=selected(self.actions, steps),
+            valid=None if self.valid is None else self.valid.index_select(0, steps),
+            first_memory=first_memory,
+            keep=keep,
+        )
+
+
+class Prediction(NamedTuple):
+    log_probs: Tensor
+    """log π(a|s) of each step's action."""
+    values: Tensor
+    """V(s) of each step, in the critic's unit."""
+    entropy: Tensor
+    """The mean over the steps."""
+    overshoot: Tensor | float
+    """How far Gaussian means lie outside their bounds: the mean squared distance."""
+    memories: Tensor | None
+    """The recurrent state after each step."""

@@ -1,0 +1,155 @@
+"""An algorithm for networks, and all that a run does with it whatever its source of experience."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+import torch
+
+from actserve_policy.bundle import NETWORK, Bundle
+from actserve_policy.bundle.manifest import Range
+from actserve_policy.bundle.probes import Outputs
+from actserve_policy.description import Output, StateTensor
+from actserve_policy.errors import InvalidInput
+from actserve_policy.spaces import ActionSpace, Array, Box
+from actserve_trainer.algorithms.algorithm import Algorithm, Setup
+from actserve_trainer.data.snapshots import load, save
+from actserve_trainer.envs.task import Spaces
+from actserve_trainer.migrations.graphs import is_handwritten, weights_of_handwritten
+from actserve_trainer.networks import export
+from actserve_trainer.networks.policy import PolicyNetwork
+from actserve_trainer.run.learner import Arrays, Diverged
+from actserve_trainer.settings.networks import ARCHITECTURE, NetworkSettings
+
+AlgorithmClass: TypeAlias = Callable[[Setup, Any], Algorithm]
+
+_traced: dict[str, bytes] = {}
+"""The graphs of this process's latest runs, by all that they depend on."""
+_MOST_TRACED_BYTES = 2**24
+
+
+def output_for(space: ActionSpace) -> Output:
+    return "gaussian" if isinstance(space, Box) else "logits"
+
+
+@contextmanager
+def torch_state(threads: int) -> Iterator[None]:
+    """Sets torch's global state, and then gives the caller's back."""
+    earlier_threads = torch.get_num_threads()
+    earlier_dtype = torch.get_default_dtype()
+    torch.set_num_threads(threads)
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(earlier_threads)
+        torch.set_default_dtype(earlier_dtype)
+
+
+def check_finite(scalars: dict[str, float], steps: int) -> None:
+    if not all(map(math.isfinite, scalars.values())):
+        raise Diverged(
+            f"the loss is no longer finite at step {steps:,}: check the sizes of the rewards and observations"
+        )
+
+
+class NetworkLearner:
+    epsilon = None
+
+    def __init__(
+        self, make: AlgorithmClass, spaces: Spaces, settings: NetworkSettings, device: torch.device, slots: int
+    ) -> None:
+        self._spaces = spaces
+        self._settings = settings
+        self.output = output_for(spaces.action_space)
+        # torch's CPU generator reads only 32 bits of a seed, so all of it is hashed into those.
+        weights_seed, play_seed = np.random.SeedSequence(settings.seed).generate_state(2).tolist()
+        self._generator = torch.Generator(device).manual_seed(play_seed)
+        with self._torch(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(weights_seed)  # layers draw their first weights from it, on the CPU
+            self.algorithm = make(Setup(spaces, device, self._generator, slots), settings)
+            self.policy = self.algorithm.policy
+            self._progress = torch.zeros((), device=device)
+            if settings.encoder:
+                _ = self._graph  # so that one that cannot be exported is refused before it is trained
+        self.state_tensors = tuple(
+            StateTensor(name=name, shape=held.shape[1:], dtype=str(held.dtype).removeprefix("torch."))
+            for name, held in self.policy.initial_state(0).items()
+        )
+
+    def parameters(self) -> Arrays:
+        return save(self.policy.state_dict())
+
+    def outputs(self, parameters: Arrays) -> Outputs:
+        policy = self._copy_on_cpu()
+        load(policy.state_dict(), parameters)
+
+        def run(arguments: list[Array]) -> Arrays:
+            with self._torch(), torch.inference_mode():
+                return save(policy(*map(torch.tensor, arguments)))
+
+        return run
+
+    def export(self, parameters: Arrays) -> tuple[str, bytes]:
+        return NETWORK, export.with_weights(self._graph, parameters)
+
+    def observation_ranges(self) -> dict[str, Range]:
+        rows = self.policy.preprocessor.rows
+        return rows.ranges() if rows else {}
+
+    def _take_weights(self, bundle: Bundle) -> None:
+        """`algorithm.calibrate` must see the first data after this."""
+        recorded = self._settings.AS_FIRST_RELEASED | bundle.manifest.settings
+        if bool(recorded.get("encoder")) != bool(self._settings.encoder):
+            # A bundle never decides which code is run, so its encoder is not taken over.
+            needed = f"with the encoder {recorded['encoder']}: pass `encoder=` again" if recorded.get("encoder") else ""
+            raise InvalidInput(f"it was trained {needed or 'without an encoder of your own'}")
+        model = onnx.load_from_string(bundle.files[NETWORK])
+        weights = weights_of_handwritten(model, self.policy) if is_handwritten(model) else export.weights_of(model)
+        tensors = self.policy.state_dict()
+        # A critic of standardised returns is not exported, nor is any weight that an encoder never uses.
+        exported = export.weights_of(onnx.load_from_string(self._graph)) if self._settings.encoder else tensors
+        needed_names = {name for name, _ in self.policy.named_parameters() if not name.startswith("critic")}
+        taken = {name: tensor for name, tensor in tensors.items() if name in weights}
+        if (
+            any(recorded.get(name, value) != value for name, value in self._architecture().items())
+            or not needed_names & exported.keys() <= weights.keys()
+            or any(weights[name].shape != tensor.shape for name, tensor in taken.items())
+        ):
+            raise InvalidInput("its network is not the one that these settings make for this environment")
+        load(taken, weights)
+        rows = self.policy.preprocessor.rows
+        if rows and rows.normalizer:
+            if not any(name.endswith("normalizer.scale") for name in taken):
+                raise InvalidInput("it does not normalise its observations, as this environment needs")
+            rows.normalizer.count_as_seen(recorded["steps_used"])
+
+    def _architecture(self) -> dict[str, Any]:
+        return self._settings.model_dump(mode="json", include=set(ARCHITECTURE))
+
+    def _torch(self) -> AbstractContextManager[None]:
+        return torch_state(self._settings.threads)
+
+    def _copy_on_cpu(self) -> PolicyNetwork:
+        return copy.deepcopy(self.policy).cpu()
+
+    @cached_property
+    def _graph(self) -> bytes:
+        spaces = self._spaces
+        design = spaces.observation_space, spaces.action_space, spaces.needs_normalizing, self._settings.has_value
+        key = f"{design!r} {self._architecture()}"
+        if key in _traced and not self._settings.encoder:
+            return _traced[key]
+        with self._torch():
+            graph = export.trace(self._copy_on_cpu())
+        if sum(map(len, _traced.values())) > _MOST_TRACED_BYTES:
+            _traced.clear()
+        if not self._settings.encoder:
+            _traced[key] = graph
+        return graph

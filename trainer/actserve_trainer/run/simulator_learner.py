@@ -1,0 +1,184 @@
+"""A network that learns in a simulator: collect a rollout with the current policy, update on it, and repeat."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actserve_evaluation.environments.instance import EnvFailed
+from actserve_evaluation.environments.pool import Stopped
+from actserve_policy.bundle import Bundle
+from actserve_policy.inputs import Inputs
+from actserve_trainer.data.episode_totals import EpisodeTotals
+from actserve_trainer.data.snapshots import load, save
+from actserve_trainer.envs.batch import EnvBatch
+from actserve_trainer.envs.gymnasium_batch import GymnasiumBatch
+from actserve_trainer.envs.task import Task
+from actserve_trainer.envs.tensor_batch import TensorBatch
+from actserve_trainer.envs.tensor_selection import find_tensor_env
+from actserve_trainer.migrations.flat_vectors import migrated_parameters, migrated_state
+from actserve_trainer.run.cuda_graph import capture
+from actserve_trainer.run.learner import Arrays, Candidate, Diverged, EndedEpisodes, Findings, Report
+from actserve_trainer.run.network_learner import AlgorithmClass, NetworkLearner, check_finite, output_for, torch_state
+from actserve_trainer.run.sizing import check_size, device_for
+from actserve_trainer.settings.networks import NetworkSettings
+from actserve_trainer.sources.collector import Collector
+
+_PAUSE_SECONDS = 0.5
+
+
+class SimulatorLearner(NetworkLearner):
+    def __init__(self, make: AlgorithmClass, task: Task, settings: NetworkSettings) -> None:
+        self.device = device_for(task, settings)
+        self.steps = 0
+        self._task = task
+        self._least_progress = 0.0
+        self._reports: list[Report] = []
+        inputs = Inputs("its space", task.describe("network", output_for(task.action_space), None))
+        device = torch.device(self.device.kind)
+        with torch_state(settings.threads):
+            make_tensor_env = find_tensor_env(task, settings, inputs)
+            check_size(task, settings, make_tensor_env is not None)
+            slots = 1 if settings.whole_episodes else settings.envs
+            if make_tensor_env is None:
+                slots = min(slots, task.env.layout.limit)
+            super().__init__(make, task, settings, device, slots)
+            self._envs: EnvBatch
+            if make_tensor_env is None:
+                self._envs = GymnasiumBatch(task, slots, inputs, device)
+            else:
+                self._envs = TensorBatch(make_tensor_env(device), task, slots, settings.rollout_steps, self._generator)
+            self._envs.reset(settings.seed)
+            first_state = self.policy.initial_state(slots)
+            self.collector = Collector(self._envs, settings, first_state, self._generator, self._acting)
+            self._totals = EpisodeTotals(slots).to(device)
+            self._iterate: Callable[[], Tensor] = self._play_and_learn
+            if self.device.kind == "cuda" and make_tensor_env is not None:
+                start = self.state()
+                self._iterate = capture(self._play_and_learn, self._generator)
+                self.restore(start)
+        self.engine = self._envs.engine
+
+    @property
+    def progress(self) -> float:
+        return min(1.0, max(self.steps / self._settings.steps, self._least_progress))
+
+    def catch_up(self, progress: float) -> None:
+        self._least_progress = progress
+
+    def advance(self, until: float) -> EndedEpisodes:
+        steps = []
+        returns = []
+        lengths = []
+        with self._torch():
+            if not self._envs.rewind():
+                self._forget_open_episodes()
+            pause = time.monotonic() + _PAUSE_SECONDS
+            while self.progress < min(until, 1) and time.monotonic() < pause:
+                try:
+                    scalars = self._next_update()
+                except Stopped:
+                    break
+                episodes = scalars.pop("episodes")
+                total_return = scalars.pop("returns")
+                total_length = scalars.pop("lengths")
+                if not math.isfinite(total_return):
+                    raise Diverged(f"{self._task.spec.id} gave a reward that is not finite, by step {self.steps:,}")
+                check_finite(scalars, self.steps)
+                if episodes:
+                    steps.append(self.steps)
+                    returns.append(total_return / episodes)
+                    lengths.append(total_length / episodes)
+                    scalars |= {"return/training": returns[-1], "episode/length": lengths[-1]}
+                self._reports.append(Report(self.steps, scalars))
+        return EndedEpisodes(np.array(steps, np.int64), np.array(returns, np.float64), np.array(lengths, np.float64))
+
+    def take_reports(self) -> list[Report]:
+        reports = self._reports
+        self._reports = []
+        return reports
+
+    def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
+        parameters = self.parameters()
+        # A user's tensor environment may only be close to the task, so there gymnasium's picks the policy.
+        if isinstance(self._envs, TensorBatch) and self._settings.tensor_env == "auto":
+            with self._torch(), self._acting():
+                returns = self._envs.greedy_returns(self.policy, self._settings.eval_episodes)
+            return Candidate(parameters, returns.mean().item())
+        return Candidate(parameters, play(parameters))
+
+    def start_from(self, bundle: Bundle) -> None:
+        with self._torch():
+            self._take_weights(bundle)
+            if "initial_std" in self._settings.model_fields_set:
+                for gaussian in self.policy.heads.gaussians:
+                    gaussian.log_std.detach().fill_(math.log(self._settings.initial_std))
+            data = self.collector.next(self.policy)
+            self._totals(data)
+            self.algorithm.calibrate(data)
+            self.steps += data.rewards.numel()
+
+    def findings(self, parameters: Arrays) -> Findings:
+        return Findings()
+
+    def state(self) -> Arrays:
+        tensors = self._tensors() | {"generator": self._generator.get_state()}
+        return save(tensors) | self._envs.state() | {"steps": np.array(self.steps)}
+
+    def restore(self, state: Arrays) -> None:
+        with self._torch():
+            self._envs.restore(state)
+            generator = self._generator.get_state()
+            load(self._tensors() | {"generator": generator}, state)
+            self._generator.set_state(generator)
+            self.steps = int(state["steps"])
+
+    def migrated(self, arrays: Arrays) -> Arrays:
+        if "counts" in arrays:
+            return migrated_state(arrays, self.algorithm)
+        return migrated_parameters(arrays, self.policy)
+
+    def close(self) -> None:
+        self._task.pool.close()
+
+    def _next_update(self) -> dict[str, float]:
+        """If the environment stops or fails, the state stays that of the last whole update."""
+        before = self._generator.get_state() if isinstance(self._envs, GymnasiumBatch) else None
+        self._progress.fill_(self.progress)
+        try:
+            values = self._iterate().tolist()  # on a GPU, an update's only wait
+        except (Stopped, EnvFailed):
+            assert before is not None
+            self._generator.set_state(before)
+            raise
+        self.steps += self._rollout_size
+        return dict(zip(self._scalar_names, values, strict=True))
+
+    def _play_and_learn(self) -> Tensor:
+        """The scalars of one update, as one tensor. Where a CUDA graph replays this, their names stay as noted."""
+        data = self.collector.next(self.policy)
+        scalars = self.algorithm.update(data, self._progress)
+        with self._acting():
+            scalars |= self._totals(data)
+            self._scalar_names = list(scalars)
+            self._rollout_size = data.rewards.numel()
+            return torch.stack(list(scalars.values()))
+
+    def _acting(self) -> AbstractContextManager[None]:
+        """Inference mode makes every call cheaper. A graph gains nothing from it, and would leave inference tensors in
+        the default generator, where a caller's own capture could not write to them."""
+        return torch.inference_mode() if self.device.kind == "cpu" else torch.no_grad()
+
+    def _forget_open_episodes(self) -> None:
+        self.algorithm.forget_open_episodes()
+        self._totals.open.zero_()
+        for held in self.collector.state.values():
+            held.zero_()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        carried = {f"carried.{name}": held for name, held in self.collector.state.items()}
+        return self.algorithm.state_dict() | carried | {"open_episodes": self._totals.open}

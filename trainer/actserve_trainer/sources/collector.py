@@ -1,0 +1,107 @@
+"""Plays the policy in a batch of environments."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from actserve_trainer.data.trajectory import Leaves, State, Trajectory, flat, restarted, selected
+from actserve_trainer.envs.batch import EnvBatch, Observed, TimeStep
+from actserve_trainer.networks.policy import PolicyNetwork
+from actserve_trainer.settings.networks import NetworkSettings
+
+
+def rollout_length(settings: NetworkSettings, slots: int) -> int:
+    """With fewer slots than `envs`, each plays for longer, so that an update has as many steps."""
+    sequences = math.ceil(settings.envs * settings.rollout_steps / (slots * settings.sequence_length))
+    return sequences * settings.sequence_length
+
+
+class Collector:
+    """A `Source`. With a tensor environment it reads no tensor's value, so a CUDA graph can hold it."""
+
+    def __init__(
+        self,
+        envs: EnvBatch,
+        settings: NetworkSettings,
+        first_state: State,
+        generator: torch.Generator,
+        acting: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`acting` is the mode that torch plays in."""
+        self.envs = envs
+        self.state = first_state
+        """What the next rollout starts from."""
+        self._settings = settings
+        self._length = rollout_length(settings, envs.size)
+        self._generator = generator
+        self._acting = acting
+
+    def next(self, policy: PolicyNetwork) -> Trajectory:
+        """A rollout of `rollout_steps`, or of `envs` whole episodes that lie end to end in one slot."""
+        seen: list[Observed] = []
+        taken: list[Leaves] = []
+        steps: list[TimeStep] = []
+        state = self.state
+        episodes = 0
+        with self._acting():
+            for noise in self._noises(policy):
+                observed = self.envs.observe()
+                actions, state = policy.act(observed.observations, observed.masks, state, noise)
+                step = self.envs.step(policy.heads.clip(actions))
+                seen.append(observed)
+                taken.append(actions)
+                steps.append(step)
+                if state:
+                    state = restarted(state, step.terminated | step.truncated)
+                if self._settings.whole_episodes:
+                    episodes += bool(step.terminated | step.truncated)
+                    if episodes == self._settings.envs:
+                        break
+                elif len(steps) == self._length:
+                    break
+        data = self._trajectory(seen, taken, steps)  # outside inference_mode: autograd rejects inference tensors
+        self.envs.mark()
+        for name, held in self.state.items():
+            held.copy_(state[name])
+        return data
+
+    def _noises(self, policy: PolicyNetwork) -> Iterator[Tensor]:
+        """Exploration noise for one step after another, drawn `rollout_steps` at a time."""
+        held = self._settings.held_noise_steps
+        draws = math.ceil(self._settings.rollout_steps / held)
+        while True:
+            for noise in policy.heads.noise(policy.value_unit, draws, self.envs.size, self._generator).unbind():
+                yield from [noise] * held
+
+    def _trajectory(self, seen: list[Observed], taken: list[Leaves], steps: list[TimeStep]) -> Trajectory:
+        masks = [observed.masks for observed in seen if observed.masks is not None]
+        truncated = torch.stack([step.truncated for step in steps])
+        final_indices = self._final_indices(truncated)
+        return Trajectory(
+            observations=_stacked([observed.observations for observed in seen]),
+            masks=torch.stack(masks) if masks else None,
+            actions=_stacked(taken),
+            rewards=torch.stack([step.rewards for step in steps]).float(),
+            terminated=torch.stack([step.terminated for step in steps]),
+            truncated=truncated,
+            final_indices=final_indices,
+            final_observations=selected(flat(_stacked([step.final_observations for step in steps])), final_indices),
+            first_state={name: held.clone() for name, held in self.state.items()},
+        )
+
+    def _final_indices(self, truncated: Tensor) -> Tensor:
+        length, slots = truncated.shape
+        indices = torch.arange(length * slots, device=truncated.device).view(length, slots)
+        if self.envs.step_limit is None:
+            return torch.cat([indices[:-1][truncated[:-1]], indices[-1]])
+        # Listing the truncated steps would wait for the device. But each slot has at most this many.
+        most = math.ceil((length - 1) / self.envs.step_limit)
+        times = truncated[:-1].float().topk(most, 0).indices
+        return torch.cat([indices.gather(0, times).flatten(), indices[-1]])
+
+
+def _stacked(steps: Sequence[Leaves]) -> Leaves:
+    return [torch.stack(leaf) for leaf in zip(*steps, strict=True)]

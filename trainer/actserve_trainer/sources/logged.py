@@ -1,0 +1,83 @@
+"""Logged episodes as trajectories."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actserve_trainer.data.trajectory import Leaves, State, Trajectory, as_tensor, selected
+from actserve_trainer.networks.policy import PolicyNetwork
+from actserve_trainer.traffic.steps import Steps
+
+
+class LoggedEpisodes:
+    """A `Source` with one trajectory for each batch of whole episodes."""
+
+    def __init__(self, batches: Iterable[Steps], length: int) -> None:
+        """`length` is the T of each trajectory."""
+        self._batches = iter(batches)
+        self._length = length
+
+    def next(self, policy: PolicyNetwork) -> Trajectory | None:
+        steps = next(self._batches, None)
+        return None if steps is None else _trajectory(steps, self._length, policy)
+
+
+def _trajectory(steps: Steps, length: int, policy: PolicyNetwork) -> Trajectory:
+    """The episodes lie end to end, and are cut into slots. The first steps come again to pad the last slot."""
+    slots = math.ceil(len(steps) / length)
+    positions = torch.arange(slots * length).view(slots, length).T.contiguous()
+    rows = positions % len(steps)
+    observations = [as_tensor(leaf.copy()) for leaf in steps.observations]
+    ended = torch.tensor(steps.ended)
+    terminated = torch.tensor(steps.terminated)
+    truncated = ended & ~terminated
+
+    is_final = truncated[rows]
+    is_final[-1] = True
+    final_rows = rows[is_final]
+    # A step led to the next row, or if it ended an episode to that one's last observation. Those follow the rows.
+    episodes = torch.searchsorted(torch.tensor(steps.ends), final_rows)
+    successors = torch.where(ended[final_rows], len(steps) + episodes, final_rows + 1)
+    pairs = zip(observations, steps.last_observations, strict=True)
+    reachable = [torch.cat([leaf, as_tensor(last.copy())]) for leaf, last in pairs]
+
+    return Trajectory(
+        observations=[leaf[rows] for leaf in observations],
+        masks=None if steps.masks is None else torch.tensor(steps.masks)[rows],
+        actions=[as_tensor(steps.actions.copy())[rows]],
+        rewards=torch.tensor(steps.rewards).float()[rows],
+        terminated=terminated[rows],
+        truncated=truncated[rows],
+        final_indices=is_final.flatten().nonzero().flatten(),
+        final_observations=selected(reachable, successors),
+        first_state=_states_before(rows[0], steps, observations, policy),
+        log_probs=torch.tensor(steps.log_probs).float()[rows],
+        valid=positions < len(steps),
+    )
+
+
+@torch.no_grad()
+def _states_before(rows: Tensor, steps: Steps, observations: Leaves, policy: PolicyNetwork) -> State:
+    """Replays each row's episode up to it. The logged states are of no use, as other weights made them."""
+    wanted = policy.initial_state(len(rows))
+    if not wanted:
+        return wanted
+    episodes, episode_of_row = np.unique(np.searchsorted(steps.ends, rows.numpy()), return_inverse=True)
+    starts = steps.starts[episodes]
+    depths = rows.numpy() - starts[episode_of_row]  # how many steps of its episode come before each row
+    needed = np.zeros(len(episodes), np.int64)
+    np.maximum.at(needed, episode_of_row, depths)
+
+    state = policy.initial_state(len(episodes))
+    for depth in range(depths.max()):
+        playing = np.flatnonzero(needed > depth)
+        shown = selected(observations, torch.tensor(starts[playing] + depth))
+        _, after = policy.step(shown, {name: held[playing] for name, held in state.items()})
+        reached = np.flatnonzero(depths == depth + 1)
+        for name, held in state.items():
+            held[playing] = after[name]
+            wanted[name][reached] = held[episode_of_row[reached]]
+    return wanted
