@@ -55,7 +55,8 @@ class Tape(TorchDispatchMode):
     def replay(self):
         for function, args, kwargs, result in self.calls:
             for recorded, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
-                recorded.copy_(new)
+                if recorded is not None:  # a kernel that changes a list of tensors gives nothing
+                    recorded.copy_(new)
 
 
 def torch_with(**changes):
