@@ -66,7 +66,10 @@ def test_it_is_trained_served_without_its_code_and_gone_on_from(source, tmp_path
     gates = [Tolls().reset(seed=seed)[0] for seed in range(100)]
     policies = [Store(tmp_path).load(first.name, version) for version in (1, 2)]
     trained, continued = ([policy.predict(gate, details=True) for gate in gates] for policy in policies)
-    assert sum(answer.action == Tolls.best(gate) for answer, gate in zip(trained, gates, strict=True)) > 80
+    paid = np.mean([Tolls.costs(gate)[answer.action - 1] for answer, gate in zip(trained, gates, strict=True)])
+    open_lanes = [Tolls.costs(gate)[gate["action_mask"] == 1] for gate in gates]
+    least, by_chance = np.mean([(costs.min(), costs.mean()) for costs in open_lanes], 0)
+    assert paid - least < (by_chance - least) / 3
     np.testing.assert_allclose(*([answer.details.value for answer in side] for side in (trained, continued)), rtol=1e-4)
 
 

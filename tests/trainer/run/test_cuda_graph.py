@@ -38,6 +38,10 @@ class Tape(TorchDispatchMode):
         self.calls, self.register_generator_state = [], MagicMock()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        with self:  # in inference mode, calls such as `to` arrive before they are broken into kernels
+            result = function.decompose(*args, **(kwargs or {}))
+        if result is not NotImplemented:
+            return result
         tags = set(function.tags)
         # Indexing is tagged for its boolean form alone.
         if function is aten.index.Tensor and all(index.dtype != torch.bool for index in args[1]):

@@ -81,6 +81,6 @@ def test_going_on_keeps_the_values_in_rewards():
     start = Start("tank", 1, first.bundle(10**9, Curve()))  # so many steps that its normaliser stays put
     second = setup_for("ppo", env, start, learning_rate=1e-9, critic_learning_rate=1e-9, envs=1)
     assert second.learner.learn(play(policy, env, rng, 128), 128, None)
-    before, after = (p.predict([1000], details=True).details.value for p in (policy, served(second)))
-    assert before < -1
+    before, after = (p.predict([1020], details=True).details.value for p in (policy, served(second)))
+    assert before < -10
     assert after == pytest.approx(before, rel=1e-3)

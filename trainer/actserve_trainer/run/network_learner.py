@@ -105,30 +105,27 @@ class NetworkLearner:
 
     def _take_weights(self, bundle: Bundle) -> None:
         """`algorithm.calibrate` must see the first data after this."""
-        recorded = self._settings.AS_FIRST_RELEASED | bundle.manifest.settings
-        if bool(recorded.get("encoder")) != bool(self._settings.encoder):
-            # A bundle never decides which code is run, so its encoder is not taken over.
-            needed = f"with the encoder {recorded['encoder']}: pass `encoder=` again" if recorded.get("encoder") else ""
-            raise InvalidInput(f"it was trained {needed or 'without an encoder of your own'}")
+        recorded = bundle.manifest.settings
+        # A bundle never decides which code is run, so its encoder is not taken over.
+        if recorded.get("encoder") and not self._settings.encoder:
+            raise InvalidInput(f"it was trained with the encoder {recorded['encoder']}: pass `encoder=` again")
         model = onnx.load_from_string(bundle.files[NETWORK])
         weights = weights_of_handwritten(model, self.policy) if is_handwritten(model) else export.weights_of(model)
         tensors = self.policy.state_dict()
-        # A critic of standardised returns is not exported, nor is any weight that an encoder never uses.
-        exported = export.weights_of(onnx.load_from_string(self._graph)) if self._settings.encoder else tensors
-        needed_names = {name for name, _ in self.policy.named_parameters() if not name.startswith("critic")}
         taken = {name: tensor for name, tensor in tensors.items() if name in weights}
-        if (
-            any(recorded.get(name, value) != value for name, value in self._architecture().items())
-            or not needed_names & exported.keys() <= weights.keys()
-            or any(weights[name].shape != tensor.shape for name, tensor in taken.items())
-        ):
+        same_settings = all(recorded.get(name, value) == value for name, value in self._architecture().items())
+        same_shapes = all(weights[name].shape == tensor.shape for name, tensor in taken.items())
+        if not (same_settings and same_shapes and self._needed_weights() <= taken.keys()):
             raise InvalidInput("its network is not the one that these settings make for this environment")
         load(taken, weights)
         rows = self.policy.preprocessor.rows
         if rows and rows.normalizer:
-            if not any(name.endswith("normalizer.scale") for name in taken):
-                raise InvalidInput("it does not normalise its observations, as this environment needs")
             rows.normalizer.count_as_seen(recorded["steps_used"])
+
+    def _needed_weights(self) -> set[str]:
+        """Those that decide an action. A critic of standardised returns is not exported, and starts afresh."""
+        exported = export.weights_of(onnx.load_from_string(self._graph))
+        return {name for name in exported.keys() & self.policy.state_dict() if not name.startswith(("critic", "value"))}
 
     def _architecture(self) -> dict[str, Any]:
         return self._settings.model_dump(mode="json", include=set(ARCHITECTURE))
