@@ -7,12 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.serving import decision_log, footprint, policies, speed
+from benchmarks.serving import decision_log, distance, footprint, policies, speed
 
 PARTS = {
     "calls": speed.calls,
     "steps": speed.steps,
     "large": speed.large,
+    "distance": distance.large_request,
     "mixed": speed.mixed,
     "in-process": speed.in_process,
     "log": decision_log.calls,

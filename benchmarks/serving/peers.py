@@ -15,7 +15,7 @@ from tests.released import released
 from tests.servers import ANY_PORT, Server, free_address, wait_until
 
 TRITON = ROOT / ".tools" / "triton"
-_OPTIONS = "--metrics-address", ANY_PORT, "--max-connection-age", 3600  # the load generator does not reconnect
+_OPTIONS = "--metrics-address", ANY_PORT
 _CONFIG = """
 backend: "python"
 max_batch_size: {most_rows}
@@ -32,7 +32,8 @@ def actserve(models, *options):
 
 
 def last_release(models):
-    return Server(models, *_OPTIONS, env=released())
+    # The load generator does not reconnect.
+    return Server(models, *_OPTIONS, "--max-connection-age", 3600, env=released())
 
 
 @contextlib.contextmanager

@@ -213,6 +213,7 @@ class AsyncPolicy:
         observation: Any = None,
         durable: bool = False,
         reward_id: str | None = None,
+        version: int | None = None,
     ) -> None:
         codec = await self._known()
         checked = Reward.checked(
@@ -224,6 +225,7 @@ class AsyncPolicy:
             truncated=truncated,
             observation=observation,
             reward_id=reward_id,
+            version=version,
         )
         await self._client._report(codec, checked, durable)
 

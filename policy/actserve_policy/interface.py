@@ -104,12 +104,13 @@ class Policy(ABC):
         observation: Any = None,
         durable: bool = False,
         reward_id: str | None = None,
+        version: int | None = None,
     ) -> None:
         """Reports what followed a decision to the server's log. `observation` is kept if the episode was truncated.
 
         It is sent in the background, and a failure is raised by a later reward or by the client's `flush` or `close`.
         With `durable`, it returns once the reward is stored. A step may get several rewards: equal ones count once, as
-        retries, unless each has a `reward_id` of its own.
+        retries, unless each has a `reward_id` of its own. `version` is the one that decided, for the metrics.
         """
         checked = Reward.checked(
             self.inputs,
@@ -120,5 +121,6 @@ class Policy(ABC):
             truncated=truncated,
             observation=observation,
             reward_id=reward_id,
+            version=version,
         )
         self.report(checked, durable)

@@ -1,5 +1,6 @@
 """A caller's values as checked numbers. Each function raises `InvalidInput`, naming the field."""
 
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,9 @@ def first_misfit(array: Array, fits: Array, field: str) -> str:
 
 
 def counter(value: Any, field: str) -> int:
-    """A seed or a step."""
+    """A seed or a step. Readers of the decision log give its seeds as `Decimal`."""
+    if type(value) is Decimal and value.is_finite() and 0 <= value < 2**64 and value == int(value):
+        return int(value)
     if isinstance(value, _INTEGERS) and 0 <= (number := int(value)) < 2**64:
         return number
     raise InvalidInput(f"{field} is {brief(value)}, but a whole number from 0 to 2^64 - 1 is needed")
@@ -37,6 +40,8 @@ def counter(value: Any, field: str) -> int:
 
 def counters(values: Any, rows: int, field: str) -> Array:
     """The seeds or steps of a batch, one per row."""
+    if getattr(values, "dtype", None) == np.dtype(object) and np.ndim(values) == 1:
+        values = list(values)
     if isinstance(values, list | tuple | range):  # numpy would round a list with large and small numbers to floats
         values = np.array([counter(value, field) for value in values], np.uint64)
     array = numbers(values, field)

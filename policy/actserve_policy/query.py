@@ -54,6 +54,14 @@ class Query:
             self.episode_ids is None,
         )
 
+    def as_singles(self) -> "Query":
+        """Makes a batch what `merged` would make of one `single` query for each of its rows."""
+        self.single = True
+        for name in ("steps", "seeds", "episode_steps"):
+            if (counters := getattr(self, name)) is not None:
+                setattr(self, name, counters.tolist())
+        return self
+
     @classmethod
     def merged(cls, queries: Sequence["Query"]) -> "Query":
         """The rows of queries of one form, end to end."""

@@ -39,7 +39,7 @@ class Reward(NamedTuple):
         truncated: Any,
         observation: Any,
         reward_id: Any,
-        version: int = 0,
+        version: Any,
     ) -> "Reward":
         if step is None:
             raise InvalidInput("step is missing, but it takes that and episode_id to name the decision")
@@ -52,7 +52,7 @@ class Reward(NamedTuple):
             terminated=terminated,
             truncated=truncated,
             observation=inputs.observation(observation) if truncated and observation is not None else None,
-            version=version,
+            version=0 if version is None else _version(version),
             reward_id=None if reward_id is None else checked_id(reward_id, "reward_id"),
         )
 
@@ -64,6 +64,12 @@ def _finite(value: Any) -> float:
     if isinstance(number, float) and math.isfinite(number):
         return number
     raise InvalidInput(f"reward is {brief(value)}, but one finite number is needed")
+
+
+def _version(value: Any) -> int:
+    if isinstance(value, int | np.integer) and 0 <= value < 2**32:
+        return int(value)
+    raise InvalidInput(f"version is {brief(value)}, but the version of the decision is needed")
 
 
 def _flag(value: Any, field: str) -> bool:

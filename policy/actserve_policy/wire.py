@@ -72,6 +72,11 @@ def write_value(message: pb.Value, space: Space, parts: Iterator[Any], *, batch:
             write_tensor(message.tensor, array.reshape(space.shape))
 
 
+def read_numbers(repeated: Sequence[float]) -> Sequence[float] | Array:
+    """A repeated field, in the form that numpy takes soonest."""
+    return repeated[:] if len(repeated) <= _SMALL else np.array(repeated)
+
+
 def read_value(message: pb.Value, space: Space | None, field: str) -> Any:
     """The gymnasium value, or batch, in a message; None if it is empty. The space gives flat arrays their shape.
 
@@ -83,7 +88,7 @@ def read_value(message: pb.Value, space: Space | None, field: str) -> Any:
         shape = getattr(space, "shape", (0,))
         if len(shape) == 1 and len(numbers) <= _SMALL:
             return numbers[:]
-        values = np.array(numbers[:] if len(numbers) <= _SMALL else numbers)  # numpy reads a list sooner
+        values = np.asarray(read_numbers(numbers))
         return values.reshape(shape) if len(shape) != 1 and values.size == math.prod(shape) else values
     if kind == "discrete":
         return message.discrete
@@ -101,6 +106,40 @@ def read_value(message: pb.Value, space: Space | None, field: str) -> Any:
         return others | {name: read_value(entries[name], entry, f"{field}.{name}") for name, entry in known.items()}
     count = len(message.tuple.items if kind == "tuple" else message.dict.entries)
     raise InvalidInput(f"{field} is a {kind} of {count} parts, but the policy takes {brief(str(space))}")
+
+
+def read_column(messages: list[pb.Value], space: Space) -> Any:
+    """The batch that single values make. Raises `ValueError` unless all are written in the same way."""
+    (kind,) = {message.WhichOneof("kind") for message in messages}
+    if isinstance(space, Tuple) and {len(message.tuple.items) for message in messages} == {len(space.items)}:
+        items = enumerate(space.items)
+        return tuple(read_column([message.tuple.items[i] for message in messages], item) for i, item in items)
+    if isinstance(space, Dict) and kind == "dict":
+        dicts = [message.dict.entries for message in messages]
+        if all(name in entries for name in space.entries for entries in dicts):
+            return {name: read_column([one[name] for one in dicts], entry) for name, entry in space.entries.items()}
+    if isinstance(space, Tuple | Dict):
+        raise ValueError("a value does not have the parts of its space")
+    if kind == "discrete":
+        return np.array([message.discrete for message in messages])
+    if kind == "array":
+        return np.array([read_numbers(message.array.values) for message in messages]).reshape(
+            len(messages), *space.shape
+        )
+    return np.stack([read_tensor(message.tensor, "tensor") for message in messages], casting="no")
+
+
+def count_rows(message: pb.Value, space: Space) -> int:
+    """The length that a batch's longest leaf claims, without unpacking any."""
+    if isinstance(space, Tuple):
+        return max(map(count_rows, message.tuple.items, space.items), default=0)
+    if isinstance(space, Dict):
+        entries = message.dict.entries
+        return max(
+            (count_rows(entries[name], part) for name, part in space.entries.items() if name in entries), default=0
+        )
+    shape = message.tensor.shape
+    return shape[0] if shape else len(message.array.values)
 
 
 def _typed(space: Space, value: Any) -> Iterator[Array]:

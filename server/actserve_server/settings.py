@@ -11,6 +11,7 @@ _RANGES = {
     "threads": (1, 1024),
     "max_message_mib": (1, 2047),
     "max_body_mib": (1, 2047),
+    "max_memory_mib": (16, 2**24),
     "max_batch_rows": (1, 2**24),
     "max_in_flight": (1, 2**20),
     "max_streams": (1, 2**20),
@@ -46,6 +47,8 @@ class Settings:
     """The share of episodes that the log keeps, each of them whole."""
     decisions_max_days: float | None = None
     """Delete the log's files once they are this old. Default: never."""
+    decisions_no_merge: bool = False
+    """Leave the log's files as they were written. Default: each closed hour is merged into a few files."""
     decisions_flush: float = 1
     """Seconds of decisions that make one file of the log. A server that is killed loses that much."""
     decisions_queue_mib: int = 64
@@ -64,6 +67,8 @@ class Settings:
     """The largest gRPC request, in MiB."""
     max_body_mib: int = 4
     """The largest HTTP body, in MiB. JSON takes far longer to read than protobuf, and other calls wait meanwhile."""
+    max_memory_mib: int | None = None
+    """The memory that a worker's calls may hold, in MiB. Default: 288, or more if the limits on requests are raised."""
     max_batch_rows: int = 65536
     """The most observations in one batch."""
     max_in_flight: int = 128
@@ -72,12 +77,18 @@ class Settings:
     """The most open streams on a worker."""
     cached_versions: int = 8
     """How many versions a worker keeps loaded besides the live ones and the canaries."""
-    max_connection_age: float = 60
-    """Seconds after which a client is asked to reconnect, which is when it finds new replicas."""
+    max_connection_age: float | None = None
+    """Seconds after which a gRPC client is asked to reconnect, and so finds new replicas. Default: never."""
     drain: float = 0.5
     """Seconds between turning not-ready and taking no more calls, on SIGTERM."""
     grace: float = 8
     """Seconds that started calls then have to finish."""
+
+    @property
+    def memory_budget(self) -> int:
+        """In bytes. The default has room for the largest request in all its forms, and for every stream."""
+        default = max(288, 9 * self.max_message_mib, 72 * self.max_body_mib, self.max_streams // 32)
+        return (self.max_memory_mib or default) * MIB
 
     def __post_init__(self) -> None:
         for field, (low, high) in _RANGES.items():

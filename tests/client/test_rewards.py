@@ -61,6 +61,7 @@ def test_every_way_to_report_takes_a_reward_id_also_after_the_episode(logging_se
     for reward_id in ("a", "b"):
         episode.reward(1, reward_id=reward_id)
     policy.reward(episode.id, 0, 1, reward_id="c")
+    policy.reward("long ago", 0, -4, version=1)
     with pytest.raises(InvalidInput, match="reward_id is 7"):
         episode.reward(1, reward_id=7)
     logging_client.flush()
@@ -75,6 +76,7 @@ def test_every_way_to_report_takes_a_reward_id_also_after_the_episode(logging_se
 
     asyncio.run(play())
     assert logging_server.metric("reward_gains_total", policy="sales") == 6
+    assert logging_server.metric("reward_losses_total", policy="sales", version=1) == 4
 
 
 def test_a_program_that_never_closes_its_client_still_sends(logging_server):

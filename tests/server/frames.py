@@ -53,6 +53,8 @@ class Caller:
         self._h2 = h2.connection.H2Connection(h2.config.H2Configuration(header_encoding="ascii"))
         self._h2.initiate_connection()
         self.replies, self.goaway = {}, None
+        self.acknowledges = True
+        """Without that, the server can send no more than the first window of 64 KiB."""
 
     def __enter__(self):
         return self
@@ -64,7 +66,7 @@ class Caller:
         fields = {":method": "POST", ":scheme": "http", ":path": path, ":authority": self._address}
         fields |= {"content-type": "application/grpc", "te": "trailers"} | (headers or {})
         stream = self._h2.get_next_available_stream_id()
-        self._h2.send_headers(stream, list(fields.items()))
+        self._h2.send_headers(stream, [(name, value) for name, value in fields.items() if value is not None])
         self.replies[stream] = Reply()
         return stream
 
@@ -80,6 +82,15 @@ class Caller:
             else:
                 self._receive()
 
+    def send_within(self, stream, data, seconds):
+        """Raises `TimeoutError` once the server has given no room for that long."""
+        self._socket.settimeout(seconds)
+        self.send(stream, memoryview(data))
+        self.flush()
+
+    def window(self, stream):
+        return self._h2.local_flow_control_window(stream)
+
     def cancel(self, stream):
         self._h2.reset_stream(stream, 8)
         self.flush()
@@ -93,6 +104,12 @@ class Caller:
         while not reply.ended and (messages is None or len(reply.messages) < messages):
             self._receive()
         return reply
+
+    def wait_for_headers(self, stream):
+        """Leaves the reply's body unread."""
+        while not self.replies[stream].headers:
+            self._receive()
+        return self.replies[stream]
 
     def call(self, path, *frames, headers=None, half_close=True):
         stream = self.open(path, headers)
@@ -117,7 +134,8 @@ class Caller:
                     reply.trailers = dict(event.headers)
                 case h2.events.DataReceived():
                     reply.body += event.data
-                    self._h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+                    if self.acknowledges:
+                        self._h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
                 case h2.events.StreamEnded() | h2.events.StreamReset():
                     reply.ended = True
                 case h2.events.ConnectionTerminated():

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import queue
 import socket
+import time
+from pathlib import Path
 
 import grpc
 import pytest
@@ -15,7 +17,7 @@ from actserve_policy import Store
 from tests.programs import program
 from tests.server.frames import Caller, framed
 from tests.server.load import Load, telltale_bundle
-from tests.servers import ANY_PORT, Server, http, wait_until
+from tests.servers import ANY_PORT, HTTP, Server, http, wait_until
 
 PREDICT, STREAM = "/actserve.v1.PolicyService/PredictAction", "/actserve.v1.PolicyService/StreamActions"
 REQUEST = pb.PredictActionRequest(policy="p", observation={"discrete": 0})
@@ -69,6 +71,75 @@ def test_an_old_connection_is_asked_to_go_while_its_stream_goes_on_and_no_call_o
         assert len(server.log().splitlines()) == 3  # a load, a release and a start, and nothing for a renewal
 
 
+def test_idle_connections_keep_no_probe_out(store):
+    with Server(store.root, *EVERY_PORT) as server, contextlib.ExitStack() as stack:
+        for _ in range(100):
+            stack.enter_context(connected(server.metrics_address))
+        assert status(server.metrics_address, b"GET /live HTTP/1.0\r\n\r\n") == 200
+
+
+def test_a_caller_may_send_a_large_request_without_waiting_for_a_reply(catalogue_server):
+    """So it takes one round trip, however long that is."""
+    with Caller(catalogue_server.address) as caller:
+        caller.call("/grpc.health.v1.Health/Check", framed(b""))
+        assert caller.window(caller.open(PREDICT)) >= 8 * 2**20
+
+
+def test_a_stopping_server_asks_http_callers_to_close(store):
+    with Server(store.root, *EVERY_PORT, drain=600) as server, connected(server.http_address) as connection:
+
+        def head():
+            connection.sendall(b"HEAD /v1/policies HTTP/1.1\r\nHost: a\r\n\r\n")
+            return connection.recv(1000).lower()
+
+        assert b"connection: close" not in head()
+        server.process.terminate()
+        wait_until(lambda: status(server.metrics_address, b"GET /ready HTTP/1.0\r\n\r\n") == 503)
+        assert b"connection: close" in head()
+        server.kill()
+
+
+def test_callers_that_leave_are_no_error_and_a_real_one_has_a_time(store):
+    with Server(store.root) as server:
+        for _ in range(10):
+            with Caller(server.address) as caller:
+                for _ in range(100):
+                    caller.send(caller.open(PREDICT), b"\0\0")
+                caller.call(PREDICT, framed(REQUEST))
+        with Caller(server.address) as caller:
+            caller.call(PREDICT, framed(REQUEST), headers={"te": None})
+        (event,) = wait_until(lambda: server.events("the HTTP server met an error"))
+        assert "TE: trailers" in event["problem"]
+        assert all(line.startswith('{"time"') for line in server.log().splitlines())
+
+
+@pytest.mark.slow
+def test_by_default_a_connection_is_neither_renewed_nor_closed_within_a_minute(store):
+    request = b"GET /v1/health HTTP/1.1\r\nHost: a\r\n\r\n"
+    with Server(store.root, *EVERY_PORT) as server, Caller(server.address) as caller:
+        caller.call(PREDICT, framed(REQUEST))
+        with connected(server.http_address, request) as connection:
+            assert b" 200 " in connection.recv(1000)
+            time.sleep(65)
+            connection.sendall(request)
+            assert b" 200 " in connection.recv(1000)
+        assert (caller.call(PREDICT, framed(REQUEST)).code, caller.goaway) == (grpc.StatusCode.OK, None)
+
+
+def test_renewals_do_not_let_in_more_connections_than_the_files_allow(store):
+    """Each connection keeps a stream open, so it outlives its renewal."""
+    prefix = program("prlimit"), "--nofile=160"
+    with Server(store.root, "--max-connection-age", 1, prefix=prefix) as server, contextlib.ExitStack() as stack:
+        for _ in range(4):
+            for _ in range(40):
+                caller = stack.enter_context(Caller(server.address))
+                caller.open(STREAM)
+                caller.flush()
+            time.sleep(1.1)
+        assert len(list(Path(f"/proc/{server.process.pid}/fd").iterdir())) < 100
+        assert '"error"' not in server.log()
+
+
 def test_over_200_resets_close_a_connection(store):
     with Server(store.root) as server, Caller(server.address) as caller:
         for _ in range(200):
@@ -106,9 +177,10 @@ def test_episodes_end_without_a_reset(store):
 @pytest.mark.parametrize(
     "sent",
     [
-        [b"", b"POST /v1/poli"],
+        [b""],
         pytest.param(
             [
+                b"POST /v1/poli",
                 b"GET /v1/health HTTP/1.1\r\nHost: a\r\n\r\n",
                 b"POST /v1/policies/p/predict HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{",
             ],
@@ -135,7 +207,10 @@ def test_idle_connections_are_closed_and_meanwhile_take_no_files_that_others_nee
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
 def test_the_wildcard_address_takes_ipv6_callers_too(store):
-    with Server(store.root, address="0.0.0.0:0") as server:
+    ports = "--http-address", "0.0.0.0:0", "--metrics-address", "0.0.0.0:0"
+    with Server(store.root, *ports, address="0.0.0.0:0") as server:
         for host in ("127.0.0.1", "[::1]"):
+            for address, path in ((server.http_address, "v1/health"), (server.metrics_address, "ready")):
+                assert HTTP.open(f"http://{host}:{address.split(':')[1]}/{path}").status == 200
             with Client(f"{host}:{server.address.split(':')[1]}") as client:
                 assert client.is_ready()

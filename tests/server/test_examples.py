@@ -1,10 +1,14 @@
 """Runs examples/clients as it is written."""
 
+import contextlib
 import json
 import os
 import subprocess
 
+import grpc
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckResponse, HealthListRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tests.commands import ROOT
 from tests.programs import PATH, program, require
@@ -43,6 +47,22 @@ def test_grpcurl_finds_the_open_inference_protocol_by_reflection(catalogue_serve
     call = catalogue_server.address, "inference.GRPCInferenceService/ModelInfer"
     reply = json.loads(run("grpcurl", "grpcurl", "-plaintext", "-d", json.dumps(request), *call))
     assert reply["outputs"][0]["contents"] == {"int64Contents": ["1"]}
+
+
+def test_every_method_that_reflection_lists_is_served(catalogue_server, channel):
+    def listed(*service):
+        return run("grpcurl", "grpcurl", "-plaintext", catalogue_server.address, "list", *service).split()
+
+    methods = [method for service in listed() for method in listed(service)]
+    assert "grpc.reflection.v1.ServerReflection.ServerReflectionInfo" in methods
+    for method in methods:
+        call = channel.unary_stream("/" + "/".join(method.rsplit(".", 1)))(b"")
+        with contextlib.suppress(grpc.RpcError):
+            next(call)
+        call.cancel()
+        assert call.code() != grpc.StatusCode.UNIMPLEMENTED, method
+    statuses = HealthStub(channel).List(HealthListRequest()).statuses
+    assert statuses[""].status == statuses["liveness"].status == HealthCheckResponse.SERVING
 
 
 def test_curl(catalogue_server, draw):

@@ -143,7 +143,7 @@ def test_a_flood_of_large_batches_is_not_held_in_memory(tmp_path):
     request = pb.PredictActionBatchRequest(policy="wide")
     write_tensor(request.observations.tensor, np.zeros((56, 2**14), np.uint8))
     message = request.SerializeToString()
-    with Server(tmp_path, "--max-message-mib", 1, "--threads", 1) as server:
+    with Server(tmp_path, "--max-memory-mib", 32, "--threads", 1) as server:
         before = resident_mb(server.process.pid)
         with grpc.insecure_channel(server.address) as channel:
             send = channel.unary_unary("/actserve.v1.PolicyService/PredictActionBatch")

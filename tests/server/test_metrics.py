@@ -64,6 +64,17 @@ def test_counters_that_alerts_use_are_there_before_they_move(logging_server):
     }
 
 
+def test_decisions_leave_evaluations_out(logging_server):
+    logging_server.store.publish("tested", telltale_bundle(1))
+    for evaluation, rows in ((True, 5), (False, 3)):
+        with Client(logging_server.address, evaluation=evaluation) as client:
+            client.policy("tested").predict_batch([0] * rows)
+    assert [logging_server.metric(name, policy="tested") for name in ("observations_total", "decisions_total")] == [
+        8,
+        3,
+    ]
+
+
 def test_promtool_finds_no_fault(logging_server):
     post(logging_server, "cartpole-a2c/sample", observation=[0, 0, 0, 0], episode_id="lint", step=0)
     post(logging_server, "cartpole-a2c/reward", episode_id="lint", step=0, reward=-1, terminated=True)

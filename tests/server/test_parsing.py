@@ -5,10 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actserve.v1 import policy_pb2 as pb
-from actserve_server.protocols.parsing import MAX_FIELDS, has_too_many_fields
+from actserve_server.protocols.parsing import MAX_FIELDS, parsed_size
 from tests.server.seeding import seeded
 
 REQUEST = pb.PredictActionBatchRequest
+
+
+def has_too_many_fields(descriptor, data, most=MAX_FIELDS):
+    return parsed_size(descriptor, data, most) is None
 
 
 def nested(fields):
@@ -41,7 +45,5 @@ def test_a_packed_array_is_one_field():
 @seeded
 @given(st.binary(max_size=40))
 def test_garbage_in_one_field_hides_none_in_the_next(garbage):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("actserve_server.protocols.parsing.MAX_FIELDS", 5)
-        observations = bytes([0x1A, len(garbage)]) + garbage
-        assert has_too_many_fields(REQUEST.DESCRIPTOR, observations + nested(5))
+    observations = bytes([0x1A, len(garbage)]) + garbage
+    assert has_too_many_fields(REQUEST.DESCRIPTOR, observations + nested(5), most=5)

@@ -1,5 +1,7 @@
 """TLS, mutual TLS and tokens, on every protocol."""
 
+import contextlib
+import shutil
 import ssl
 import subprocess
 
@@ -9,7 +11,7 @@ import pytest
 from actserve_client import Client, Tls, Unauthenticated, Unavailable
 from tests.commands import actserve
 from tests.programs import program
-from tests.servers import ANY_PORT, Server, http
+from tests.servers import ANY_PORT, Server, http, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +41,27 @@ def test_tls(store, pem):
         for tls in (None, True, Tls(pem / "stranger.crt"), Tls(pem / "server.crt", server_name="other.test")):
             with pytest.raises(Unavailable, match="TLS"):
                 answers(server.address, tls=tls)
+
+
+def test_changed_files_are_read_again_on_both_ports_and_a_half_changed_pair_is_not(store, pem, tmp_path):
+    def install(name, *suffixes):
+        for suffix in suffixes:
+            shutil.copy(pem / f"{name}.{suffix}", tmp_path / suffix)
+
+    def shows(name):
+        shown = ssl.get_server_certificate(tuple(server.http_address.split(":")))
+        with contextlib.suppress(Unavailable):
+            trusted = answers(server.address, tls=Tls(pem / f"{name}.crt"))
+            return trusted and shown == (pem / f"{name}.crt").read_text()
+
+    install("server", "crt", "key")
+    files = "--tls-cert", tmp_path / "crt", "--tls-key", tmp_path / "key"
+    with Server(store.root, *files, "--http-address", ANY_PORT) as server:
+        install("authority", "crt")
+        wait_until(lambda: server.events("connections cannot be renewed"))
+        assert shows("server")
+        install("authority", "key")
+        wait_until(lambda: shows("authority"))
 
 
 def test_mutual_tls_covers_http_too(store, pem):

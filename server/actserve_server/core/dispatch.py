@@ -3,12 +3,14 @@
 import asyncio
 import functools
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from actserve_server.core.codecs import Codec, Request
 from actserve_server.core.limits import Limits, too_late
-from actserve_server.core.merging import Codec, PendingCall, answer_together
+from actserve_server.core.memory import CALL_BYTES, Hold
+from actserve_server.core.merging import PendingCall, answer_together
 from actserve_server.core.registry import Registry
-from actserve_server.core.routing import Addressed, Router, StreamVersions, pinned_by
+from actserve_server.core.routing import Addressed, Asking, Router, StreamVersions, pinned_by
 from actserve_server.core.scheduling import Scheduler
 from actserve_server.core.served import Served
 from actserve_server.core.statuses import Refusal, Status, refusal_for
@@ -17,6 +19,8 @@ from actserve_server.metrics.counters import Counters, Series
 if TYPE_CHECKING:
     from actserve_server.recording.decisions import DecisionRecorder
 
+_DEADLINE_SLACK = 0.01  # a caller that resets a call this close to its deadline does so because of it
+
 
 class Dispatcher:
     """For the event loop alone. A deadline is a time of `perf_counter`, or infinity."""
@@ -24,64 +28,71 @@ class Dispatcher:
     def __init__(
         self, registry: Registry, counters: Counters, limits: Limits, threads: int, recorder: "DecisionRecorder | None"
     ) -> None:
-        self.registry, self._counters, self.keeps_log = registry, counters, recorder is not None
-        self.router, self._loop = Router(registry, limits), asyncio.get_running_loop()
+        self.registry = registry
+        self.keeps_log = recorder is not None
+        self.router = Router(registry, limits)
+        self._counters = counters
+        self._loop = asyncio.get_running_loop()
         self._scheduler = Scheduler(limits, threads, functools.partial(answer_together, recorder=recorder))
 
     async def answer(
         self,
         method: str,
-        codec: Codec | None,
-        request: Any,
-        asked: Any,
-        size: int,
+        codec: Codec[Request],
+        request: Request,
+        asking: Asking,
+        hold: Hold,
         deadline: float,
-        held: StreamVersions | None = None,
-    ) -> Any:
-        """The encoded reply or, with no codec, the version itself. Any failure is raised as a `Refusal`.
-
-        `asked` is `Addressed` and, with a codec, says whether it is an `evaluation`.
-        """
-        started, served, choice = perf_counter(), None, asked
-        outcome: Any
+        stream: StreamVersions | None = None,
+    ) -> bytes:
+        """The encoded reply. Any failure is counted, and raised as a `Refusal`."""
+        started = perf_counter()
+        served = None
         try:
-            if states := codec and codec.states(request):
-                choice = pinned_by(states[0], asked)
-            routed = self.router.find(choice, held) or await self.router.fetch(choice, held, size, deadline)
-            outcome = served = routed[0]
+            choice = pinned_by(state, asking) if (state := codec.state(request)) else asking
+            route = self.router.find(choice, stream) or await self.router.fetch(choice, stream, deadline)
+            served, chosen_by, in_force = route
             if started >= deadline:
                 raise too_late()
-            if states:
-                size = max(size, served.state_bytes(states[1]))
-            if codec:
-                origin = (asked.episode_key, asked.evaluation, routed[1], routed[2]) if self.keeps_log else None
-                call = PendingCall(codec, request, size, self._loop.create_future(), origin)
-                outcome = await self._scheduler.submit(served, call, deadline)
+            rows, greedy = codec.extent(served, request)
+            seconds = served.seconds_for(rows, hold.size - CALL_BYTES)
+            hold.add(served.bytes_for(rows, greedy))
+            origin = (asking.episode_key, asking.evaluation, chosen_by, in_force) if self.keeps_log else None
+            call = PendingCall(codec, request, self._loop.create_future(), origin)
+            reply = await self._scheduler.submit(served, call, rows, seconds, hold, deadline)
         except Exception as error:
-            outcome = error
+            raise self.refuse(method, error, served) from None
         except asyncio.CancelledError:
-            self.count(
-                method, Status.CANCELLED if perf_counter() < deadline - 0.01 else Status.DEADLINE_EXCEEDED, served
-            )
+            self.count_cancelled(method, deadline, served)
             raise
-        if served and not isinstance(outcome, Exception):
-            served.counters.seconds[method].append(perf_counter() - started)
-            return outcome
-        refusal = self.refuse(method, outcome, served)
-        outcome.__traceback__ = outcome.__context__ = None  # their frames hold the request, in a cycle
-        raise Refusal(refusal.status, refusal.message, counted=True)
+        served.counters.seconds[method].append(perf_counter() - started)
+        return reply
 
     async def version(self, method: str, choice: Addressed, deadline: float) -> Served:
-        """For a call that only asks about a version."""
-        served: Served = await self.answer(method, None, None, choice, 0, deadline)
+        """For a call that only asks about a version. It fails as `answer` does."""
+        started = perf_counter()
+        try:
+            served, _, _ = self.router.find(choice, None) or await self.router.fetch(choice, None, deadline)
+        except Exception as error:
+            raise self.refuse(method, error) from None
+        except asyncio.CancelledError:
+            self.count_cancelled(method, deadline)
+            raise
+        served.counters.seconds[method].append(perf_counter() - started)
         return served
 
     def refuse(self, method: str, error: Exception, served: Served | None = None) -> Refusal:
+        """The refusal for a failure, which is counted once however many handlers pass it on."""
         refusal = refusal_for(error)
+        error.__traceback__ = error.__context__ = None  # their frames hold the request, in a cycle
         if not refusal.counted:
             refusal.counted = True
             self.count(method, refusal.status, served)
         return refusal
+
+    def count_cancelled(self, method: str, deadline: float, served: Served | None = None) -> None:
+        in_time = perf_counter() < deadline - _DEADLINE_SLACK
+        self.count(method, Status.CANCELLED if in_time else Status.DEADLINE_EXCEEDED, served)
 
     def count(self, method: str, status: Status, served: Served | None = None) -> None:
         if served:

@@ -8,47 +8,38 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from actserve_server.core.statuses import Refusal, Status
-from actserve_server.settings import MIB, Settings
 
 UPLOAD_SECONDS = 30
-_HELD_MESSAGES = 8  # the requests that arrive or wait hold at most this many times the message limit
 _SWEEP_SECONDS = 0.05
-_EARLY_SECONDS, _EARLY_SHARE = 0.02, 0.2
+_EARLY_SECONDS = 0.02
+_EARLY_SHARE = 0.2
 
 T = TypeVar("T")
 
 
 class Limits:
-    """Counts the calls in flight, and the bytes that requests hold."""
+    """Counts the calls in flight."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, max_in_flight: int) -> None:
         self.in_flight = 0
-        self._max_in_flight = settings.max_in_flight
-        largest = max(settings.max_message_mib, settings.max_body_mib if settings.http_address else 0)
-        self._spare_bytes = _HELD_MESSAGES * largest * MIB
+        self._max_in_flight = max_in_flight
 
-    def check(self, size: int, calls: int = 0) -> None:
-        """Refuses unless there is room."""
-        if size > self._spare_bytes or self.in_flight + calls > self._max_in_flight:
+    def take(self) -> None:
+        if self.in_flight >= self._max_in_flight:
             message = f"the server is overloaded, with {self.in_flight} calls in flight: try again shortly"
             raise Refusal(Status.RESOURCE_EXHAUSTED, message)
+        self.in_flight += 1
 
-    def take(self, size: int, calls: int = 1) -> None:
-        self.check(size, calls)
-        self.in_flight += calls
-        self._spare_bytes -= size
-
-    def release(self, size: int, calls: int = 1) -> None:
-        self.in_flight -= calls
-        self._spare_bytes += size
+    def release(self) -> None:
+        self.in_flight -= 1
 
     @contextlib.contextmanager
-    def taken(self, size: int) -> Iterator[None]:
-        self.take(size)
+    def taken(self) -> Iterator[None]:
+        self.take()
         try:
             yield
         finally:
-            self.release(size)
+            self.release()
 
 
 def seconds_to_wait(deadline: float) -> float:
@@ -80,7 +71,9 @@ class Waits:
     """
 
     def __init__(self, expired: Callable[[], Refusal]) -> None:
-        self._expired, self._ended, self._sweeping = expired, False, False
+        self._expired = expired
+        self._ended = False
+        self._sweeping = False
         self._loop = asyncio.get_running_loop()  # each such look-up makes a system call
         self._deadlines: dict[Any, float] = {}
         self._interrupted: dict[Any, Refusal] = {}
@@ -109,6 +102,13 @@ class Waits:
         for task in self._deadlines:
             self._interrupt(task, stopping())
 
+    def end_oldest(self, refusal: Refusal) -> bool:
+        """False if nothing waits."""
+        task = next((task for task in self._deadlines if task not in self._interrupted), None)
+        if task is not None:
+            self._interrupt(task, refusal)
+        return task is not None
+
     def _interrupt(self, task: Any, refusal: Refusal) -> None:
         if self._interrupted.setdefault(task, refusal) is refusal:
             task.cancel()
@@ -118,7 +118,8 @@ class Waits:
         self._loop.call_later(_SWEEP_SECONDS, self._sweep)
 
     def _sweep(self) -> None:
-        self._sweeping, now = False, perf_counter()
+        self._sweeping = False
+        now = perf_counter()
         for task in [task for task, deadline in self._deadlines.items() if deadline <= now]:
             self._interrupt(task, self._expired())
         if min(self._deadlines.values(), default=math.inf) < math.inf:
@@ -129,7 +130,8 @@ class Streams:
     """Open streams of one kind. An idle one would hold a stop for its whole grace period, so it waits in `idle`."""
 
     def __init__(self, limit: int) -> None:
-        self.open, self._limit = 0, limit
+        self.open = 0
+        self._limit = limit
         self.idle = Waits(too_late)
 
     @contextlib.contextmanager

@@ -1,94 +1,127 @@
 """Answers the calls that wait for one version together, as one query. One bad call costs no other its answer."""
 
 import asyncio
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actserve_policy.noise import fresh_seeds
-from actserve_policy.query import Query
+from actserve_policy.query import Decisions, Query
+from actserve_server.core.codecs import Codec
 from actserve_server.core.served import Served
+from actserve_server.core.statuses import Refusal, refusal_for
 
 if TYPE_CHECKING:
     from actserve_server.recording.decisions import DecisionRecorder, Origin
 
 
-class Codec(NamedTuple):
-    """All that a protocol does for one kind of request."""
-
-    decode: Callable[[Served, Any], Query]
-    encode: Callable[[Served, Any, Any], Any]
-    """From the request and its `Decision`, or a batch's `Decisions`, to the reply."""
-    states: Callable[[Any], tuple[bytes, int] | None]
-    """A quick look at a request's states, before any check: the first that is not empty, and how many there are."""
-
-
 @dataclass(slots=True, eq=False)
 class PendingCall:
-    codec: Codec
+    codec: Codec[Any]
     request: Any
-    size: int
-    """Of the request, in bytes."""
-    future: asyncio.Future[Any]
+    future: asyncio.Future[bytes]
     origin: "Origin | None" = None
     """Set if the server keeps a decision log."""
-    started: bool = False
-    outcome: Any = None
-    """The reply, or an exception."""
+    reply: bytes | None = None
+    refusal: Refusal | None = None
+
+    def fail(self, error: Exception) -> None:
+        self.refusal = refusal_for(error)
+        self.origin = None
 
     def deliver(self) -> None:
         """On the event loop."""
-        outcome, self.outcome, self.request = self.outcome, None, None
         if not self.future.done():
-            self.future.set_result(outcome)
+            if self.reply is None:
+                self.future.set_exception(self.refusal or RuntimeError("the call was never answered"))
+            else:
+                self.future.set_result(self.reply)
+        self.request = self.reply = self.refusal = None
+
+
+class _Decoded(NamedTuple):
+    """Calls of one codec, with the same number of rows each."""
+
+    calls: list[PendingCall]
+    query: Query
 
 
 def answer_together(served: Served, calls: list[PendingCall], recorder: "DecisionRecorder | None") -> None:
-    """Gives each call its outcome. Any thread may run it."""
-    forms: defaultdict[Hashable, list[tuple[PendingCall, Query]]] = defaultdict(list)
-    several = len(calls) > 1
+    """Gives each call its reply or its refusal. Any thread may run it."""
+    by_codec: defaultdict[Codec[Any], list[PendingCall]] = defaultdict(list)
+    for call in calls:
+        by_codec[call.codec].append(call)
+    by_form: defaultdict[Hashable, list[_Decoded]] = defaultdict(list)
+    for codec, alike in by_codec.items():
+        for part in _decode(served, codec, alike):
+            by_form[part.query.form if len(calls) > 1 else None].append(part)
+    for parts in by_form.values():
+        _answer(served, parts, recorder)
+
+
+def _decode(served: Served, codec: Codec[Any], calls: list[PendingCall]) -> list[_Decoded]:
+    if codec.decode_columns and len(calls) > 1:
+        with contextlib.suppress(Exception):  # alone, each gets the error that is its own
+            return [_Decoded(calls, codec.decode_columns(served, [call.request for call in calls]))]
+    parts = []
     for call in calls:
         try:
-            query = call.codec.decode(served, call.request)
+            parts.append(_Decoded([call], codec.decode(served, call.request)))
         except Exception as error:
-            call.outcome = error
-        else:
-            forms[query.form if several else None].append((call, query))
-    for asked in forms.values():
-        _decide(served, asked, recorder)
+            call.fail(error)
+    return parts
 
 
-def _decide(served: Served, asked: list[tuple[PendingCall, Query]], recorder: "DecisionRecorder | None") -> None:
+def _answer(served: Served, parts: list[_Decoded], recorder: "DecisionRecorder | None") -> None:
+    calls = [call for part in parts for call in part.calls]
     try:
-        merged = Query.merged([query for _, query in asked])
-        if recorder and merged.steps is not None and merged.seeds is None:
-            merged.seeds = fresh_seeds(len(merged))  # here, so that the log has them
-        merged.abandoned = lambda: asked[0][0].future.done() and all(call.future.done() for call, _ in asked)
-        try:
-            decisions = served.policy.act(merged)
-        finally:
-            merged.abandoned = None  # or the cycle through it would keep a large request until the next collection
+        query = Query.merged([part.query for part in parts])
+        if recorder and query.steps is not None and query.seeds is None:
+            query.seeds = fresh_seeds(len(query))  # here, so that the log has them
+        decisions = _decide(served, query, calls)
+    except CancelledError:
+        return  # every caller has left
     except Exception as error:
-        if len(asked) == 1:
-            asked[0][0].outcome = error
+        if len(calls) == 1:
+            calls[0].fail(error)
         else:  # only the model can tell that an observation makes it overflow, so halve until that one is alone
-            _decide(served, asked[: len(asked) // 2], recorder)
-            _decide(served, asked[len(asked) // 2 :], recorder)
+            answer_together(served, calls[: len(calls) // 2], recorder)
+            answer_together(served, calls[len(calls) // 2 :], recorder)
         return
-    served.counters.decided(merged.observations, decisions.actions, len(asked))
-    row, space = 0, served.action_space
-    for call, query in asked:
-        try:
-            if query.single:
-                row += 1
-                call.outcome = call.codec.encode(served, call.request, decisions.row(row - 1, space))
-            else:
-                rows = slice(row, row := row + len(query))
-                served.counters.observe("batch_rows", len(query))
-                call.outcome = call.codec.encode(served, call.request, decisions.rows(rows))
-        except Exception as error:
-            call.outcome, call.origin = error, None
+    served.counters.decided(query.observations, decisions.actions, len(calls))
+    rows_of_calls: list[int] = []
+    start = 0
+    for part in parts:
+        rows = len(part.query)
+        _encode(served, part.calls, decisions if len(parts) == 1 else decisions.rows(slice(start, start + rows)))
+        rows_of_calls += [rows // len(part.calls)] * len(part.calls)
+        start += rows
+    if not query.single:
+        served.counters.batches(rows_of_calls)
     if recorder:
-        rows_of_calls = None if merged.single else [len(query) for _, query in asked]
-        recorder.record(served.policy, merged, decisions, [call.origin for call, _ in asked], rows_of_calls)
+        origins = [call.origin for call in calls]
+        real = [rows for rows, origin in zip(rows_of_calls, origins, strict=True) if origin and not origin[1]]
+        served.counters.add("decisions", amount=sum(real))
+        recorder.record(served.policy, query, decisions, origins, None if query.single else rows_of_calls)
+
+
+def _decide(served: Served, query: Query, calls: list[PendingCall]) -> Decisions:
+    query.abandoned = lambda: calls[0].future.done() and all(call.future.done() for call in calls)
+    try:
+        return served.policy.act(query)
+    finally:
+        query.abandoned = None  # the log keeps the query, and must not keep the calls with it
+
+
+def _encode(served: Served, calls: list[PendingCall], decisions: Decisions) -> None:
+    try:
+        replies = calls[0].codec.encode(served, [call.request for call in calls], decisions)
+    except Exception as error:
+        for call in calls:
+            call.fail(error)
+    else:
+        for call, reply in zip(calls, replies, strict=True):
+            call.reply = reply

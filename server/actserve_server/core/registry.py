@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ from actserve_policy.store.releases import Canary, Release
 from actserve_policy.store.snapshot import PolicyState, Snapshot
 from actserve_policy.store.store import nothing_live
 from actserve_server.core.served import Served
-from actserve_server.core.versions import LoadedVersions
+from actserve_server.core.versions import RETRY_SECONDS, LoadedVersions
 from actserve_server.metrics.counters import Counters, Series
 from actserve_server.settings import Settings
 
+_FALLBACKS = 32  # releases to look back through, for a version that loads
 _UNREACHABLE = "{} is not in this server's memory, and its store cannot be read just now"
 
 logger = logging.getLogger(__name__)
@@ -55,6 +57,7 @@ class Registry:
         """Names that a call has found, and no poll yet. No snapshot would tell of their deletion."""
         self._failures: dict[str, ActserveError] = {}
         """By name, why its newest release is not what answers."""
+        self._retried_at = time.monotonic()
         self._following = threading.Lock()
         self._gauges: dict[Series, float] = {Series("store_unreachable"): 0}
 
@@ -85,7 +88,7 @@ class Registry:
     def refresh(self, snapshot: Snapshot) -> None:
         """To be called after every poll, even with the same snapshot: failed loads are tried again here."""
         last, self._snapshot = self._snapshot, snapshot
-        updates = {} if snapshot.problem else {name: self._states[name] for name in list(self._failures)}
+        updates = {} if snapshot.problem else {name: self._states[name] for name in self._due_again()}
         if snapshot is not last:
             names = snapshot.policies.keys() | last.policies.keys()
             updates |= {
@@ -98,6 +101,14 @@ class Registry:
             updates[name] = PolicyState.read(self.store, name)
         if updates or snapshot is not last:
             self._follow(updates)
+
+    def _due_again(self) -> list[str]:
+        """The names whose loads failed. Looking at a broken bundle in a bucket costs requests, so that is done less."""
+        failures = self._failures.copy()
+        if self.store.blobs.remote and time.monotonic() < self._retried_at + RETRY_SECONDS:
+            return [name for name, failure in failures.items() if not isinstance(failure, BrokenBundle)]
+        self._retried_at = time.monotonic()
+        return list(failures)
 
     def _fetch(self, name: str, version: int, key: str) -> Served:
         if self._snapshot.problem:
@@ -169,7 +180,7 @@ class Registry:
 
         live = canary = None
         try:
-            for _, earlier in self.store.releases(name).lineage((number, release)):
+            for _, earlier in self.store.fallbacks(name, (number, release), most=_FALLBACKS):
                 if live := load(earlier.live, earlier.live_digest):
                     break
             canary = load(release.canary.version, release.canary_digest) if live and release.canary else None

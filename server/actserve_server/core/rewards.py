@@ -10,6 +10,7 @@ from actserve_policy.errors import NoDecisionLog
 from actserve_policy.rewards import Reward
 from actserve_server.core.dispatch import Dispatcher
 from actserve_server.core.limits import seconds_to_wait
+from actserve_server.core.memory import CALL_BYTES, Hold
 from actserve_server.core.recent import Recent
 from actserve_server.core.routing import Choice
 from actserve_server.core.served import Served
@@ -33,12 +34,20 @@ class Rewards:
         self._counted = Recent(_RECENT_REWARDS)
 
     async def report(
-        self, method: str, name: str, decode: Callable[[Served], list[Reward]], durable: bool, deadline: float
+        self,
+        method: str,
+        name: str,
+        decode: Callable[[Served], list[Reward]],
+        durable: bool,
+        hold: Hold,
+        deadline: float,
     ) -> None:
         """`decode` checks the request's rewards against a version of the policy."""
         if self._log is None:
             raise NoDecisionLog("this server keeps no decision log, and so takes no rewards: start it with --decisions")
         served = await self._any_version(name, deadline)
+        if durable:
+            hold.check(CALL_BYTES)  # those that wait for a slow log must leave room for small calls
         rewards = decode(served)
         stored = self._log.rewards.record(served.policy.info, rewards, durable)
         self._count(name, rewards, self._log.decisions.version_of)
@@ -55,7 +64,7 @@ class Rewards:
         """All have the same spaces. A name with nothing live still has callers who pin a version."""
         router, registry = self._dispatcher.router, self._dispatcher.registry
         choice = Choice(name, 0 if name in registry.routes else max(registry.stored_versions(name), default=0), "")
-        return (router.find(choice, None) or await router.fetch(choice, None, 0, deadline))[0]
+        return (router.find(choice, None) or await router.fetch(choice, None, deadline))[0]
 
     def _count(self, name: str, rewards: list[Reward], version_of: Callable[[str, str], int]) -> None:
         """Equal rewards of one step count once, unless their ids differ. So does the end of an episode."""

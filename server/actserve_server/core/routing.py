@@ -35,8 +35,15 @@ class Addressed(Protocol):
     def episode_key(self) -> str: ...
 
 
+class Asking(Addressed, Protocol):
+    """A request for actions."""
+
+    @property
+    def evaluation(self) -> bool: ...
+
+
 class Choice(NamedTuple):
-    """`Addressed`, for the protocols whose requests spell it otherwise."""
+    """`Asking`, for the protocols whose requests spell it otherwise."""
 
     policy: str
     version: int
@@ -56,7 +63,8 @@ def pinned_by(state: bytes, choice: Addressed) -> Addressed:
 
 class Router:
     def __init__(self, registry: Registry, limits: Limits) -> None:
-        self._registry, self._limits = registry, limits
+        self._registry = registry
+        self._limits = limits
         self._loading = ThreadPoolExecutor(1, "load")  # one, so that many calls for a version load it once
 
     def find(self, choice: Addressed, held: StreamVersions | None) -> Routed | None:
@@ -78,9 +86,9 @@ class Router:
             held.setdefault(name, served)
         return served, chosen_by, in_force
 
-    async def fetch(self, choice: Addressed, held: StreamVersions | None, size: int, deadline: float) -> Routed:
+    async def fetch(self, choice: Addressed, held: StreamVersions | None, deadline: float) -> Routed:
         name = choice.policy
-        with self._limits.taken(size):
+        with self._limits.taken():
             try:
                 async with asyncio.timeout(None if deadline == math.inf else seconds_to_wait(deadline)):
                     loading = self._loading.submit(self._registry.fetch, name, choice.version, choice.episode_key)

@@ -49,6 +49,7 @@ class Counters:
         """Prometheus's `increase` misses the first rise of a counter that was absent until then."""
         series = [Series("loads", policy, version, ("failed",)), Series("observations", policy, version)]
         if keeps_log:
+            series.append(Series("decisions", policy, version))
             for label in (version, ""):
                 series += [Series(metric, policy, label) for metric in ("rewards", "reward_gains", "reward_losses")]
                 series += [Series("episodes", policy, label, (end,)) for end in ("terminated", "truncated")]
@@ -104,14 +105,14 @@ class VersionCounters:
 
     def decided(self, observations: list[Array], actions: Array, calls: int) -> None:
         """One run of the model, for this many calls."""
-        self.observe("merged_calls", calls)
+        self._observed["merged_calls"].append(calls)
         if len(actions) <= self._most_kept_rows:
             self._kept.append((observations, actions))
         else:
             self._count(observations, actions)
 
-    def observe(self, histogram: str, value: int) -> None:
-        self._observed[histogram].append(value)
+    def batches(self, rows_of_calls: list[int]) -> None:
+        self._observed["batch_rows"].extend(rows_of_calls)
 
     def fold(self) -> None:
         while self.seconds:

@@ -15,6 +15,7 @@ _OF_VERSION = ("policy", "version")
 _COUNTERS = {
     "calls": ((*_OF_VERSION, "method", "status"), "Calls, and requests on streams."),
     "observations": (_OF_VERSION, "Observations answered, counting each row of a batch."),
+    "decisions": (_OF_VERSION, "With a decision log: observations answered, but for those of evaluations."),
     "observations_outside": ((*_OF_VERSION, "part"), "Observations with a value outside the range seen in training."),
     "actions": ((*_OF_VERSION, "part", "action"), "Actions chosen. A continuous one is low, inside or high."),
     "loads": ((*_OF_VERSION, "result"), "Attempts to load a version."),
@@ -25,6 +26,8 @@ _COUNTERS = {
     "episodes": ((*_OF_VERSION, "end"), "Episodes that a reward ended, as terminated or truncated."),
     "log_written": (("policy", "kind"), "Decisions and rewards that the decision log has stored."),
     "log_dropped": (("policy", "kind"), "Rows that the decision log has lost, as its queue was full."),
+    "lost_streams": ((), "StreamActions calls that were cancelled, or lost their connection."),
+    "listener_restarts": ((), "Times that a port stopped accepting connections, and was opened again."),
     "worker_restarts": ((), "Workers that died or froze, and were replaced."),
 }
 _HISTOGRAMS = {
@@ -39,6 +42,8 @@ _GAUGES = {
     "ready_workers": ((), "Workers that have a policy and are not stopping."),
     "loaded_versions": ((), "Versions in memory, summed over the workers."),
     "in_flight": ((), "Calls that wait for their batch, a thread or a load."),
+    "held_bytes": ((), "Memory that calls hold: requests, the work on them, and replies that are not sent yet."),
+    "memory_budget_bytes": ((), "The most memory that calls may hold, summed over the workers."),
     "open_streams": ((), "Open StreamActions calls."),
     "log_queue_bytes": (("kind",), "Memory of what the decision log has not stored yet."),
     "log_failing": (("kind",), "Workers that cannot write the decision log."),

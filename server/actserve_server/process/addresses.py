@@ -11,6 +11,10 @@ from typing import NamedTuple
 
 from actserve_policy.errors import ActserveError, InvalidInput, brief
 
+# Connections inherit these, which free the streams of a caller that vanished, after about 80 s. Keepalive probes only a
+# connection with nothing left to acknowledge; the last one covers the others, in milliseconds.
+_VANISHED_CALLERS = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 80_000}
+
 
 class Address(NamedTuple):
     host: str
@@ -46,35 +50,40 @@ def claimed(text: str, option: str, *, shared: bool = False) -> Iterator[Address
         yield address
 
 
-def listening(address: Address, *, shared: bool, dual_stack: bool) -> socket.socket:
-    """A worker's socket for an address that was claimed. With `dual_stack`, 0.0.0.0 takes IPv6 callers too."""
-    if dual_stack and address.host == "0.0.0.0" and socket.has_dualstack_ipv6():
+def listening(address: Address, *, shared: bool) -> socket.socket:
+    """A socket for an address that was claimed. 0.0.0.0 takes IPv6 callers too."""
+    if address.host == "0.0.0.0" and socket.has_dualstack_ipv6():
         address = Address("::", address.port)
     try:
         bound = _bound(address, shared=shared)
         bound.listen(socket.SOMAXCONN)
     except OSError as error:
         raise ActserveError(f"cannot listen on {address}: {error.strerror}") from None
-    # Connections inherit these, which free the streams of a caller that vanished, after about 80 s.
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in (("TCP_KEEPIDLE", 60), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4)):
+    for option, value in _VANISHED_CALLERS.items():
         if hasattr(socket, option):
             bound.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
     return bound
 
 
-def connections_to(port: int) -> list[socket.socket]:
-    """A duplicate of each connection that this process has accepted on a port, which keeps it from closing."""
+def connections_to(port: int) -> list[int]:
+    """The file numbers of the connections that this process has accepted on a port."""
     found = []
     with contextlib.suppress(OSError):
         for number in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
-            with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+            with contextlib.suppress(OSError):
                 if stat.S_ISSOCK(os.fstat(number).st_mode):
-                    duplicate = cleanup.enter_context(socket.fromfd(number, socket.AF_INET, socket.SOCK_STREAM))
-                    if duplicate.getpeername() and duplicate.getsockname()[1:2] == (port,):
-                        found.append(duplicate)
-                        cleanup.pop_all()
+                    with socket.fromfd(number, socket.AF_INET, socket.SOCK_STREAM) as duplicate:
+                        if duplicate.getpeername() and duplicate.getsockname()[1:2] == (port,):
+                            found.append(number)
     return found
+
+
+def duplicates(numbers: list[int]) -> Iterator[socket.socket]:
+    """Each keeps its connection from closing."""
+    for number in numbers:
+        with contextlib.suppress(OSError):
+            yield socket.fromfd(number, socket.AF_INET, socket.SOCK_STREAM)
 
 
 def _resolve(text: str, option: str) -> Address:

@@ -12,6 +12,7 @@ from actserve_policy.store import Store
 from actserve_policy.store.follower import Follower
 from actserve_server.metrics.totals import Totals
 from actserve_server.process.addresses import Address, claimed
+from actserve_server.process.ending import vital, watch_threads
 from actserve_server.process.metrics_port import exposed
 from actserve_server.process.supervisor import Supervisor
 from actserve_server.process.worker import Worker, WorkerConfig, polled
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 def serve(settings: Settings, on_listening: Callable[[Address], None], set_up_logs: Callable[[], None]) -> None:
     """Ends the process after SIGTERM or SIGINT. `set_up_logs` runs in each new one, so it must be picklable."""
+    watch_threads()
     Tokens(settings.token_file)  # a bad file is one message from here, rather than one from each worker
     check_tls_files(settings)
     if settings.decisions:
@@ -57,7 +59,8 @@ async def _serve(
     loop = asyncio.get_running_loop()
     snapshots = polled(Follower(Store(config.settings.models)))
     server = Supervisor(config, snapshots, set_up_logs) if config.settings.workers > 1 else Worker(config, snapshots)
-    totals, gathering = Totals(), asyncio.Lock()
+    totals = Totals()
+    gathering = asyncio.Lock()
 
     async def gather() -> None:
         async with gathering:
@@ -72,7 +75,7 @@ async def _serve(
     def refresh() -> None:
         asyncio.run_coroutine_threadsafe(gather(), loop).result(timeout=2.5)
 
-    reporting = asyncio.create_task(gather_often())
+    reporting = vital(gather_often())
     with exposed(metrics_address, totals, refresh) if metrics_address else contextlib.nullcontext():
         await server.run(announce)
     reporting.cancel()

@@ -19,7 +19,8 @@ from actserve_policy.errors import ActserveError
 from actserve_policy.store.snapshot import Snapshot
 from actserve_server.metrics.counters import Series
 from actserve_server.metrics.totals import READY, MetricsReport
-from actserve_server.process.worker import Worker, WorkerConfig, exit_now
+from actserve_server.process.ending import exit_now, vital, watch_threads
+from actserve_server.process.worker import Worker, WorkerConfig
 
 _RESTART_SECONDS = 1.0  # after a worker that did not even start
 _REPORT_TIMEOUT = 2.0
@@ -79,7 +80,7 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
         threading.Thread(target=self._poll, args=(asyncio.get_running_loop(),), name="store", daemon=True).start()
-        keepers = [asyncio.create_task(self._keep(slot, on_listening)) for slot in self._slots]
+        keepers = [vital(self._keep(slot, on_listening)) for slot in self._slots]
         await self._stopping.wait()
         settings = self._config.settings
         processes = [slot.process for slot in self._slots if slot.process]
@@ -140,7 +141,7 @@ class Supervisor:
             link = slot.link = await _Link.over(ours)
             if self._snapshot is not None:
                 link.send(self._snapshot)
-            watchdog = asyncio.create_task(self._kill_when_frozen(slot, process))
+            watchdog = vital(self._kill_when_frozen(slot, process))
             async for report in link.messages():
                 slot.listening, slot.late, slot.gauges = True, False, report.gauges
                 self._counts.append(report.counts)
@@ -166,6 +167,7 @@ class Supervisor:
 
 def _work(config: WorkerConfig, set_up_logs: Callable[[], None], end: socket.socket) -> None:
     set_up_logs()
+    watch_threads()
     try:
         uvloop.run(_work_and_report(config, end))
     except (ActserveError, OSError) as error:
@@ -195,6 +197,6 @@ async def _work_and_report(config: WorkerConfig, end: socket.socket) -> None:
         worker.stop()
 
     worker = Worker(config, snapshots())
-    obeying = asyncio.create_task(obey())
+    obeying = vital(obey())
     await worker.run(lambda: link.send(worker.report()))  # the first report says that the worker listens
     obeying.cancel()

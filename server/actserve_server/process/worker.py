@@ -2,16 +2,14 @@
 
 import asyncio
 import contextlib
-import ctypes
 import gc
 import logging
-import os
 import resource
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from actserve_policy.cores import usable_cores
@@ -19,15 +17,18 @@ from actserve_policy.store import Store
 from actserve_policy.store.follower import Follower
 from actserve_policy.store.snapshot import Snapshot
 from actserve_server.core.registry import Registry
-from actserve_server.metrics.counters import Counters
+from actserve_server.metrics.counters import Counters, Series
 from actserve_server.metrics.totals import READY, MetricsReport
+from actserve_server.process import allocator
 from actserve_server.process.addresses import Address
+from actserve_server.process.ending import exit_now
 from actserve_server.process.listener import Listener
+from actserve_server.process.native_log import relay_native_errors
 from actserve_server.protocols.application import Application
 from actserve_server.settings import Settings
 
-# glibc keeps what dropped versions and large requests leave, in pieces, until it is asked to give it back.
-_MALLOC_TRIM, _TRIM_SECONDS = getattr(ctypes.CDLL(None), "malloc_trim", None), 1.0
+_TRIM_SECONDS = 1.0
+_HUNG_SECONDS = 60  # without a poll of the store
 _YOUNG_OBJECTS = 20_000  # at Python's 700, the objects of the calls that wait would set off a collection every turn
 _MOST_FILES = 2**16
 _LAST_WRITE_SECONDS = 0.8  # even once the grace period is over; a supervisor waits a second longer than that
@@ -45,8 +46,15 @@ class WorkerConfig(NamedTuple):
 
 def polled(follower: Follower) -> Iterator[Snapshot]:
     """What the store holds, poll after poll. Only one process of a server asks it."""
+    snapshot = Snapshot()
     while True:
-        yield follower.poll()
+        try:
+            snapshot = follower.poll()
+        except Exception as error:  # stopping would stop every replica at once, where each can answer from memory
+            if not snapshot.problem:
+                logger.exception("polling the store failed")
+                snapshot = replace(snapshot, problem=repr(error))
+        yield snapshot
         time.sleep(follower.interval)
 
 
@@ -54,7 +62,8 @@ class Worker:
     """Made, and used, on its event loop. `snapshots` blocks until the next poll of the store."""
 
     def __init__(self, config: WorkerConfig, snapshots: Iterator[Snapshot]) -> None:
-        self._config, self._snapshots = config, snapshots
+        self._config = config
+        self._snapshots = snapshots
         settings = self._settings = config.settings
         threads = settings.threads or max(1, int(usable_cores() / settings.workers))
         self._counters = Counters()
@@ -66,7 +75,10 @@ class Worker:
 
             self._log = Recorders(settings.decisions, settings, self._counters)
         self.app = Application(self._registry, self._counters, self._log, settings, threads, http_port)
-        self._loaded, self._stopping = asyncio.Event(), asyncio.Event()
+        self._loaded = asyncio.Event()
+        self._stopping = asyncio.Event()
+        self._listeners: list[Listener] = []
+        self._followed_at = time.monotonic()
 
     async def load(self) -> None:
         """Starts to follow the store, and returns once the live versions have loaded."""
@@ -82,8 +94,12 @@ class Worker:
         if self._stopping.is_set():
             exit_now()  # the store or a load may hang
         if not self.app.health.ready:
-            logger.warning("not ready until the store has a policy", extra={"models": str(self._settings.models)})
-        listeners = await self._listen()
+            advice = "`actserve train` makes one, and so does `docker compose up`"
+            fields = {"models": str(self._settings.models), "advice": advice}
+            logger.warning("not ready until the store has a policy", extra=fields)
+        relay_native_errors()
+        await self._listen()
+        allocator.return_large_blocks()
         gc.freeze()  # what has been imported stays, so no collection needs to walk it again
         gc.set_threshold(_YOUNG_OBJECTS)
         on_listening()
@@ -92,7 +108,7 @@ class Worker:
         logger.info("stopping")
         self._update_health()
         await asyncio.sleep(self._settings.drain)
-        closing = [task for listener in listeners for task in listener.close()]
+        closing = [task for listener in self._listeners for task in listener.close()]
         await asyncio.sleep(0.01)  # the streams end once their callers have been told to go elsewhere
         self.app.end_streams()
         end = time.monotonic() + self._settings.grace
@@ -112,22 +128,33 @@ class Worker:
 
     def report(self) -> MetricsReport:
         gauges = {READY: float(self.app.health.ready)} | self.app.gauges() | self._registry.gauges()
+        if time.monotonic() > self._followed_at + _HUNG_SECONDS:
+            gauges[Series("store_unreachable")] = 1
         return MetricsReport(self._counters.take(), gauges | (self._log.gauges() if self._log else {}))
 
-    async def _listen(self) -> list[Listener]:
+    async def _listen(self) -> None:
         """Each port gets a quarter of the files that may be open, so neither can starve the other, or the store."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
         connections = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
-        ports = ((self._config.address, True), (self._config.http_address, False))
-        listeners = [Listener(self.app, at, self._settings, connections, grpc=grpc) for at, grpc in ports if at]
-        for listener in listeners:
-            await listener.start()
-        return listeners
+        for address, grpc in ((self._config.address, True), (self._config.http_address, False)):
+            if address:
+                listener = Listener(
+                    self.app,
+                    address,
+                    self._settings,
+                    self._counters,
+                    self._update_health,
+                    connections=connections,
+                    grpc=grpc,
+                )
+                await listener.start()
+                self._listeners.append(listener)
 
     def _update_health(self) -> None:
-        self.app.health.update(bool(self._registry.routes), self._stopping.is_set())
+        accepting = all(listener.accepting for listener in self._listeners)
+        self.app.health.update(bool(self._registry.routes) and accepting, self._stopping.is_set())
         self._loaded.set()
 
     def _follow(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -137,15 +164,9 @@ class Worker:
                 self._registry.refresh(snapshot)
             except Exception:
                 logger.exception("following the store failed")
+            self._followed_at = time.monotonic()
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._update_health)
-            if _MALLOC_TRIM and time.monotonic() > trimmed + _TRIM_SECONDS:
+            if time.monotonic() > trimmed + _TRIM_SECONDS:
                 trimmed = time.monotonic()
-                _MALLOC_TRIM(0)
-
-
-def exit_now() -> None:
-    """An ordinary exit would wait for every thread, and so for a load or a batch that nobody wants any more."""
-    logging.shutdown()
-    sys.stdout.flush()
-    os._exit(0)
+                allocator.trim()

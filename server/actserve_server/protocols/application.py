@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING
 
 from actserve_server.core.dispatch import Dispatcher
 from actserve_server.core.limits import Limits, Streams
+from actserve_server.core.memory import Memory
 from actserve_server.core.registry import Registry
 from actserve_server.core.rewards import Rewards
 from actserve_server.metrics.counters import Counters, Series
 from actserve_server.protocols import reflection
-from actserve_server.protocols.asgi import Receive, Scope, Send
+from actserve_server.protocols.asgi import Intake, Receive, Scope, Send
 from actserve_server.protocols.grpc import CONTENT_TYPE, Grpc
 from actserve_server.protocols.health import Health
-from actserve_server.protocols.http import HttpApi, respond
+from actserve_server.protocols.http import HttpApi, reject
 from actserve_server.protocols.open_inference import InferenceService
 from actserve_server.protocols.policy_service import PolicyService
 from actserve_server.protocols.reward_service import RewardService
@@ -35,20 +36,24 @@ class Application:
         threads: int,
         http_port: int | None,
     ) -> None:
-        self._limits, tokens = Limits(settings), Tokens(settings.token_file)
+        self._limits = Limits(settings.max_in_flight)
+        self._memory = Memory(settings.memory_budget)
+        intake = Intake(self._limits, self._memory)
+        tokens = Tokens(settings.token_file)
         dispatcher = Dispatcher(registry, counters, self._limits, threads, log.decisions if log else None)
         rewards = Rewards(dispatcher, counters, log)
-        self._episodes, self._others = Streams(settings.max_streams), Streams(settings.max_streams)
+        self._episodes = Streams(settings.max_streams)
+        self._others = Streams(settings.max_streams)
         self.health = Health(self._others)
         methods = (
-            PolicyService(dispatcher, self._episodes).methods()
+            PolicyService(dispatcher, counters, self._episodes).methods()
             | RewardService(rewards).methods()
             | InferenceService(dispatcher, self.health).methods()
             | self.health.methods()
             | reflection.Reflection(self._others).methods()
         )
-        self._grpc = Grpc(methods, settings.max_message_mib * MIB, self._limits, tokens, dispatcher.refuse)
-        self._http = HttpApi(dispatcher, rewards, self.health, settings.max_body_mib * MIB, self._limits, tokens)
+        self._grpc = Grpc(methods, settings.max_message_mib * MIB, intake, tokens, dispatcher.refuse)
+        self._http = HttpApi(dispatcher, rewards, self.health, settings.max_body_mib * MIB, intake, tokens)
         self._http_port = http_port
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
@@ -59,13 +64,18 @@ class Application:
         if kind == CONTENT_TYPE or kind.lower().partition(b";")[0].strip() in (CONTENT_TYPE, CONTENT_TYPE + b"+proto"):
             if scope["method"] == "POST":
                 return self._grpc.answer(scope, headers, receive, send)
-            return respond(send, 405, {"error": "a gRPC call is a POST"}, (b"allow", b"POST"))
+            return reject(send, 405, "a gRPC call is a POST", (b"allow", b"POST"))
         if self._http_port and scope["server"][1] == self._http_port:
             return self._http.answer(scope, headers, receive, send)
-        return respond(send, 415, {"error": "this port takes application/grpc; JSON goes to --http-address"})
+        return reject(send, 415, "this port takes application/grpc; JSON goes to --http-address")
 
     def gauges(self) -> dict[Series, float]:
-        return {Series("in_flight"): self._limits.in_flight, Series("open_streams"): self._episodes.open}
+        return {
+            Series("in_flight"): self._limits.in_flight,
+            Series("open_streams"): self._episodes.open,
+            Series("held_bytes"): self._memory.held,
+            Series("memory_budget_bytes"): self._memory.budget,
+        }
 
     def end_streams(self) -> None:
         """Each ends with UNAVAILABLE, after its current request."""

@@ -1,63 +1,81 @@
-"""What gRPC and HTTP share on top of ASGI: reading a request's body within the limits."""
+"""What gRPC and HTTP share on top of ASGI: letting a call in, and reading its body within the limits."""
 
 import asyncio
 import zlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeAlias
 
-from actserve_server.core.limits import Limits
+from actserve_server.core.limits import Limits, Waits, too_slow
+from actserve_server.core.memory import CALL_BYTES, Hold, Memory
 
 Scope: TypeAlias = Mapping[str, Any]
+Headers: TypeAlias = dict[bytes, bytes]
 Receive: TypeAlias = Callable[[], Awaitable[Mapping[str, Any]]]
 Send: TypeAlias = Callable[[Any], Awaitable[None]]
 App: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 ENCODINGS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
-SMALL_BYTES = 2**16
-"""A request of up to this size is never refused for the memory that it holds while it arrives."""
+_INFLATED_AT_ONCE = 2**16  # on the event loop; the rest takes a thread
+
+
+class Intake:
+    """The limits that a request meets while it arrives."""
+
+    def __init__(self, limits: Limits, memory: Memory) -> None:
+        self.limits = limits
+        self.memory = memory
+        self.uploads = Waits(too_slow)
+
+    def hold(self, headers: Headers) -> Hold:
+        """For a new call. The ASGI server keeps a copy of its headers too."""
+        return Hold(self.memory, CALL_BYTES + 2 * len(b"".join(headers.values())))
+
+    def make_room(self, *, urgent: bool) -> None:
+        """For a call that finds the budget spent. It takes the place of the request that has been arriving longest."""
+        if not self.uploads.end_oldest(self.memory.exhausted()) and not urgent:
+            raise self.memory.exhausted()
+
+    async def inflate(self, data: bytes, encoding: bytes, most: int, hold: Hold) -> bytes:
+        """The decompressed data, cut after `most` + 1 bytes. Raises `zlib.error` if it is damaged."""
+        inflater = zlib.decompressobj(ENCODINGS[encoding])
+        pieces = [inflater.decompress(data, _INFLATED_AT_ONCE)]
+        size = len(pieces[0])
+        hold.add(size)
+        asked = _INFLATED_AT_ONCE
+        while len(pieces[-1]) == asked and not inflater.eof and size <= most:
+            asked = min(size, most + 1 - size)  # doubling, so that memory is taken only as it proves to be needed
+            before = hold.size
+            hold.add(2 * asked + len(inflater.unconsumed_tail))
+            with self.limits.taken():
+                pieces.append(await asyncio.to_thread(inflater.decompress, inflater.unconsumed_tail, asked))
+            hold.release(keep=before + len(pieces[-1]))
+            size += len(pieces[-1])
+        if size <= most and (not inflater.eof or inflater.unused_data):
+            raise zlib.error("it is cut short, or has bytes after its end")
+        return b"".join(pieces)
 
 
 class Body:
-    __slots__ = ("_limits", "_receive", "ended")
+    __slots__ = ("_hold", "_receive", "ended")
 
-    def __init__(self, receive: Receive, limits: Limits) -> None:
-        self._receive, self._limits, self.ended = receive, limits, False
+    def __init__(self, receive: Receive, hold: Hold) -> None:
+        self._receive = receive
+        self._hold = hold
+        self.ended = False
 
     async def read(self, data: bytes, size: int) -> bytes:
-        """`data` and what follows it, until there are `size` bytes or more, or the body has ended.
-
-        Bytes count against the limit as they arrive, so a sender cannot take up room by announcing a size.
-        """
+        """`data` and what follows it, until there are `size` bytes or more, or the body has ended."""
         gathered: bytes | bytearray = data
-        held = 0
-        try:
-            while len(gathered) < size and not self.ended:
-                if len(gathered) > SMALL_BYTES:
-                    self._limits.take(len(gathered) - held, 0)
-                    held = len(gathered)
-                event = await self._receive()
-                if event["type"] != "http.request":
-                    raise ConnectionResetError("the caller has left")
-                self.ended = not event.get("more_body")
+        while len(gathered) < size and not self.ended:
+            event = await self._receive()
+            if event["type"] != "http.request":
+                raise ConnectionResetError("the caller has left")
+            self.ended = not event.get("more_body")
+            if chunk := event.get("body"):
+                self._hold.add(len(chunk))
                 if not gathered:
-                    gathered = event.get("body", b"")
-                elif chunk := event.get("body"):
-                    if not isinstance(gathered, bytearray):
-                        gathered = bytearray(gathered)
+                    gathered = chunk
+                else:
+                    gathered = gathered if isinstance(gathered, bytearray) else bytearray(gathered)
                     gathered += chunk
-        finally:
-            if held:
-                self._limits.release(held, 0)
         return bytes(gathered)
-
-
-async def inflate(data: bytes, encoding: bytes, most: int, limits: Limits) -> bytes:
-    """The decompressed data, cut after `most` + 1 bytes. Raises `zlib.error` if it is damaged."""
-    inflater = zlib.decompressobj(ENCODINGS[encoding])
-    inflated = inflater.decompress(data, SMALL_BYTES)
-    if len(inflated) == SMALL_BYTES and not inflater.eof:
-        with limits.taken(len(data)):
-            inflated += await asyncio.to_thread(inflater.decompress, inflater.unconsumed_tail, most + 1 - SMALL_BYTES)
-    if len(inflated) <= most and (not inflater.eof or inflater.unused_data):
-        raise zlib.error("it is cut short, or has bytes after its end")
-    return inflated

@@ -1,20 +1,31 @@
 """gRPC over ASGI, as gRPC's PROTOCOL-HTTP2 document lays it out. It moves bytes, and knows nothing of policies."""
 
+import asyncio
 import contextlib
 import functools
 import math
 import struct
 import zlib
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from actserve_server.core.limits import UPLOAD_SECONDS, Limits, Waits, too_slow
+from actserve_server.core.limits import UPLOAD_SECONDS
+from actserve_server.core.memory import Hold
 from actserve_server.core.statuses import Refusal, Status, TooLarge
-from actserve_server.protocols.asgi import ENCODINGS, SMALL_BYTES, Body, Receive, Scope, Send, inflate
+from actserve_server.protocols.asgi import ENCODINGS, Body, Headers, Intake, Receive, Scope, Send
 from actserve_server.protocols.security import Tokens
+from actserve_server.settings import MIB
 
+STREAM_WINDOW = 8 * MIB
+"""What a caller may send before any of it is read. A request takes a round trip for each such window."""
+CONNECTION_WINDOW = 10 * MIB
+"""The same for all the calls of one connection. It is larger, so that one stalled stream does not stop the others."""
+_FIRST_READ_BYTES = 2**16
+_BACKLOG_BYTES = 2**15
+_BACKLOG_CHARGE = 2 * CONNECTION_WINDOW  # the ASGI server's allocator is slow to give a full window back
 CONTENT_TYPE = b"application/grpc"
 _PREFIX = struct.Struct(">BI")  # whether a message is compressed, and its length
 _UNITS = dict(zip(b"HMSmun", (3600, 60, 1, 1e-3, 1e-6, 1e-9), strict=True))
@@ -27,61 +38,89 @@ _OK = {"type": "http.response.trailers", "headers": [(b"grpc-status", b"0")]}
 
 class Method(NamedTuple):
     answer: Callable[..., Awaitable[Any]]
-    """From a request and its deadline to the reply. If the method `streams`, it takes the `GrpcCall` instead."""
+    """From a request and its `GrpcCall` to the reply. If the method `streams`, it takes only the call."""
     streams: bool = False
     large: bool = False
     """Its requests are in flight while they arrive, so that an overloaded server refuses them unread."""
     public: bool = False
-    """It needs no token."""
+    """It needs no token, and is let in even when the memory budget is spent."""
 
 
 class GrpcCall:
-    """One call's messages, in both directions."""
+    """One call's messages, in both directions. Its `hold` covers one request at a time, until that is answered."""
 
-    __slots__ = ("_at", "_body", "_data", "_headers", "_send", "_server", "_started", "deadline")
+    __slots__ = (
+        "_at",
+        "_backlogged",
+        "_body",
+        "_data",
+        "_headers",
+        "_idle_bytes",
+        "_scope",
+        "_send",
+        "_server",
+        "_started",
+        "deadline",
+        "hold",
+    )
 
-    def __init__(self, server: "Grpc", headers: dict[bytes, bytes], receive: Receive, send: Send) -> None:
-        self._server, self._headers, self._body, self._send = server, headers, Body(receive, server.limits), send
-        self._data, self._at, self._started, self.deadline = b"", 0, False, math.inf
-
-    async def read(self) -> bytes | None:
-        """The next message, or None once the caller has half-closed."""
-        if len(self._data) - self._at < _PREFIX.size:
-            self._data, self._at = await self._body.read(self._data[self._at :], _PREFIX.size), 0
-            if not self._data:
-                return None
-            if len(self._data) < _PREFIX.size:
-                raise _malformed("the request ends inside a message")
-        compressed, size = _PREFIX.unpack_from(self._data, self._at)
-        start = self._at + _PREFIX.size
-        if start + size > len(self._data):
-            await self._read_rest(start, size)
-            start = 0
-        elif size > self._server.max_bytes:
-            raise self._too_large(size)
-        message, self._at = self._data[start : start + size], start + size
-        if self._at == len(self._data):
-            self._data, self._at = b"", 0
-        return await self._inflated(message, compressed) if compressed else message
+    def __init__(self, server: "Grpc", scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+        self._server = server
+        self._scope = scope
+        self._headers = headers
+        self._send = send
+        self.hold = server.intake.hold(headers)
+        self.deadline = math.inf
+        self._idle_bytes = self.hold.size
+        self._body = Body(receive, self.hold)
+        self._data = b""
+        self._at = 0
+        self._started = False
+        self._backlogged = False
 
     async def read_only(self) -> bytes:
         """The one message of a call whose requests are no stream."""
-        self._data = await self._body.read(b"", SMALL_BYTES)
-        message = await self.read()
+        self._data = await self._body.read(b"", _FIRST_READ_BYTES)
+        message = await self._read(timed=False)
         if message is None:
             raise Refusal(Status.INVALID_ARGUMENT, "the call ended without a request")
         if self._data or (not self._body.ended and await self._body.read(b"", 1)):
             raise Refusal(Status.UNIMPLEMENTED, "this method takes one request, but more came")
         return message
 
-    async def write(self, message: bytes, *, last: bool = False) -> None:
+    async def read(self) -> bytes | None:
+        """A stream's next message, or None once the caller has half-closed."""
+        message = await self._read(timed=True)
+        memory = self.hold.memory
+        if memory.held > memory.budget:
+            self._server.intake.make_room(urgent=False)
+        self._note_backlog(len(self._data) > _BACKLOG_BYTES)
+        return message
+
+    def framed(self, message: bytes) -> bytes:
+        """What `write` takes. Nothing else of the request or the reply may be kept while that waits for the caller."""
+        self.hold.release(keep=self._idle_bytes + len(self._data))
+        return self.hold.memory.until_sent(_PREFIX.pack(0, len(message)) + message)
+
+    async def write(self, framed: bytes, *, last: bool = False) -> None:
         if not self._started:
             self._started = True
             await self._send(_START)
-        framed = _PREFIX.pack(0, len(message)) + message
-        await self._send({"type": "http.response.body", "body": framed, "more_body": not last})
+        sending = self._send({"type": "http.response.body", "body": framed, "more_body": not last})
+        if not last and asyncio.isfuture(sending):  # the caller is not reading, and may go on sending meanwhile
+            try:
+                self._note_backlog(True)
+            except Refusal:
+                sending.cancel()
+                raise
+        await sending
         if last:
             await self._send(_OK)
+
+    def close(self) -> None:
+        self.hold.release()
+        if self._backlogged:
+            self._note_backlog(False)
 
     async def end(self, status: Status, message: str = "") -> None:
         trailers = [(b"grpc-status", b"%d" % status)]
@@ -96,14 +135,49 @@ class GrpcCall:
             await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS + trailers})
             await self._send(_END)
 
-    async def _read_rest(self, start: int, size: int) -> None:
+    def _note_backlog(self, backlogged: bool) -> None:
+        if backlogged != self._backlogged:
+            self._server.backlogs.change(self._scope["client"], 1 if backlogged else -1)
+            self._backlogged = backlogged
+
+    async def _read(self, *, timed: bool) -> bytes | None:
+        if len(self._data) - self._at < _PREFIX.size:
+            self._data = await self._body.read(self._data[self._at :], _PREFIX.size)
+            self._at = 0
+            if not self._data:
+                return None
+            if len(self._data) < _PREFIX.size:
+                raise _malformed("the request ends inside a message")
+        compressed, size = _PREFIX.unpack_from(self._data, self._at)
         if size > self._server.max_bytes:
             raise self._too_large(size)
-        if size > SMALL_BYTES:
-            self._server.limits.check(size)
-        self._data = await self._body.read(self._data[start:], size)
-        if len(self._data) < size:
+        start = self._at + _PREFIX.size
+        end = start + size
+        if end <= len(self._data):
+            message = self._data[start:end]
+            self._at = end
+        else:
+            reading = self._read_rest(start, size)
+            uploads = self._server.intake.uploads
+            message = await (uploads.until(perf_counter() + UPLOAD_SECONDS, reading) if timed else reading)
+        if self._at == len(self._data):
+            self._data = b""
+            self._at = 0
+        return await self._inflated(message, compressed) if compressed else message
+
+    async def _read_rest(self, start: int, size: int) -> bytes:
+        underway = 0
+        if size > _FIRST_READ_BYTES:
+            self.hold.check(2 * size)  # with its parsed form
+            underway = min(size, STREAM_WINDOW)  # what the ASGI server may hold of it, unread
+            self.hold.add(underway)
+        data = await self._body.read(self._data[start:], size)
+        self.hold.release(keep=self.hold.size - underway)
+        if len(data) < size:
             raise _malformed("the request ends inside a message")
+        self._data = data[size:]
+        self._at = 0
+        return data[:size]
 
     async def _inflated(self, message: bytes, flag: int) -> bytes:
         encoding = self._headers.get(b"grpc-encoding", b"identity")
@@ -112,7 +186,7 @@ class GrpcCall:
         if encoding not in ENCODINGS:
             raise Refusal(Status.UNIMPLEMENTED, "the grpc-encoding is unknown; this server takes gzip and deflate")
         try:
-            message = await inflate(message, encoding, self._server.max_bytes, self._server.limits)
+            message = await self._server.intake.inflate(message, encoding, self._server.max_bytes, self.hold)
         except zlib.error as error:
             raise _malformed(f"a message does not decompress: {error}") from None
         if len(message) > self._server.max_bytes:
@@ -135,6 +209,24 @@ def _seconds(timeout: bytes) -> float:
     return int(timeout[:-1]) * _UNITS[timeout[-1]]
 
 
+class _Backlogs:
+    """The connections with a stream that sends ahead, or does not read. The ASGI server may hold a window of each."""
+
+    def __init__(self, intake: Intake) -> None:
+        self._memory = intake.memory
+        self._streams: Counter[Any] = Counter()
+
+    def change(self, connection: Any, streams: int) -> None:
+        connection = tuple(connection)
+        if not self._streams[connection]:
+            Hold(self._memory, 0).check(_BACKLOG_CHARGE)
+            self._memory.held += _BACKLOG_CHARGE
+        self._streams[connection] += streams
+        if not self._streams[connection]:
+            del self._streams[connection]
+            self._memory.held -= _BACKLOG_CHARGE
+
+
 class Grpc:
     """Answers `methods`, which go by their paths. `refuse` turns a method's name and its failure into a refusal."""
 
@@ -142,21 +234,29 @@ class Grpc:
         self,
         methods: Mapping[str, Method],
         max_bytes: int,
-        limits: Limits,
+        intake: Intake,
         tokens: Tokens,
         refuse: Callable[[str, Exception], Refusal],
     ) -> None:
-        self.max_bytes, self.limits = max_bytes, limits
-        self._methods, self._tokens, self._refuse = methods, tokens, refuse
-        self._uploads = Waits(too_slow)
+        self.max_bytes = max_bytes
+        self.intake = intake
+        self.backlogs = _Backlogs(intake)
+        self._methods = methods
+        self._tokens = tokens
+        self._refuse = refuse
 
-    async def answer(self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, send: Send) -> None:
-        call, method, now = GrpcCall(self, headers, receive, send), self._methods.get(scope["path"]), perf_counter()
+    async def answer(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+        now = perf_counter()
+        intake = self.intake
+        method = self._methods.get(scope["path"])
+        call = GrpcCall(self, scope, headers, receive, send)
         try:
             if method is None:
                 raise Refusal(Status.UNIMPLEMENTED, "this server has no such method", counted=True)
             if self._tokens.required and not method.public:
                 self._tokens.check(scope["headers"])
+            if intake.memory.held > intake.memory.budget:
+                intake.make_room(urgent=method.public and not method.streams)
             if (timeout := headers.get(b"grpc-timeout")) is not None:
                 call.deadline = now + _seconds(timeout)
             if method.streams:
@@ -164,18 +264,20 @@ class Grpc:
                 await call.end(Status.OK)
                 return
             if method.large:
-                self.limits.take(0)
+                intake.limits.take()
             try:
-                request = await self._uploads.until(min(call.deadline, now + UPLOAD_SECONDS), call.read_only())
+                request = await intake.uploads.until(min(call.deadline, now + UPLOAD_SECONDS), call.read_only())
             finally:
                 if method.large:
-                    self.limits.release(0)
-            answering = method.answer(request, call.deadline)
+                    intake.limits.release()
+            answering = method.answer(request, call)
             del request  # it is parsed by now, and a large one should not be held twice
-            await call.write(await answering, last=True)
+            await call.write(call.framed(await answering), last=True)
         except OSError:
             pass  # the caller has left
         except Exception as error:
             status, message = self._refuse(scope["path"].rpartition("/")[2], error).args
             with contextlib.suppress(OSError):
                 await call.end(status, message)
+        finally:
+            call.close()

@@ -3,7 +3,8 @@
 import contextlib
 import math
 import struct
-from typing import Any
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from actserve_policy.errors import InvalidInput, brief, listed
 from actserve_policy.inputs import is_mask_path
 from actserve_policy.query import Decisions, Query
 from actserve_policy.spaces import Array, leaves, mask_size, unflatten
-from actserve_policy.wire import MAX_AXES, unpack
-from actserve_server.core.merging import Codec
+from actserve_policy.wire import MAX_AXES, read_numbers, unpack
+from actserve_server.core.codecs import Codec, Extent, same
 from actserve_server.core.served import Served
 
 PLATFORM = "actserve"
@@ -32,6 +33,9 @@ _DTYPES = {name: np.dtype(name.lower().replace("fp", "float")).newbyteorder("<")
 _DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
 _OPTIONAL_INPUTS = ("mask", "seed", "step", "state", "episode_id")
 _BYTES_INPUTS = ("state", "episode_id")
+_ROW_INPUTS = {"seed", "step", "episode_id"}
+_PARAMETERS = ("sample", "epsilon", "episode_key", "evaluation", *_ROW_INPUTS)
+_STATE_HEAD_BYTES = 64  # enough to tell its version
 _DETAILS = ("q_values", "probabilities", "value")
 _LENGTH = struct.Struct("<I")  # before each element of raw BYTES
 
@@ -55,37 +59,66 @@ def metadata(served: Served, versions: tuple[int, ...]) -> pb.ModelMetadataRespo
     )
 
 
-def parameter(request: pb.ModelInferRequest, name: str) -> Any:
-    if name not in request.parameters:
-        return None
-    kind = request.parameters[name].WhichOneof("parameter_choice")
-    return kind and getattr(request.parameters[name], kind)
+def parameters(request: pb.ModelInferRequest) -> dict[str, Any]:
+    """Those that mean something here."""
+    given = request.parameters
+    if not given:
+        return {}
+    kinds = {name: given[name].WhichOneof("parameter_choice") for name in _PARAMETERS if name in given}
+    return {name: kind and getattr(given[name], kind) for name, kind in kinds.items()}
 
 
-def flag(request: pb.ModelInferRequest, name: str) -> bool:
-    value = parameter(request, name)
+def flag(given: dict[str, Any], name: str) -> bool:
+    value = given.get(name)
     if value is not None and not isinstance(value, bool):
         raise InvalidInput(f"the parameter {name} is {brief(value)}, but a bool is needed")
     return bool(value)
 
 
-def _query(served: Served, request: pb.ModelInferRequest) -> Query:
-    parts = dict(leaves(served.space))
-    inputs = _inputs(request, list(parts), served.max_rows)
-    observations = unflatten(served.space, (_rows(inputs[path], leaf.shape) for path, leaf in parts.items()))
-    mask, seeds, steps, states, ids = (inputs.get(name) for name in _OPTIONAL_INPUTS)
+class _Options(NamedTuple):
+    outputs: tuple[str, ...] = ()
+    sample: bool = False
+    epsilon: Any = None
+
+    @property
+    def details(self) -> bool:
+        return any(name in _DETAILS for name in self.outputs)
+
+
+_DEFAULTS = _Options()
+
+
+def _options(request: pb.ModelInferRequest) -> _Options:
+    if not request.outputs and not request.parameters:
+        return _DEFAULTS
     if len(request.outputs) > 7:
         raise InvalidInput(f"{len(request.outputs)} outputs are asked for, but there are 7 at most")
-    details = any(output.name in _DETAILS for output in request.outputs)
-    sample, epsilon = flag(request, "sample"), _number(parameter(request, "epsilon"))
-    if request.parameters and any(name in request.parameters for name in ("seed", "step", "episode_id")):
+    given = parameters(request)
+    if given.keys() & _ROW_INPUTS:
         raise InvalidInput("seed, step and episode_id are inputs with one value per row, not parameters")
-    query = served.batch(observations, mask, details, states)
+    outputs = tuple([output.name for output in request.outputs])
+    return _Options(outputs=outputs, sample=flag(given, "sample"), epsilon=_number(given.get("epsilon")))
+
+
+def _extent(_: Served, request: pb.ModelInferRequest) -> Extent:
+    options = _options(request)
+    rows = max([shape[0] for tensor in request.inputs if (shape := tensor.shape)], default=0)
+    return Extent(rows, not (options.sample or (options.outputs and options.details)))
+
+
+def _query(served: Served, requests: list[pb.ModelInferRequest]) -> Query:
+    """The rows of requests that differ only in their values, end to end."""
+    parts = dict(leaves(served.space))
+    inputs = _inputs(requests, list(parts), served.max_rows)
+    observations = unflatten(served.space, (_rows(inputs[path], leaf.shape) for path, leaf in parts.items()))
+    mask, seeds, steps, states, ids = (inputs.get(name) for name in _OPTIONAL_INPUTS)
+    options = same(map(_options, requests))
+    query = served.batch(observations, mask, options.details, states)
     seeds, steps = (None if values is None else _rows(values, ()) for values in (seeds, steps))
     ids = ids and [episode_id.decode(errors="surrogateescape") for episode_id in ids]  # refused if it is not UTF-8
-    if sample:
-        return served.inputs.draw(query, seeds, steps, epsilon, ids)
-    if seeds is not None or epsilon is not None or (steps is not None and not ids):
+    if options.sample:
+        return served.inputs.draw(query, seeds, steps, options.epsilon, ids)
+    if seeds is not None or options.epsilon is not None or (steps is not None and not ids):
         raise InvalidInput("seed, epsilon and step without episode_id are for draws: set the parameter sample to true")
     return identified(query, ids, steps)
 
@@ -101,8 +134,9 @@ def _rows(array: Array, shape: tuple[int, ...]) -> Array:
     return array[:, 0] if not shape and array.shape[1:] == (1,) else array
 
 
-def _inputs(request: pb.ModelInferRequest, paths: list[str], max_rows: int) -> dict[str, Any]:
-    tensors, raws = request.inputs, request.raw_input_contents
+def _inputs(requests: list[pb.ModelInferRequest], paths: list[str], max_rows: int) -> dict[str, Any]:
+    request = requests[0]
+    tensors = request.inputs
     names = [tensor.name for tensor in tensors[: len(paths) + len(_OPTIONAL_INPUTS) + 1]]
     if len(paths) == len(names) == 1 and names[0] not in _OPTIONAL_INPUTS:
         names = paths  # tools that know nothing of the model make a name up, such as "input-0"
@@ -111,13 +145,20 @@ def _inputs(request: pb.ModelInferRequest, paths: list[str], max_rows: int) -> d
             f"the inputs are {brief(names)}, but {request.model_name} takes {listed(paths)}"
             f" and optionally {listed(_OPTIONAL_INPUTS)}"
         )
-    if raws and len(raws) != len(tensors):
-        raise InvalidInput(f"there are {len(raws)} raw_input_contents for {len(tensors)} inputs")
-    given = ((name, tensors[i], raws[i] if raws else None) for i, name in enumerate(names))
-    return {
-        name: _read_bytes(name, tensor, raw, max_rows) if name in _BYTES_INPUTS else _read(name, tensor, raw)
-        for name, tensor, raw in given
-    }
+    counts = same([(len(request.raw_input_contents), len(request.inputs)) for request in requests])
+    if counts[0] not in (0, len(tensors)):
+        raise InvalidInput(f"there are {counts[0]} raw_input_contents for {len(tensors)} inputs")
+    inputs: dict[str, Any] = {}
+    for i, name in enumerate(names):
+        column = [request.inputs[i] for request in requests]
+        same([(tensor.name, tensor.datatype, *tensor.shape[: MAX_AXES + 1]) for tensor in column])
+        raws = [request.raw_input_contents[i] for request in requests] if counts[0] else None
+        if name in _BYTES_INPUTS:
+            given = zip_longest(column, raws or ())
+            inputs[name] = [element for tensor, raw in given for element in _read_bytes(name, tensor, raw, max_rows)]
+        else:
+            inputs[name] = _read(name, column, raws)
+    return inputs
 
 
 def _read_bytes(
@@ -142,34 +183,39 @@ def _read_bytes(
     return elements
 
 
-def _states(request: pb.ModelInferRequest) -> tuple[bytes, int] | None:
+def _first_state(request: pb.ModelInferRequest) -> bytes | None:
     for i, tensor in enumerate(request.inputs):
         if tensor.name == "state":
-            rows = tensor.shape[0] if tensor.shape else 0
             if i >= len(request.raw_input_contents):
-                return next(filter(None, tensor.contents.bytes_contents), b""), rows
+                return next(filter(None, tensor.contents.bytes_contents), None)
             raw = request.raw_input_contents[i]
             empty = (len(raw) - len(raw.lstrip(b"\0"))) // _LENGTH.size  # each is only its length, 0
-            return raw[(empty + 1) * _LENGTH.size :], rows
+            return raw[(empty + 1) * _LENGTH.size :][:_STATE_HEAD_BYTES]
     return None
 
 
-def _read(name: str, tensor: pb.ModelInferRequest.InferInputTensor, raw: bytes | None) -> Array:
+def _read(name: str, column: list[pb.ModelInferRequest.InferInputTensor], raws: list[bytes] | None) -> Array:
+    """Tensors of one datatype and shape, joined along their rows."""
+    tensor = column[0]
     dtype = _DTYPES.get(tensor.datatype)
     if dtype is None:
         raise InvalidInput(f"{name} has the datatype {brief(tensor.datatype)}, but one of {listed([*_DTYPES])} fits")
-    if raw is not None:
-        return unpack(raw, dtype, tensor.shape, name)
+    shape = tensor.shape[: MAX_AXES + 1]
+    if len(column) > 1:
+        shape[0] *= len(column)
+    if raws:
+        same(map(len, raws))
+        return unpack(b"".join(raws), dtype, shape if len(shape) <= MAX_AXES else tensor.shape, name)
     field = _FIELDS[tensor.datatype]
     if not field:
         raise InvalidInput(f"{name} is FP16, which travels only in raw_input_contents")
-    values, shape = np.array(getattr(tensor.contents, field)), list(tensor.shape[: MAX_AXES + 1])
+    values = np.array([read_numbers(getattr(tensor.contents, field)) for tensor in column])
     if len(shape) > MAX_AXES or min(shape, default=1) < 1 or values.size != math.prod(shape):
         raise InvalidInput(f"{name} has {values.size} values in {field}, which does not fit shape {brief(shape)}")
     return values.reshape(shape)
 
 
-def _reply(_: Served, request: pb.ModelInferRequest, decisions: Decisions) -> bytes:
+def _outputs(request: pb.ModelInferRequest, decisions: Decisions) -> list[tuple[str, Any]]:
     wanted = [output.name for output in request.outputs]
     arrays: dict[str, Any] = {
         "action": decisions.actions,
@@ -180,29 +226,55 @@ def _reply(_: Served, request: pb.ModelInferRequest, decisions: Decisions) -> by
     given = {name: array for name, array in arrays.items() if array is not None}
     if missing := [name for name in wanted if name not in given]:
         raise InvalidInput(f"there is no output {brief(missing[0])}; this call can give {listed([*given])}")
-    outputs = [(name, given[name]) for name in wanted or given]
-    raw = bool(request.raw_input_contents) or any(
+    return [(name, given[name]) for name in wanted or given]
+
+
+def _replies(_: Served, requests: list[pb.ModelInferRequest], decisions: Decisions) -> list[bytes]:
+    """The replies differ only in their id and their contents, so the rest is written once."""
+    first = requests[0]
+    outputs = _outputs(first, decisions)
+    rows = len(decisions.actions) // len(requests)
+    raw = bool(first.raw_input_contents) or any(
         name != "state" and array.dtype == np.float16 for name, array in outputs
     )
-    reply = pb.ModelInferResponse(model_name=request.model_name, model_version=str(decisions.version), id=request.id)
+    reply = pb.ModelInferResponse(model_name=first.model_name, model_version=str(decisions.version))
     for name, array in outputs:
         if name == "state":
-            _write_states(reply, array, raw)
-            continue
-        output = reply.outputs.add(name=name, datatype=_DATATYPES[array.dtype], shape=array.shape)
-        if raw:
-            reply.raw_output_contents.append(array.tobytes())
+            reply.outputs.add(name=name, datatype="BYTES", shape=[rows])
         else:
-            getattr(output.contents, _FIELDS[output.datatype]).extend(array.ravel().tolist())
-    return reply.SerializeToString()
+            reply.outputs.add(name=name, datatype=_DATATYPES[array.dtype], shape=[rows, *array.shape[1:]])
+    described = reply.SerializeToString()
+    replies = []
+    for i, request in enumerate(requests):
+        reply = pb.ModelInferResponse.FromString(described)
+        reply.id = request.id
+        for place, (_name, array) in enumerate(outputs):
+            values = array[i * rows : (i + 1) * rows]
+            if raw:
+                reply.raw_output_contents.append(_packed(values))
+            else:
+                _fill(reply.outputs[place], values)
+        replies.append(reply.SerializeToString())
+    return replies
 
 
-def _write_states(reply: pb.ModelInferResponse, states: list[bytes], raw: bool) -> None:
-    output = reply.outputs.add(name="state", datatype="BYTES", shape=[len(states)])
-    if raw:
-        reply.raw_output_contents.append(b"".join(_LENGTH.pack(len(state)) + state for state in states))
+def _packed(values: Array | list[bytes]) -> bytes:
+    if isinstance(values, list):
+        return b"".join(_LENGTH.pack(len(state)) + state for state in values)
+    return values.tobytes()
+
+
+def _fill(output: pb.ModelInferResponse.InferOutputTensor, values: Array | list[bytes]) -> None:
+    if isinstance(values, list):
+        output.contents.bytes_contents.extend(values)
     else:
-        output.contents.bytes_contents.extend(states)
+        getattr(output.contents, _FIELDS[output.datatype]).extend(values.ravel().tolist())
 
 
-CODEC = Codec(_query, _reply, _states)
+CODEC: Codec[pb.ModelInferRequest] = Codec(
+    state=_first_state,
+    extent=_extent,
+    decode=lambda served, request: _query(served, [request]),
+    decode_columns=_query,
+    encode=_replies,
+)

@@ -5,16 +5,35 @@ import codecs
 from typing import Annotated, Any, Self
 
 import numpy as np
+import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from actserve_policy.episode_ids import identified
 from actserve_policy.errors import InvalidInput, first_problem
-from actserve_policy.query import Decision, Query
+from actserve_policy.query import Decisions, Query
 from actserve_policy.rewards import Reward
 from actserve_policy.store import parse_reference
-from actserve_server.core.merging import Codec
+from actserve_server.core.codecs import ONE_ROW, Codec, Extent
+from actserve_server.core.memory import Hold
 from actserve_server.core.routing import Choice
 from actserve_server.core.served import Served
+
+_UNCOUNTED_BYTES = 2**7
+# What the parser and then Python make of JSON, with the array that the numbers then become.
+_WORST_GROWTH = 112
+_ITEM_BYTES = 96
+_CONTAINER_BYTES = 224
+
+
+def to_json(value: Any) -> bytes:
+    return pydantic_core.to_json(value, inf_nan_mode="strings") + b"\n"
+
+
+def _parsed_size(data: bytes) -> int:
+    if len(data) <= _UNCOUNTED_BYTES:
+        return _WORST_GROWTH * len(data)
+    containers = data.count(b"[") + data.count(b"{") + data.count(b":")
+    return 4 * len(data) + _ITEM_BYTES * data.count(b",") + _CONTAINER_BYTES * containers
 
 
 def _whole(value: Any) -> Any:
@@ -36,7 +55,8 @@ class _JsonBody(BaseModel):
     step: _Integer | None = None
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def parse(cls, data: bytes, hold: Hold) -> Self:
+        hold.add(_parsed_size(data))
         try:
             return cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
         except ValidationError as error:
@@ -102,12 +122,17 @@ def _sample(served: Served, body: SampleBody) -> Query:
     return served.inputs.draw(_single(served, body), body.seed, body.step, body.epsilon, body.episode_id)
 
 
-def _state(body: PredictBody) -> tuple[bytes, int] | None:
-    return (body.state, 1) if body.state else None
+def _state(body: PredictBody) -> bytes | None:
+    return body.state
 
 
-def _reply(_: Served, __: PredictBody, decision: Decision) -> dict[str, Any]:
+def _extent(_: Served, body: PredictBody) -> Extent:
+    return ONE_ROW[type(body) is PredictBody and not body.details]
+
+
+def _replies(served: Served, _: list[Any], decisions: Decisions) -> list[bytes]:
     """What does not apply is left out."""
+    decision = decisions.row(0, served.action_space)
     action = decision.action
     fields: dict[str, Any] = {"action": action if type(action) is int else action.tolist()}
     if decision.action_name is not None:
@@ -122,10 +147,10 @@ def _reply(_: Served, __: PredictBody, decision: Decision) -> dict[str, Any]:
     if details := decision.details:
         asked = {"q_values": details.q_values, "probabilities": details.probabilities, "value": details.value}
         fields |= {name: np.asarray(value).tolist() for name, value in asked.items() if value is not None}
-    return fields
+    return [to_json(fields)]
 
 
-VERBS: dict[str, tuple[type[PredictBody], Codec]] = {
-    "predict": (PredictBody, Codec(_predict, _reply, _state)),
-    "sample": (SampleBody, Codec(_sample, _reply, _state)),
+VERBS: dict[str, tuple[type[PredictBody], Codec[Any]]] = {
+    "predict": (PredictBody, Codec(state=_state, extent=_extent, decode=_predict, encode=_replies)),
+    "sample": (SampleBody, Codec(state=_state, extent=_extent, decode=_sample, encode=_replies)),
 }

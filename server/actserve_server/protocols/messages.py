@@ -8,10 +8,10 @@ import numpy as np
 
 from actserve.v1 import policy_pb2 as pb
 from actserve_policy.episode_ids import identified
-from actserve_policy.query import Decision, Decisions, Query
-from actserve_policy.spaces import Array, Space
-from actserve_policy.wire import read_tensor, read_value, write_tensor, write_value
-from actserve_server.core.merging import Codec
+from actserve_policy.query import Decisions, Details, Query
+from actserve_policy.spaces import Array, Discrete, Space
+from actserve_policy.wire import count_rows, read_column, read_tensor, read_value, write_tensor, write_value
+from actserve_server.core.codecs import ONE_ROW, Codec, Extent, same
 from actserve_server.core.served import Served
 
 _LOG_PROB = struct.Struct("<Bd")  # a field's tag, and a double
@@ -19,13 +19,15 @@ _LOG_PROB_TAG = pb.SampleActionResponse.LOG_PROB_FIELD_NUMBER << 3 | 1
 
 
 def _single(served: Served, request: Any) -> Query:
-    observation, mask = read_value(request.observation, served.space, "observation"), request.mask
+    observation = read_value(request.observation, served.space, "observation")
+    mask = request.mask
     state = request.state if request.HasField("state") else None
     return served.inputs.single(observation, np.array(mask[:]) if mask else None, request.details, state)
 
 
 def _predict(served: Served, request: pb.PredictActionRequest) -> Query:
-    query, step = _single(served, request), request.step if request.HasField("step") else None
+    query = _single(served, request)
+    step = request.step if request.HasField("step") else None
     return query if step is None and not request.episode_id else identified(query, request.episode_id or None, step)
 
 
@@ -34,6 +36,42 @@ def _sample(served: Served, request: pb.SampleActionRequest) -> Query:
     step = request.step or (0 if request.HasField("step") else None)
     epsilon = request.epsilon if request.HasField("epsilon") else None
     return served.inputs.draw(_single(served, request), seed, step, epsilon, request.episode_id or None)
+
+
+def _singles(served: Served, requests: list[Any]) -> Query:
+    """Single requests as the batch that they make."""
+    observations = read_column([request.observation for request in requests], served.space)
+    masks = [request.mask[:] for request in requests] if any(request.mask for request in requests) else None
+    details = same([request.details for request in requests])
+    return served.batch(observations, masks, details, _column(requests, "state"))
+
+
+def _column(requests: list[Any], field: str) -> list[Any] | None:
+    """An optional field of each request, or None if none has it."""
+    if same([request.HasField(field) for request in requests]):
+        return [getattr(request, field) for request in requests]
+    return None
+
+
+def _counters(requests: list[Any], field: str) -> Array | None:
+    column = _column(requests, field)
+    return None if column is None else np.array(column, np.uint64)
+
+
+def _episode_ids(requests: list[Any]) -> list[str] | None:
+    ids = [request.episode_id for request in requests]
+    return ids if any(ids) else None
+
+
+def _predict_columns(served: Served, requests: list[pb.PredictActionRequest]) -> Query:
+    return identified(_singles(served, requests), _episode_ids(requests), _counters(requests, "step")).as_singles()
+
+
+def _sample_columns(served: Served, requests: list[pb.SampleActionRequest]) -> Query:
+    seeds = _counters(requests, "seed")
+    steps = _counters(requests, "step")
+    epsilon = same(_column(requests, "epsilon") or [None])
+    return served.inputs.draw(_singles(served, requests), seeds, steps, epsilon, _episode_ids(requests)).as_singles()
 
 
 def _batch(served: Served, request: Any) -> Query:
@@ -46,44 +84,63 @@ def _predict_batch(served: Served, request: pb.PredictActionBatchRequest) -> Que
 
 
 def _sample_batch(served: Served, request: pb.SampleActionBatchRequest) -> Query:
-    seeds, steps = _tensor(request, "seeds"), _tensor(request, "steps")
+    seeds = _tensor(request, "seeds")
+    steps = _tensor(request, "steps")
     epsilon = request.epsilon if request.HasField("epsilon") else None
     return served.inputs.draw(_batch(served, request), seeds, steps, epsilon, request.episode_ids[:] or None)
 
 
-def _state(request: Any) -> tuple[bytes, int] | None:
-    return (state, 1) if (state := request.state) else None
+def _state(request: Any) -> bytes:
+    state: bytes = request.state
+    return state
 
 
-def _states(request: Any) -> tuple[bytes, int] | None:
-    return (next(filter(None, states), b""), len(states)) if (states := request.states) else None
+def _first_state(request: Any) -> bytes | None:
+    return next(filter(None, request.states), None)
+
+
+def _one_row(greedy: bool, _: Served, request: Any) -> Extent:
+    return ONE_ROW[greedy and not request.details]
+
+
+def _rows(greedy: bool, served: Served, request: Any) -> Extent:
+    return Extent(rows=count_rows(request.observations, served.space), greedy=greedy and not request.details)
 
 
 def _tensor(request: Any, field: str) -> Any:
     return read_tensor(getattr(request, field), field) if request.HasField(field) else None
 
 
-def _decision(served: Served, _: Any, decision: Decision) -> bytes:
-    """A SampleActionResponse, which for a greedy action is also a PredictActionResponse.
+def _decisions(served: Served, _: list[Any], decisions: Decisions) -> list[bytes]:
+    """For each row a SampleActionResponse, which for a greedy action is also a PredictActionResponse.
 
-    Messages that are laid end to end read as one with the fields of all, so each part is encoded on its own.
+    Messages that are laid end to end read as one with the fields of all, so each field is encoded on its own.
     """
-    action, space = decision.action, served.action_space
-    if type(action) is int:
-        reply = _discrete(action, decision.action_name, decision.version)
+    space = served.action_space
+    version = decisions.version
+    if type(space) is Discrete:
+        names = decisions.names or {}
+        fields = [[_discrete(action, names.get(action), version) for action in decisions.actions.tolist()]]
     else:
-        reply = _array("action", space, action, decision.version)
-    if details := decision.details:
-        lists = (None if array is None else array.tolist() for array in (details.q_values, details.probabilities))
-        message = pb.Details(q_values=next(lists), probabilities=next(lists), value=details.value)
-        reply += pb.SampleActionResponse(details=message).SerializeToString()
-    if decision.log_prob is not None:
-        reply += _LOG_PROB.pack(_LOG_PROB_TAG, decision.log_prob)
-    if decision.unclipped_action is not None:
-        reply += _array("unclipped_action", space, decision.unclipped_action)
-    if decision.state is not None:
-        reply += pb.SampleActionResponse(state=decision.state).SerializeToString()
-    return reply
+        fields = [_arrays("action", space, decisions.actions, version)]
+    if details := decisions.details:
+        fields.append([_details(details.rows(row)) for row in range(len(decisions.actions))])
+    if decisions.log_probs is not None:
+        fields.append([_LOG_PROB.pack(_LOG_PROB_TAG, log_prob) for log_prob in decisions.log_probs.tolist()])
+    if decisions.unclipped_actions is not None:
+        fields.append(_arrays("unclipped_action", space, decisions.unclipped_actions))
+    if decisions.states:
+        fields.append([pb.SampleActionResponse(state=state).SerializeToString() for state in decisions.states])
+    return fields[0] if len(fields) == 1 else list(map(b"".join, zip(*fields, strict=True)))
+
+
+def _details(details: Details) -> bytes:
+    message = pb.Details(
+        q_values=None if details.q_values is None else details.q_values.tolist(),
+        probabilities=None if details.probabilities is None else details.probabilities.tolist(),
+        value=details.value,
+    )
+    return pb.SampleActionResponse(details=message).SerializeToString()
 
 
 @functools.lru_cache(4096)
@@ -92,13 +149,16 @@ def _discrete(action: int, name: str | None, version: int) -> bytes:
     return reply.SerializeToString()
 
 
-def _array(field: str, space: Space, array: Array, version: int = 0) -> bytes:
-    reply = pb.SampleActionResponse(version=version)
-    write_value(getattr(reply, field), space, iter((array,)))
-    return reply.SerializeToString()
+def _arrays(field: str, space: Space, rows: Array, version: int = 0) -> list[bytes]:
+    replies = []
+    for row in range(len(rows)):
+        reply = pb.SampleActionResponse(version=version)
+        write_value(getattr(reply, field), space, iter((rows[row, ...],)))
+        replies.append(reply.SerializeToString())
+    return replies
 
 
-def _decisions(_: Served, __: Any, decisions: Decisions) -> bytes:
+def _batch_decisions(_: Served, __: list[Any], decisions: Decisions) -> list[bytes]:
     """A SampleActionBatchResponse, which for greedy actions is also a PredictActionBatchResponse."""
     reply = pb.SampleActionBatchResponse(version=decisions.version, states=decisions.states)
     _write_present(
@@ -109,7 +169,7 @@ def _decisions(_: Served, __: Any, decisions: Decisions) -> bytes:
         _write_present(
             reply.details, q_values=details.q_values, probabilities=details.probabilities, values=details.value
         )
-    return reply.SerializeToString()
+    return [reply.SerializeToString()]
 
 
 def _write_present(message: Any, **arrays: Any) -> None:
@@ -118,9 +178,25 @@ def _write_present(message: Any, **arrays: Any) -> None:
             write_tensor(getattr(message, field), array)
 
 
-CODECS = {
-    "PredictAction": Codec(_predict, _decision, _state),
-    "SampleAction": Codec(_sample, _decision, _state),
-    "PredictActionBatch": Codec(_predict_batch, _decisions, _states),
-    "SampleActionBatch": Codec(_sample_batch, _decisions, _states),
+CODECS: dict[str, Codec[Any]] = {
+    "PredictAction": Codec(
+        state=_state,
+        extent=functools.partial(_one_row, True),
+        decode=_predict,
+        decode_columns=_predict_columns,
+        encode=_decisions,
+    ),
+    "SampleAction": Codec(
+        state=_state,
+        extent=functools.partial(_one_row, False),
+        decode=_sample,
+        decode_columns=_sample_columns,
+        encode=_decisions,
+    ),
+    "PredictActionBatch": Codec(
+        state=_first_state, extent=functools.partial(_rows, True), decode=_predict_batch, encode=_batch_decisions
+    ),
+    "SampleActionBatch": Codec(
+        state=_first_state, extent=functools.partial(_rows, False), decode=_sample_batch, encode=_batch_decisions
+    ),
 }

@@ -11,7 +11,7 @@ from actserve_server.core.dispatch import Dispatcher
 from actserve_server.core.routing import Choice
 from actserve_server.core.statuses import Refusal, Status
 from actserve_server.protocols import inference_messages
-from actserve_server.protocols.grpc import Method
+from actserve_server.protocols.grpc import GrpcCall, Method
 from actserve_server.protocols.health import Health
 from actserve_server.protocols.parsing import parse
 
@@ -27,7 +27,8 @@ def _model(name: str, version: str, key: Any = None, evaluation: bool = False) -
 
 class InferenceService:
     def __init__(self, dispatcher: Dispatcher, health: Health) -> None:
-        self._dispatcher, self._health = dispatcher, health
+        self._dispatcher = dispatcher
+        self._health = health
 
     def methods(self) -> dict[str, Method]:
         methods = (
@@ -50,24 +51,25 @@ class InferenceService:
         reply = pb.ServerMetadataResponse(name=inference_messages.PLATFORM, version=metadata.version("actserve"))
         return reply.SerializeToString()
 
-    async def _model_ready(self, data: bytes, deadline: float) -> bytes:
-        request = parse(pb.ModelReadyRequest, data)
+    async def _model_ready(self, data: bytes, call: GrpcCall) -> bytes:
+        request = parse(pb.ModelReadyRequest, data, call.hold)
         try:
-            await self._dispatcher.version("ModelReady", _model(request.name, request.version), deadline)
+            await self._dispatcher.version("ModelReady", _model(request.name, request.version), call.deadline)
         except Refusal as refusal:
             if refusal.status not in (Status.NOT_FOUND, Status.FAILED_PRECONDITION):
                 raise
             return pb.ModelReadyResponse(ready=False).SerializeToString()
         return pb.ModelReadyResponse(ready=True).SerializeToString()
 
-    async def _model_metadata(self, data: bytes, deadline: float) -> bytes:
-        request = parse(pb.ModelMetadataRequest, data)
-        served = await self._dispatcher.version("ModelMetadata", _model(request.name, request.version), deadline)
+    async def _model_metadata(self, data: bytes, call: GrpcCall) -> bytes:
+        request = parse(pb.ModelMetadataRequest, data, call.hold)
+        served = await self._dispatcher.version("ModelMetadata", _model(request.name, request.version), call.deadline)
         versions = self._dispatcher.registry.stored_versions(request.name)
         return inference_messages.metadata(served, versions).SerializeToString()
 
-    def _model_infer(self, data: bytes, deadline: float) -> Awaitable[bytes]:
-        request = parse(pb.ModelInferRequest, data)
-        key = inference_messages.parameter(request, "episode_key")
-        model = _model(request.model_name, request.model_version, key, inference_messages.flag(request, "evaluation"))
-        return self._dispatcher.answer("ModelInfer", inference_messages.CODEC, request, model, len(data), deadline)
+    def _model_infer(self, data: bytes, call: GrpcCall) -> Awaitable[bytes]:
+        request = parse(pb.ModelInferRequest, data, call.hold)
+        parameters = inference_messages.parameters(request)
+        evaluation = inference_messages.flag(parameters, "evaluation")
+        model = _model(request.model_name, request.model_version, parameters.get("episode_key"), evaluation)
+        return self._dispatcher.answer("ModelInfer", inference_messages.CODEC, request, model, call.hold, call.deadline)

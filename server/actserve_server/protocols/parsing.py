@@ -1,4 +1,4 @@
-"""Parses a protobuf request, after counting the fields of a large one.
+"""Parses a protobuf request, after working out from its fields how much memory that will take.
 
 Real requests are large through a few packed arrays. One of millions of empty messages would take 25 times its size in
 memory to parse, and hold the event loop for seconds.
@@ -6,45 +6,71 @@ memory to parse, and hold the event loop for seconds.
 
 from typing import Any, TypeVar
 
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from actserve_policy.errors import InvalidInput
+from actserve_server.core.memory import Hold
 
-UNCHECKED_BYTES = 2**18
 MAX_FIELDS = 50_000
-_VARINT, _LENGTH, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+_UNCOUNTED_BYTES = 2**13
+_UNLIMITED_BYTES = 2**18  # up to this size, a request with many fields is taken for the worst, which is quicker
+_FEW_FIELDS = 64
+_WORST_GROWTH = 40
+_FIELD_BYTES = 160
+# For each byte of a field, with what decoding makes of it. A varint of one byte can become eight, several times over.
+_VARINT_GROWTH = 32
+_GROWTH = {
+    FieldDescriptor.TYPE_BYTES: 1,
+    FieldDescriptor.TYPE_STRING: 4,
+    FieldDescriptor.TYPE_DOUBLE: 6,
+    FieldDescriptor.TYPE_FLOAT: 12,
+}
+_VARINT = 0
+_LENGTH = 2
+_FIXED_SIZES = {1: 8, 5: 4}
 
 M = TypeVar("M", bound=Message)
 
 
-def parse(kind: type[M], data: bytes) -> M:
-    if len(data) > UNCHECKED_BYTES and has_too_many_fields(kind.DESCRIPTOR, data):
-        raise InvalidInput(f"the request has over {MAX_FIELDS} fields: send numbers packed, as a tensor")
+def parse(kind: type[M], data: bytes, hold: Hold) -> M:
+    size = None
+    if len(data) > _UNLIMITED_BYTES:
+        size = parsed_size(kind.DESCRIPTOR, data, MAX_FIELDS)
+        if size is None:
+            raise InvalidInput(f"the request has over {MAX_FIELDS} fields: send numbers packed, as a tensor")
+    elif len(data) > _UNCOUNTED_BYTES:
+        size = parsed_size(kind.DESCRIPTOR, data, _FEW_FIELDS)
+    hold.add(size or _WORST_GROWTH * len(data))
     try:
         return kind.FromString(data)
     except DecodeError:
         raise InvalidInput(f"the request is no {kind.__name__}, or is nested over 100 messages deep") from None
 
 
-def has_too_many_fields(descriptor: Any, data: bytes) -> bool:
-    """Malformed bytes are left for the parser to refuse."""
-    fields, spans = 0, [(descriptor, 0, len(data))]
+def parsed_size(descriptor: Any, data: bytes, most_fields: int) -> int | None:
+    """In bytes, or None if there are more fields. Malformed bytes are left for the parser to refuse."""
+    fields = 0
+    total = 0
+    spans = [(descriptor, 0, len(data))]
     for message, at, end in spans:
         while at < min(end, len(data)):
-            if (fields := fields + 1) > MAX_FIELDS:
-                return True
+            if (fields := fields + 1) > most_fields:
+                return None
             tag, at = _varint(data, at)
             if tag & 7 == _LENGTH:
                 size, at = _varint(data, at)
                 field = message.fields_by_number.get(tag >> 3 & (2**29 - 1))
                 if field and field.message_type:
                     spans.append((field.message_type, at, at + size))
+                else:
+                    total += min(size, len(data) - at) * (_GROWTH.get(field.type, _VARINT_GROWTH) if field else 1)
                 at += size
             elif tag & 7 == _VARINT:
                 at = _varint(data, at)[1]
             else:
                 at += _FIXED_SIZES.get(tag & 7, 0)
-    return False
+    return total + fields * _FIELD_BYTES
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

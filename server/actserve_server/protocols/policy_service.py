@@ -7,11 +7,13 @@ from typing import Any
 
 from actserve.v1 import policy_pb2 as pb
 from actserve_policy.errors import InvalidInput
+from actserve_server.core.codecs import Codec
 from actserve_server.core.dispatch import Dispatcher
 from actserve_server.core.limits import Streams
-from actserve_server.core.merging import Codec
+from actserve_server.core.memory import Hold
 from actserve_server.core.routing import Addressed, StreamVersions
 from actserve_server.core.statuses import Status
+from actserve_server.metrics.counters import Counters, Series
 from actserve_server.protocols import messages
 from actserve_server.protocols.grpc import GrpcCall, Method
 from actserve_server.protocols.parsing import parse
@@ -19,12 +21,15 @@ from actserve_server.protocols.parsing import parse
 NAME = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
 _STREAM = "StreamActions"
 _STEPS = {"predict": messages.CODECS["PredictAction"], "sample": messages.CODECS["SampleAction"]}
+_INFO_COPIES = 4
 _STOCK_CLIENT_BYTES = 4 * 2**20  # the largest reply that a gRPC client takes by default
 
 
 class PolicyService:
-    def __init__(self, dispatcher: Dispatcher, streams: Streams) -> None:
-        self._dispatcher, self._streams = dispatcher, streams
+    def __init__(self, dispatcher: Dispatcher, counters: Counters, streams: Streams) -> None:
+        self._dispatcher = dispatcher
+        self._counters = counters
+        self._streams = streams
 
     def methods(self) -> dict[str, Method]:
         return {
@@ -38,50 +43,59 @@ class PolicyService:
             f"/{NAME}/{_STREAM}": Method(self._stream, streams=True),
         }
 
-    def _act(self, method: str, kind: Any, codec: Codec, data: bytes, deadline: float) -> Awaitable[bytes]:
-        request = parse(kind, data)
-        return self._dispatcher.answer(method, codec, request, request, len(data), deadline)
+    def _act(self, method: str, kind: Any, codec: Codec[Any], data: bytes, call: GrpcCall) -> Awaitable[bytes]:
+        request = parse(kind, data, call.hold)
+        return self._dispatcher.answer(method, codec, request, request, call.hold, call.deadline)
 
-    async def _list(self, data: bytes, _: float) -> bytes:
-        whole = parse(pb.ListPoliciesRequest, data).all_examples
-        reply = list_policies(self._dispatcher, "ListPolicies")
+    async def _list(self, data: bytes, call: GrpcCall) -> bytes:
+        whole = parse(pb.ListPoliciesRequest, data, call.hold).all_examples
+        reply = list_policies(self._dispatcher, "ListPolicies", call.hold)
         if not whole:
             _drop_largest_examples(reply)
         return reply.SerializeToString()
 
-    async def _get(self, data: bytes, deadline: float) -> bytes:
-        request = parse(pb.GetPolicyRequest, data)
-        return (await get_policy(self._dispatcher, "GetPolicy", request, deadline)).SerializeToString()
+    async def _get(self, data: bytes, call: GrpcCall) -> bytes:
+        request = parse(pb.GetPolicyRequest, data, call.hold)
+        reply = await get_policy(self._dispatcher, "GetPolicy", request, call.hold, call.deadline)
+        return reply.SerializeToString()
 
     async def _stream(self, call: GrpcCall) -> None:
-        held = StreamVersions()
+        versions = StreamVersions()
         with self._streams.opened():
-            while (data := await self._streams.idle.until(call.deadline, call.read())) is not None:
-                await call.write(await self._step(data, call.deadline, held))
+            try:
+                while (data := await self._streams.idle.until(call.deadline, call.read())) is not None:
+                    answering = self._step(data, call, versions)
+                    del data
+                    await call.write(call.framed(await answering))
+            except (OSError, asyncio.CancelledError):
+                self._counters.add(Series("lost_streams"))
+                raise
 
-    async def _step(self, data: bytes, deadline: float, held: StreamVersions) -> bytes:
+    async def _step(self, data: bytes, call: GrpcCall, versions: StreamVersions) -> bytes:
         reply = pb.StreamActionsResponse()
         try:
-            request = parse(pb.StreamActionsRequest, data)
-            reply.id, kind = request.id, request.WhichOneof("request")
+            request = parse(pb.StreamActionsRequest, data, call.hold)
+            del data
+            reply.id = request.id
+            kind = request.WhichOneof("request")
             if kind is None:
                 raise InvalidInput("the request is empty, but one of predict and sample is needed")
-            asked, codec = getattr(request, kind), _STEPS[kind]
-            if not held and asked.episode_id:  # so that a first step which is sent again meets the same version
-                held.key = asked.episode_id
-            answer = await self._dispatcher.answer(_STREAM, codec, asked, asked, len(data), deadline, held)
-            getattr(reply, kind).MergeFromString(answer)
+            asked = getattr(request, kind)
+            if not versions and asked.episode_id:  # so that a first step which is sent again meets the same version
+                versions.key = asked.episode_id
+            answering = self._dispatcher.answer(_STREAM, _STEPS[kind], asked, asked, call.hold, call.deadline, versions)
+            getattr(reply, kind).MergeFromString(await answering)
         except Exception as error:
             reply.error.code, reply.error.message = self._dispatcher.refuse(_STREAM, error).args
             await asyncio.sleep(0)  # a long run of bad requests must not keep the event loop to itself
         return reply.SerializeToString()
 
 
-def list_policies(dispatcher: Dispatcher, method: str) -> pb.ListPoliciesResponse:
+def list_policies(dispatcher: Dispatcher, method: str, hold: Hold) -> pb.ListPoliciesResponse:
+    live = [route.live for _, route in sorted(dispatcher.registry.routes.items())]
+    hold.add(_INFO_COPIES * sum(served.info_bytes for served in live))
     dispatcher.count(method, Status.OK)
-    return pb.ListPoliciesResponse(
-        policies=[route.live.info for _, route in sorted(dispatcher.registry.routes.items())]
-    )
+    return pb.ListPoliciesResponse(policies=[served.info for served in live])
 
 
 def _drop_largest_examples(reply: pb.ListPoliciesResponse) -> None:
@@ -103,8 +117,12 @@ def _empty(value: pb.Value) -> None:
         value.array.SetInParent()
 
 
-async def get_policy(dispatcher: Dispatcher, method: str, choice: Addressed, deadline: float) -> pb.GetPolicyResponse:
-    served, registry = await dispatcher.version(method, choice, deadline), dispatcher.registry
+async def get_policy(
+    dispatcher: Dispatcher, method: str, choice: Addressed, hold: Hold, deadline: float
+) -> pb.GetPolicyResponse:
+    served = await dispatcher.version(method, choice, deadline)
+    hold.add(_INFO_COPIES * served.info_bytes)
+    registry = dispatcher.registry
     route = registry.routes.get(choice.policy)
     share = route and route.share
     return pb.GetPolicyResponse(

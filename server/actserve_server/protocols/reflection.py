@@ -15,7 +15,8 @@ from actserve_server.protocols import health, open_inference, policy_service, re
 from actserve_server.protocols.grpc import GrpcCall, Method
 from actserve_server.protocols.parsing import parse
 
-NAME = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"].full_name
+_PACKAGES = ("grpc.reflection.v1", reflection_pb2.DESCRIPTOR.package)  # the two differ only in their names
+_NAMES = [f"{package}.ServerReflection" for package in _PACKAGES]
 
 
 class Reflection:
@@ -23,14 +24,20 @@ class Reflection:
         self._streams = streams
 
     def methods(self) -> dict[str, Method]:
-        return {f"/{NAME}/ServerReflectionInfo": Method(self._answer, streams=True)}
+        return {f"/{name}/ServerReflectionInfo": Method(self._answer, streams=True) for name in _NAMES}
 
     async def _answer(self, call: GrpcCall) -> None:
         with self._streams.opened():
             while (data := await self._streams.idle.until(call.deadline, call.read())) is not None:
-                request = parse(reflection_pb2.ServerReflectionRequest, data)
-                (reply,) = (await asyncio.to_thread(_servicer)).ServerReflectionInfo([request], None)
-                await call.write(reply.SerializeToString())
+                answering = _reply(parse(reflection_pb2.ServerReflectionRequest, data, call.hold))
+                del data
+                await call.write(call.framed(await answering))
+
+
+async def _reply(request: reflection_pb2.ServerReflectionRequest) -> bytes:
+    (reply,) = (await asyncio.to_thread(_servicer)).ServerReflectionInfo([request], None)
+    data: bytes = reply.SerializeToString()
+    return data
 
 
 @functools.cache
@@ -38,8 +45,15 @@ def _servicer() -> Any:
     from grpc_reflection.v1alpha import reflection  # it imports all of grpcio, which nothing else here needs
 
     pool = descriptor_pool.DescriptorPool()
-    for module in (policy_pb2, health_pb2, reflection_pb2):
+    for module in (policy_pb2, health_pb2):
         pool.Add(_described(module.DESCRIPTOR))
+    for package in _PACKAGES:
+        file = _described(reflection_pb2.DESCRIPTOR, package)
+        file.name = f"{package.replace('.', '/')}/reflection.proto"
+        for method in file.service[0].method:
+            method.input_type = f".{package}.ServerReflectionRequest"
+            method.output_type = f".{package}.ServerReflectionResponse"
+        pool.Add(file)
 
     package, service = open_inference.NAME.split(".")
     file = _described(open_inference_pb2.DESCRIPTOR, package)
@@ -47,7 +61,7 @@ def _servicer() -> Any:
     for name in open_inference.METHODS:
         methods.add(name=name, input_type=f".{package}.{name}Request", output_type=f".{package}.{name}Response")
     pool.Add(file)
-    services = [policy_service.NAME, reward_service.NAME, open_inference.NAME, health.NAME, NAME]
+    services = [policy_service.NAME, reward_service.NAME, open_inference.NAME, health.NAME, *_NAMES]
     return reflection.ReflectionServicer(services, pool)
 
 

@@ -8,7 +8,7 @@ from actserve_policy.rewards import MAX_PER_CALL, Reward
 from actserve_policy.wire import read_value
 from actserve_server.core.rewards import Rewards
 from actserve_server.core.served import Served
-from actserve_server.protocols.grpc import Method
+from actserve_server.protocols.grpc import GrpcCall, Method
 from actserve_server.protocols.parsing import parse
 
 NAME = pb.DESCRIPTOR.services_by_name["RewardService"].full_name
@@ -22,10 +22,10 @@ class RewardService:
     def methods(self) -> dict[str, Method]:
         return {f"/{NAME}/{_METHOD}": Method(self._report)}
 
-    async def _report(self, data: bytes, deadline: float) -> bytes:
-        request = parse(pb.ReportRewardsRequest, data)
+    async def _report(self, data: bytes, call: GrpcCall) -> bytes:
+        request = parse(pb.ReportRewardsRequest, data, call.hold)
         decode = functools.partial(_decode, request)
-        await self._rewards.report(_METHOD, request.policy, decode, request.durable, deadline)
+        await self._rewards.report(_METHOD, request.policy, decode, request.durable, call.hold, call.deadline)
         return pb.ReportRewardsResponse().SerializeToString()
 
 
