@@ -86,8 +86,10 @@ class Settings:
 
     @property
     def memory_budget(self) -> int:
-        """In bytes. The default has room for the largest request in all its forms, and for every stream."""
-        default = max(288, 9 * self.max_message_mib, 72 * self.max_body_mib, self.max_streams // 32)
+        """In bytes. The default has room for the largest request in all its forms, for every stream and every row."""
+        default = max(
+            288, 9 * self.max_message_mib, 72 * self.max_body_mib, self.max_streams // 32, self.max_batch_rows // 2048
+        )
         return (self.max_memory_mib or default) * MIB
 
     def __post_init__(self) -> None:

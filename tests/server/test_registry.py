@@ -66,9 +66,9 @@ def test_a_broken_release_is_counted_once_and_picked_up_when_whole(store, regist
     assert [live(registry) for _ in range(3)] == [1, 1, 1]
     with pytest.raises(BrokenBundle, match="p@2"):
         registry.fetch("p", 2, "")
-    assert {series.version: count for series, count in counters.take().items() if series.labels == ("failed",)} == {
-        "2": 1
-    }
+    assert {
+        series.version: count for series, count in counters.take().items() if count and series.labels == ("failed",)
+    } == {"2": 1}
     path.write_bytes(whole)
     assert live(registry) == 2
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 import time
 
 import grpc
@@ -14,7 +15,7 @@ from actserve.v1.policy_pb2_grpc import PolicyServiceStub
 from actserve_client import Client
 from tests.bundles import network_bundle
 from tests.server.load import Load, checked_version, heavy_bundle, heavy_request, telltale_bundle
-from tests.servers import ANY_PORT, Server, cpu_seconds, frozen, wait_until
+from tests.servers import ANY_PORT, Server, cpu_seconds, frozen, http, wait_until
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -37,6 +38,19 @@ def test_sigterm_finishes_started_calls_and_ends_idle_streams(store, workers):
         assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
         assert [list(call.result().actions.shape) for call in calls] == [[4096]] * len(calls)
         assert "Traceback" not in server.log()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, a closing port resets what waits in it")
+def test_a_stop_answers_a_post_or_refuses_its_connection_but_never_resets_it(store):
+    """A proxy sends a POST elsewhere only if it was refused."""
+
+    def post():
+        with contextlib.suppress(ConnectionRefusedError):
+            assert http(server, "/v1/policies/p/predict", {"observation": 0})[0] == 200
+
+    with Server(store.root, "--http-address", ANY_PORT) as server, Load(*[post] * 4, pause=0) as load:
+        assert server.stop() == 0
+        load.progress()
 
 
 def worker_ids(server):

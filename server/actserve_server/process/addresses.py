@@ -1,10 +1,12 @@
 """Claims the addresses that a server listens on, before any worker starts."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import socket
 import stat
+import struct
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +16,13 @@ from actserve_policy.errors import ActserveError, InvalidInput, brief
 # Connections inherit these, which free the streams of a caller that vanished, after about 80 s. Keepalive probes only a
 # connection with nothing left to acknowledge; the last one covers the others, in milliseconds.
 _VANISHED_CALLERS = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 80_000}
+_SO_ATTACH_FILTER = 26
+_DROP_SYN = (  # a socket filter, in classic BPF
+    (0x30, 0, 0, 13),  # load the TCP flags
+    (0x45, 0, 1, 0x02),  # unless SYN is set, skip a step
+    (0x06, 0, 0, 0),  # drop the packet
+    (0x06, 0, 0, 2**32 - 1),  # keep it
+)
 
 
 class Address(NamedTuple):
@@ -64,6 +73,18 @@ def listening(address: Address, *, shared: bool) -> socket.socket:
         if hasattr(socket, option):
             bound.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
     return bound
+
+
+def ignore_new_connections(listener: socket.socket) -> None:
+    """On Linux. Closing a port resets the connections that wait in it, and a proxy dare not send their requests again.
+
+    A caller that is ignored tries again a second later. It is then refused, which tells it that nothing was sent.
+    """
+    if sys.platform == "linux":
+        program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in _DROP_SYN))
+        described = struct.pack("HP", len(_DROP_SYN), ctypes.addressof(program))
+        with contextlib.suppress(OSError):
+            listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, described)
 
 
 def connections_to(port: int) -> list[int]:

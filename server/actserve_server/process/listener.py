@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import random
+import socket
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from h2corn import _lib
 
 from actserve_policy.errors import ActserveError
 from actserve_server.metrics.counters import Counters, Series
-from actserve_server.process.addresses import Address, connections_to, duplicates, listening
+from actserve_server.process.addresses import Address, connections_to, duplicates, ignore_new_connections, listening
 from actserve_server.process.ending import vital
 from actserve_server.protocols.asgi import App
 from actserve_server.protocols.grpc import CONNECTION_WINDOW, STREAM_WINDOW
@@ -27,6 +28,7 @@ _SPARE_STREAMS = 1024
 _LINGER_SECONDS = 5
 _CHECK_SECONDS = 1.0
 _REOPEN_SECONDS = 0.25
+_SETTLE_SECONDS = 0.05
 _FOR_EVER = 10**8
 
 logger = logging.getLogger(__name__)
@@ -75,14 +77,20 @@ class Listener:
         tls_files = self._tls_files()
         self._keeping = vital(self._keep(await self._serve(self._connections), tls_files))
 
-    def close(self) -> set[asyncio.Task[None]]:
+    async def close(self) -> set[asyncio.Task[None]]:
         """Takes no more calls. The tasks end once the calls that have started are answered."""
         if self._keeping:
             self._keeping.cancel()
+        serving = set(self._serving)
+        ignore_new_connections(self._socket)
+        await asyncio.sleep(_SETTLE_SECONDS)  # those that have just connected send their requests
         if self._server:
             self._server.shutdown()
+        await asyncio.sleep(_SETTLE_SECONDS)  # h2corn stops accepting, and tells its callers to go elsewhere
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # h2corn keeps its copy open until the last call has ended
         self._socket.close()
-        return set(self._serving)
+        return serving
 
     async def _keep(self, serving: asyncio.Task[None], tls_files: list[bytes]) -> None:
         due = self._next_renewal()

@@ -31,7 +31,7 @@ _TRIM_SECONDS = 1.0
 _HUNG_SECONDS = 60  # without a poll of the store
 _YOUNG_OBJECTS = 20_000  # at Python's 700, the objects of the calls that wait would set off a collection every turn
 _MOST_FILES = 2**16
-_LAST_WRITE_SECONDS = 0.8  # even once the grace period is over; a supervisor waits a second longer than that
+_LAST_WRITE_SECONDS = 0.7  # even once the grace period is over; a supervisor waits a second longer than that
 
 logger = logging.getLogger(__name__)
 
@@ -108,12 +108,11 @@ class Worker:
         logger.info("stopping")
         self._update_health()
         await asyncio.sleep(self._settings.drain)
-        closing = [task for listener in self._listeners for task in listener.close()]
-        await asyncio.sleep(0.01)  # the streams end once their callers have been told to go elsewhere
+        closed = await asyncio.gather(*(listener.close() for listener in self._listeners))
+        closing = [task for tasks in closed for task in tasks]
         self.app.end_streams()
         end = time.monotonic() + self._settings.grace
-        _, unfinished = await asyncio.wait(closing, timeout=self._settings.grace)
-        if unfinished:
+        if closing and (await asyncio.wait(closing, timeout=self._settings.grace))[1]:
             logger.warning("the grace period is over, and the calls that are left are dropped")
         if self._log:  # it blocks the loop, so that no further call is answered
             self._log.close(max(end - time.monotonic(), _LAST_WRITE_SECONDS))
