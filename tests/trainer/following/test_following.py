@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 
+from actserve_policy.bundle import Bundle
 from actserve_policy.errors import InvalidInput, TooNew, Unreachable
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.store import Store
@@ -385,3 +386,15 @@ def test_a_network_keeps_exploring_one_step_choices_unless_told_otherwise(traffi
     traffic.store.set_reward_rules("other", RewardRules(one_step=True))
     traffic.follow(algorithm="ppo", name="other", **TINY)
     assert traffic.store.manifest("other", 1).settings["entropy_bonus"] == 0.03
+
+
+def test_a_stored_version_does_not_choose_the_encoder_that_is_run(traffic, tmp_path):
+    traffic.follow(algorithm="ppo", **TINY)
+    source = tmp_path / "encoder.py"
+    source.write_text("raise AssertionError('it was run')")
+    bundle = traffic.store.bundle("shop", 1)
+    settings = bundle.manifest.settings | {"encoder": f"{source}:Encoder"}
+    manifest = bundle.manifest.model_copy(update={"settings": settings})
+    traffic.store.publish("shop", Bundle(manifest, bundle.files))
+    with pytest.raises(InvalidInput, match="pass `encoder=` again"):
+        traffic.follow(algorithm="ppo")

@@ -56,8 +56,10 @@ class LearnerSetup:
             raise InvalidInput(
                 f"{live.name} is being learnt by {manifest.algorithm}: resume that, or choose a new name"
             )
-        kept = manifest.settings.keys() & on_traffic(spec.algorithm).settings.model_fields.keys() - _ENDS
-        made = _learner(spec, {name: manifest.settings[name] for name in kept} | chosen, live)
+        kind = on_traffic(spec.algorithm).settings
+        recorded = kind.AS_FIRST_RELEASED | manifest.settings
+        kept = recorded.keys() & kind.model_fields.keys() - _ENDS - {"encoder"}  # a bundle never chooses code to run
+        made = _learner(spec, {name: recorded[name] for name in kept} | chosen, live)
         return cls(spec, *made, True, manifest.settings["steps_used"] - steps, history.training if history else Curve())
 
     def for_trials(self, chosen: dict[str, Any]) -> "LearnerSetup":
