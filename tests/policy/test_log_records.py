@@ -11,7 +11,14 @@ import pytest
 
 from actserve_policy.decisions.columns import from_column, masks_from_column, masks_to_column, to_column
 from actserve_policy.decisions.keys import LogFile, parse_hour
-from actserve_policy.decisions.records import FileNamer, decision_schema, encode, spaces_of, table_of
+from actserve_policy.decisions.records import (
+    FileNamer,
+    decision_schema,
+    encode,
+    spaces_of,
+    table_of,
+    with_integer_seeds,
+)
 from actserve_policy.errors import BrokenBundle, TooNew
 from actserve_policy.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple, leaves
 from actserve_policy.store.blobs import open_blobs
@@ -35,7 +42,7 @@ def test_leaves_come_back_from_a_file_as_they_were(space):
     table = table_of(decision_schema(space, Discrete(2)), 6, observation=to_column(space, given))
     file = pq.ParquetFile(pa.BufferReader(encode(table)))
     assert spaces_of("it", file.metadata.metadata) == (space, Discrete(2))
-    assert file.read().schema.equals(table.schema)
+    assert with_integer_seeds(file.read()).schema.equals(table.schema)
     for before, after in zip(given, from_column(space, file.read()["observation"][2:]), strict=True):
         np.testing.assert_array_equal(after, before[2:], strict=True)
 
@@ -62,6 +69,8 @@ def test_files_of_two_versions_are_one_table_in_duckdb_and_pandas(tmp_path):
     assert duckdb.sql(query).fetchall() == [(3, [1, 2], None), (4, [5, 6], [True, False])]
     frame = pandas.read_parquet(tmp_path / "shop" / "decisions")
     assert frame.seed.tolist() == [0, 2**64 - 1]
+    stored = pq.ParquetFile(next(tmp_path.rglob("*.parquet"))).schema
+    assert not [column.name for column in stored if "UINT_64" in str(column.converted_type)]  # BigQuery has none
     assert [observation["day"] for observation in frame.observation] == [3, 4]
 
 

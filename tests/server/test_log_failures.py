@@ -6,11 +6,14 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 from actserve_client import Client, Unavailable
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.decisions.steps import newest_episodes
+from actserve_policy.decisions.tidying import merge_log
+from actserve_policy.reward_rules import RewardRules
 from tests.programs import program, require
 from tests.server import logged
 from tests.server.load import Load
@@ -43,13 +46,13 @@ def play_twice_over(policy, episode):
 
 
 def whole_episodes(log):
-    """Each one's actions by its id, and the counts."""
-    table, counts = newest_episodes(DecisionLog(log, "p"), [], 10**9)
+    """Each one's actions by its id, and how many others there are."""
+    table, tally, pending = newest_episodes(DecisionLog(log, "p"), [], rules=RewardRules())
     episodes = {}
     for row in table.to_pylist():
         assert row["reward"] == row["step"] == len(episodes.setdefault(row["episode_id"], []))
         episodes[row["episode_id"]].append(row["action"])
-    return episodes, counts
+    return episodes, tally.settled + pending - len(episodes)
 
 
 @pytest.fixture
@@ -84,7 +87,7 @@ def test_each_decision_and_reward_is_read_once_after_retries_and_a_rolling_resta
             replica.start()
             wait_for_rewards(replica)
     assert [replica.stop() for replica in replicas] == [0] * 3
-    assert whole_episodes(tmp_path / "log") == (played, (len(played), 0, 0))
+    assert whole_episodes(tmp_path / "log") == (played, 0)
     assert len(logged.table(tmp_path / "log", "p")) > STEPS * len(played)
 
 
@@ -112,7 +115,7 @@ def test_sigterm_stores_what_every_worker_holds(store, tmp_path):
                 played.update([play(client.policy("p"))])
         assert not logged.rows(tmp_path / "log", "p")
         assert server.stop() == 0
-    assert whole_episodes(tmp_path / "log") == (played, (12, 0, 0))
+    assert whole_episodes(tmp_path / "log") == (played, 0)
 
 
 def test_sigkill_loses_no_durable_reward(store, tmp_path):
@@ -177,3 +180,28 @@ def test_a_stop_does_not_wait_for_a_log_that_is_down_and_says_what_it_lost(store
             client.policy("p").predict_batch([0] * 7)
         assert server.stop() == 0
         assert [event["dropped"] for event in server.events("the decision log is incomplete")] == [7]
+
+
+def test_a_bucket_that_was_silent_for_a_moment_shows_as_failing_and_loses_nothing_at_a_stop(store, s3):
+    url = s3.new_url()
+    with Server(store.root, "--decisions", url, *SMALL_QUEUE, env=s3.env) as server:
+        s3.relay.outage = "silent"
+        with Client(server.address, timeout=60) as client:
+            client.policy("p").predict_batch([0] * 7)
+        wait_until(lambda: server.metric("log_failing", kind="decisions") == 1, 20)  # a request times out after 30
+        s3.relay.outage = None
+        assert server.stop() == 0
+    assert sum(map(len, DecisionLog(url, "p").batches("decisions", ["time"]))) == 7
+
+
+def test_a_healthy_log_takes_a_batch_that_is_larger_than_its_queue_and_a_long_key(store, tmp_path):
+    key = "k" * 2**18
+    with Server(store.root, "--decisions", tmp_path / "log", *SMALL_QUEUE) as server:
+        with Client(server.address, timeout=60) as client:
+            client.policy("p", key=key).predict_batch([0] * 65_536)
+            client.policy("p").predict(0)
+        assert server.stop() == 0
+    log = DecisionLog(tmp_path / "log", "p")
+    merge_log(log)
+    (keys,) = pa.concat_tables(log.batches("decisions", ["episode_key"], coded=True)).combine_chunks()[0].chunks
+    assert (len(keys), keys.null_count, keys.dictionary.to_pylist()) == (65_537, 1, [key])

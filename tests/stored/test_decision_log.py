@@ -6,14 +6,16 @@ from pathlib import Path
 from actserve_policy.decisions.columns import from_column
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.decisions.steps import newest_episodes
+from actserve_policy.reward_rules import RewardRules
 
 SAMPLE = Path(__file__).parent / "decision-log"
 
 
 def test_its_whole_episodes_are_read_as_they_were_played():
     log, answers = DecisionLog(SAMPLE / "log", "shop"), json.loads((SAMPLE / "answers.json").read_text())
-    steps, counts = newest_episodes(log, ["observation", "mask", "log_prob", "chosen_by", "canary_percent"])
-    assert (counts.whole, counts.gaps, counts.unfinished) == (3, 0, 1)
+    columns = ["observation", "mask", "log_prob", "chosen_by", "canary_percent"]
+    steps, tally, pending = newest_episodes(log, columns, rules=RewardRules())
+    assert (tally.settled + pending, tally.gaps, tally.unfinished + pending) == (4, 0, 1)
     assert steps.select(list(answers[0])).to_pylist() == answers
     assert steps["chosen_by"].to_pylist() == ["draw", "stream"] * 3
     assert steps["canary_percent"].to_pylist() == [50] * 6

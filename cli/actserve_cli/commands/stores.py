@@ -6,6 +6,7 @@ from cyclopts import Parameter
 
 from actserve_cli.options import DEFAULT_MODELS, FLAG_ONLY, Json, Models
 from actserve_cli.results import release_fields, release_sentence, result
+from actserve_cli.tables import counted
 from actserve_cli.terminal import out, show_logs
 from actserve_policy.errors import NotFound, listed
 from actserve_policy.store import Store, copying, pruning
@@ -23,7 +24,7 @@ def copy(
     copied = None
     for copied in copying.copy(Store(source), Store(target), names):
         with result(json) as fields:
-            added = f"copied {_counted(len(copied.versions), 'version')} and {_counted(copied.releases, 'release')}"
+            added = f"copied {counted(len(copied.versions), 'version')} and {counted(copied.releases, 'release')}"
             out.print(f"{copied.name}: {added}; {release_sentence(copied.name, copied.current)}")
             fields |= {"policy": copied.name, "versions": copied.versions, "releases": copied.releases}
             fields |= release_fields(copied.current)
@@ -48,10 +49,6 @@ def prune(
         for version, reason in reversed(pruned.kept.items()):
             out.print(f"keeping {name}@{version}: {reason}")
         versions = f": {listed(pruned.deleted[::-1], len(pruned.deleted))}" if pruned.deleted else ""
-        out.print(f"{'would delete' if dry_run else 'deleted'} {_counted(len(pruned.deleted), 'version')}{versions}")
+        out.print(f"{'would delete' if dry_run else 'deleted'} {counted(len(pruned.deleted), 'version')}{versions}")
         fields |= {"policy": name, "deleted": pruned.deleted, "kept": list(pruned.kept), "dry_run": dry_run}
     return 0
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

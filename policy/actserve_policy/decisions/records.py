@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from actserve_policy.decisions.columns import MASK_TYPE, column_type
@@ -17,11 +18,14 @@ from actserve_policy.errors import BrokenBundle, TooNew
 from actserve_policy.spaces import ActionSpace, Box, Space
 from actserve_policy.wire_spaces import space_from_json, space_to_json
 
-FORMAT = 1
-ADDED_COLUMNS = {"reward_id": pa.string()}
+FORMAT = 2
+"""Format 1 has no merged files and no erasures, no `reward_id`, and its seeds are unsigned integers."""
+ADDED_COLUMNS: dict[Kind, dict[str, pa.DataType]] = {"decisions": {}, "rewards": {"reward_id": pa.string()}}
 """Those that format 1 lacks, and that are read from it as nulls."""
 TIME_TYPE = pa.timestamp("us", "UTC")
-_METADATA = b"actserve"
+METADATA = b"actserve"
+SOURCES = b"actserve.replaces"
+_STORED_SEED = pa.decimal128(20)  # BigQuery refuses an unsigned integer of 2^63 or more
 _RARELY_REPEATED = "seed", "log_prob", "state", "observation"
 _ZEROS = "version", "step", "seed", "release", "live_version", "canary_version", "canary_percent"
 _DEFAULTS = dict.fromkeys(_ZEROS, 0) | dict.fromkeys(("sampled", "evaluation", "terminated", "truncated"), False)
@@ -73,15 +77,19 @@ def reward_schema(observation_space: Space, action_space: ActionSpace) -> pa.Sch
 
 
 def _schema(columns: dict[str, pa.DataType], observation_space: Space, action_space: ActionSpace) -> pa.Schema:
-    spaces = {"observation_space": space_to_json(observation_space), "action_space": space_to_json(action_space)}
     fields = [pa.field(name, kind, nullable=name not in _DEFAULTS) for name, kind in columns.items()]
-    return pa.schema(fields, {_METADATA: json.dumps({"format": FORMAT} | spaces, separators=(",", ":"))})
+    return pa.schema(fields, metadata_of(observation_space, action_space))
+
+
+def metadata_of(observation_space: Space, action_space: ActionSpace) -> dict[bytes, bytes]:
+    spaces = {"observation_space": space_to_json(observation_space), "action_space": space_to_json(action_space)}
+    return {METADATA: json.dumps({"format": FORMAT} | spaces, separators=(",", ":")).encode()}
 
 
 def spaces_of(name: str, metadata: Mapping[bytes, bytes] | None) -> tuple[Space, Any]:
     """The observation and action spaces in a file's key-value metadata, after a check of its format."""
     try:
-        fields = json.loads((metadata or {})[_METADATA])
+        fields = json.loads((metadata or {})[METADATA])
         if fields["format"] > FORMAT:
             raise TooNew(f"{name} has format {fields['format']}, but this actserve reads up to {FORMAT}: upgrade it")
         return space_from_json(fields["observation_space"]), space_from_json(fields["action_space"])
@@ -105,9 +113,14 @@ def _column(field: pa.Field, values: Any, rows: int) -> pa.Array:
     return pa.nulls(rows, field.type) if values is None else pa.repeat(pa.scalar(values, field.type), rows)
 
 
-def encode(table: pa.Table) -> bytes:
+def encode(table: pa.Table, sources: bytes | None = None) -> bytes:
     """A Parquet file. Light traffic makes many small ones, so the footer holds no more than readers use."""
-    sink, repeating = pa.BufferOutputStream(), [name for name in table.column_names if name not in _RARELY_REPEATED]
+    table = _with_seeds_as(table, _STORED_SEED)
+    for index, column in enumerate(table.columns):
+        if pa.types.is_dictionary(column.type):
+            table = table.set_column(index, table.field(index), _without_unused_texts(column))
+    sink = pa.BufferOutputStream()
+    repeating = [name for name in table.column_names if name not in _RARELY_REPEATED]
     with pq.ParquetWriter(
         sink,
         table.schema,
@@ -120,9 +133,25 @@ def encode(table: pa.Table) -> bytes:
         store_schema=False,
     ) as writer:
         writer.write_table(table)
-        writer.add_key_value_metadata(table.schema.metadata)
+        writer.add_key_value_metadata(table.schema.metadata | ({SOURCES: sources} if sources else {}))
     data: bytes = sink.getvalue().to_pybytes()
     return data
+
+
+def with_integer_seeds(table: pa.Table) -> pa.Table:
+    return _with_seeds_as(table, pa.uint64())
+
+
+def _with_seeds_as(table: pa.Table, kind: pa.DataType) -> pa.Table:
+    index = table.schema.get_field_index("seed")
+    return table if index < 0 else table.set_column(index, table.field(index).with_type(kind), table["seed"].cast(kind))
+
+
+def _without_unused_texts(column: pa.ChunkedArray) -> pa.Array:
+    """A file takes a dictionary as it is, with the keys and ids of rows that were erased or not kept."""
+    coded = column.combine_chunks()
+    used = coded.indices.unique().drop_null()
+    return pa.DictionaryArray.from_arrays(pc.index_in(coded.indices, used), coded.dictionary.take(used))
 
 
 class FileNamer:

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actserve_policy.decisions.keys import LogFile
+from actserve_policy.decisions.keys import HOUR, Hour
 from actserve_policy.decisions.reading import (
     CLOCK_SKEW,
+    FILE_HOUR,
     DecisionLog,
     from_microseconds,
-    grouped,
     in_microseconds,
     microseconds,
 )
@@ -27,17 +27,22 @@ from actserve_policy.decisions.rows import (
     decision_rows,
     last_attempts,
     reward_rows,
+    run_starts,
+    step_names,
 )
 from actserve_policy.decisions.scanning import Partitions
 from actserve_policy.decisions.step_rewards import step_rewards
 from actserve_policy.errors import InvalidInput
+from actserve_policy.noise import splitmix64
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
 
 _FROM_REWARD = "reward", "terminated", "truncated"
 _LONGEST_FLUSH = timedelta(hours=1)
-_CHOSEN = np.dtype([("place", "u8"), ("time", "i8"), ("reward", "f8"), ("terminated", "?"), ("truncated", "?")])
-"""A place is the file's number, and in its lower 32 bits the row's."""
+_MATCHED_COLUMNS = *DECISION_COLUMNS, "episode_key", "evaluation"
+_EARNED = [("reward", "f8"), ("terminated", "?"), ("truncated", "?")]
+_CHOSEN = np.dtype([("identity", "u8"), ("time", "i8"), ("order", "u8"), ("hour", "i4"), *_EARNED])
+"""`order` is that of reading, and `hour` that of its file."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,28 +76,69 @@ def select_decisions(
 ) -> Iterator[pa.Table]:
     """Tables of the columns, with `reward` (null if there is none), `terminated` and `truncated`. Oldest come first."""
     log.check_exists()
-    numbers: dict[LogFile, int] = {}
-    chosen = _choose(log, selection, rules, numbers)
+    chosen = _choose(log, selection, rules)
+    cut = chosen[:0]
     if selection.newest:
-        chosen = chosen.take(np.lexsort((chosen["place"], chosen["time"]))[-selection.newest :])
-    by_place = np.argsort(chosen["place"])
-    starts = np.searchsorted(chosen["place"], np.arange(len(numbers) + 1, dtype=np.uint64) << 32, sorter=by_place)
-    wanted = {file: by_place[starts[number] : starts[number + 1]] for file, number in numbers.items()}
-    for group in grouped(log.read(sorted(file for file in wanted if len(wanted[file])), {"decisions": columns})):
-        rows = chosen.take(np.concatenate([wanted[file] for file in group]))
-        offsets = np.cumsum([0, *map(len, group.values())])[:-1].repeat([len(wanted[file]) for file in group])
+        chosen = chosen.take(np.lexsort((chosen["order"], chosen["time"])))
+        cut = chosen[: -selection.newest]
+        chosen = chosen[-selection.newest :]
+    if not len(chosen):
+        return
+    finder = _Finder(chosen, cut)
+    first = from_microseconds(chosen["time"].min())
+    starts = (from_microseconds(0) + hour * HOUR for hour in np.unique(chosen["hour"]).tolist())
+    hours = (Hour.listed(log.blobs, log.name, "decisions", start) for start in starts)
+    files = (file for hour in hours for file in hour.files() if file.time >= first - CLOCK_SKEW)
+    for batch in log.read("decisions", files, list(dict.fromkeys([*columns, *_MATCHED_COLUMNS]))):
+        held = batch.filter(selection.holds(batch))
+        indices, rows = finder.find(decision_rows(held))
         order = np.argsort(rows["time"], kind="stable")
-        table = pa.concat_tables(group.values()).take((offsets + rows["place"].astype(np.uint32))[order])
+        table = held.select(columns).take(indices[order])
         for name in _FROM_REWARD:
             table = table.append_column(name, pa.array(rows[name][order], from_pandas=True))  # NaN becomes null
-        yield table.combine_chunks()
+        if len(table):
+            yield table.combine_chunks()
+        if not finder.missing:
+            return
 
 
-def _choose(log: DecisionLog, selection: Selection, rules: RewardRules, numbers: dict[LogFile, int]) -> Array:
-    """The `_CHOSEN` rows, in any order. Each file that is looked at is given its number."""
-    chosen, oldest = bytearray(), None
+class _Finder:
+    """Knows the chosen rows again by their values, as they may have moved to a merged file since they were chosen."""
+
+    def __init__(self, chosen: Array, cut: Array) -> None:
+        """The rows of a batch with no ids look alike. Of those, as many as were `cut` are passed over first."""
+        self._chosen = chosen.take(np.argsort(chosen["identity"]))
+        self._identities = np.append(self._chosen["identity"], np.uint64(2**64 - 1))
+        self._met = np.zeros(len(self._identities), np.int64)
+        """At the first of each identity, how many of its rows have been met."""
+        np.subtract.at(self._met, self._firsts(cut["identity"][np.isin(cut["identity"], self._identities)]), 1)
+        self.missing = len(chosen)
+
+    def find(self, decisions: Array) -> tuple[Array, Array]:
+        """The indices of the decisions that are chosen, ascending, and their `_CHOSEN` rows."""
+        identities = _identities(decisions)
+        candidates = np.flatnonzero(self._identities[self._firsts(identities)] == identities)
+        candidates = candidates[np.argsort(identities[candidates], kind="stable")]
+        firsts = self._firsts(identities[candidates])
+        starts = run_starts(firsts)
+        ranks = self._met[firsts] + np.arange(len(firsts)) - starts.repeat(np.diff(starts, append=len(firsts)))
+        np.add.at(self._met, firsts, 1)
+        slots = (firsts + ranks).clip(0, len(self._chosen))
+        found = np.flatnonzero((ranks >= 0) & (self._identities[slots] == identities[candidates]))
+        found = found[np.argsort(candidates[found])]
+        self.missing -= len(found)
+        return candidates[found], self._chosen.take(slots[found])
+
+    def _firsts(self, identities: Array) -> Array:
+        return np.searchsorted(self._identities, identities)
+
+
+def _choose(log: DecisionLog, selection: Selection, rules: RewardRules) -> Array:
+    """The `_CHOSEN` rows, in any order."""
+    chosen = bytearray()
+    oldest = None
     with closing(Partitions(DECISION)) as decisions, closing(Partitions(REWARD)) as rewards:
-        for rows in _matches(log, selection, numbers):
+        for rows in _matches(log, selection):
             chosen += _chosen(rows[rows["episode"] == 0]).data  # without an id, nothing is a retry
             decisions.add(rows[rows["episode"] != 0])
             first = from_microseconds(rows["time"].min())
@@ -110,23 +156,34 @@ def _choose(log: DecisionLog, selection: Selection, rules: RewardRules, numbers:
     return np.frombuffer(chosen, _CHOSEN)
 
 
-def _matches(log: DecisionLog, selection: Selection, numbers: dict[LogFile, int]) -> Iterator[Array]:
-    """`DECISION` rows whose key is their place, from the newest files back."""
-    since, until, found = selection.since, selection.until, 0
-    files = takewhile(lambda file: not since or file.time >= since, log.newest_first("decisions"))
-    recent = (file for file in files if not until or file.time < until + _LONGEST_FLUSH + CLOCK_SKEW)
-    for group in grouped(log.read(recent, {"decisions": [*DECISION_COLUMNS, "episode_key", "evaluation"]})):
-        table = pa.concat_tables(group.values()).combine_chunks()
-        places = [(numbers.setdefault(file, len(numbers)) << 32) + np.arange(len(own)) for file, own in group.items()]
-        if (held := selection.holds(table)).any():
-            rows = decision_rows(table.filter(held))
-            rows["key"] = np.concatenate(places)[held]
+def _matches(log: DecisionLog, selection: Selection) -> Iterator[Array]:
+    """`DECISION` rows from the newest files back, with the order of reading as key and their file's hour as label."""
+    since = selection.since
+    end = selection.until and selection.until + _LONGEST_FLUSH + CLOCK_SKEW
+    files = takewhile(lambda file: not since or file.time >= since, log.newest_first("decisions", end))
+    found = 0
+    for table in log.read("decisions", files, [*_MATCHED_COLUMNS, FILE_HOUR]):
+        held = table.filter(selection.holds(table))
+        if len(held):
+            rows = decision_rows(held)
+            rows["key"] = np.arange(found, found + len(rows))
+            rows["label"] = held[FILE_HOUR].to_numpy()
+            found += len(rows)
             yield rows
-            if selection.newest and (found := found + len(rows)) >= 4 * selection.newest:  # some may be retries
-                return
+        if selection.newest and found >= 4 * selection.newest:  # some may be retries
+            return
 
 
 def _chosen(decisions: Array) -> Array:
     rows = np.zeros(len(decisions), _CHOSEN)
-    rows["place"], rows["time"], rows["reward"] = decisions["key"], decisions["time"], np.nan
+    rows["identity"] = _identities(decisions)
+    rows["time"] = decisions["time"]
+    rows["order"] = decisions["key"]
+    rows["hour"] = decisions["label"]
+    rows["reward"] = np.nan
     return rows
+
+
+def _identities(decisions: Array) -> Array:
+    identities: Array = splitmix64(step_names(decisions)) + decisions["time"].astype(np.uint64)
+    return identities

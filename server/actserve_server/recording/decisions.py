@@ -27,6 +27,7 @@ from actserve_server.settings import Settings
 
 _RUN_BYTES, _ROW_BYTES = 1500, 60  # what Python needs besides the arrays and texts
 _RECENT_EPISODES = 20_000
+_CODED = "policy", "digest", "chosen_by", "episode_key"  # the file is the same, but the text is not copied for each row
 
 Origin: TypeAlias = tuple[str, bool, ChosenBy, InForce]
 """A call's episode key, whether it is an evaluation, what chose its version, and the release in force."""
@@ -66,7 +67,7 @@ class DecisionRecorder:
         info, rows = policy.info, len(query)
         size = _RUN_BYTES + rows * (_ROW_BYTES + policy.states.size) + 3 * decisions.actions.nbytes
         size += sum([leaf.nbytes for leaf in query.observations]) + (0 if query.masks is None else query.masks.nbytes)
-        size += rows * max([len(origin[0]) if origin else 0 for origin in origins])
+        size += sum([len(origin[0]) for origin in origins if origin])
         if query.episode_ids:
             size += sum(map(len, query.episode_ids))
             for episode_id in query.episode_ids[-_RECENT_EPISODES:]:
@@ -93,7 +94,7 @@ class DecisionRecorder:
 
 def _table(info: PolicyInfo, runs: list[_ModelRun]) -> pa.Table:
     schema = decision_schema(info.observation_space, info.action_space)
-    for name in ("policy", "digest", "chosen_by"):  # the file is the same, but the text is not copied for each row
+    for name in _CODED:
         schema = schema.set(schema.get_field_index(name), pa.field(name, pa.dictionary(pa.int32(), pa.string())))
     alike: defaultdict[Hashable, list[_ModelRun]] = defaultdict(list)
     for run in runs:

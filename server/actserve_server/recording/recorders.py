@@ -15,7 +15,7 @@ class Recorders:
     """Each has a queue and a thread of its own, so that a durable reward does not wait for a file of decisions."""
 
     def __init__(self, location: str, settings: Settings, counters: Counters) -> None:
-        blobs = open_blobs(location)
+        blobs = open_blobs(location, retry_seconds=1)  # the writers go on trying, and report it
         self.decisions = DecisionRecorder(blobs, settings, counters)
         self.rewards = RewardRecorder(blobs, settings, counters)
         self._writers = self.decisions.writer, self.rewards.writer

@@ -16,10 +16,13 @@ from actserve_policy.decisions.records import FileNamer, encode
 from actserve_policy.description import PolicyInfo
 from actserve_policy.errors import ActserveError
 from actserve_policy.store.blobs import Blobs
+from actserve_policy.store.retrying import hedged
 from actserve_server.metrics.counters import Counters, Series
 from actserve_server.settings import MIB, Settings
 
 _RETRY_SECONDS = 0.5
+_SILENT_SECONDS = 2
+_SLOW_BYTES_PER_SECOND = 2**18
 _WARNING_SECONDS = 10
 _FILES_AT_ONCE = 8
 _FILE_BYTES = 4 * MIB  # of the queue. Larger files take fresh memory, which costs more than encoding them
@@ -37,6 +40,8 @@ class _File(Generic[Entry]):
     entries: list[Entry] = field(default_factory=list)
     rows: int = 0
     size: int = 0
+    extra: int = 0
+    """The part of `size` that is beyond the queue's limit."""
     waiting: list[Future[None]] = field(default_factory=list)
 
 
@@ -51,23 +56,41 @@ class Writer(Generic[Entry]):
         settings: Settings,
         counters: Counters,
     ) -> None:
-        self._kind, self._to_table, self._blobs, self._counters = kind, to_table, blobs, counters
-        self._seconds, self._max_bytes = settings.decisions_flush, settings.decisions_queue_mib * MIB
+        self._kind = kind
+        self._to_table = to_table
+        self._blobs = blobs
+        self._counters = counters
+        self._seconds = settings.decisions_flush
+        self._max_bytes = settings.decisions_queue_mib * MIB
         self._file_bytes = min(_FILE_BYTES, self._max_bytes // 4)
-        self._namer, self._lock = FileNamer(), threading.Lock()
+        self._namer = FileNamer()
+        self._lock = threading.Lock()
         self._files: list[_File[Entry]] = []
         self._open: dict[str, _File[Entry]] = {}
-        self._bytes = self._rows = 0
+        self._rows = 0
+        self._bytes = 0
         """Of all that has been added and is not stored yet."""
-        self._filled, self._urgent, self._stored = threading.Event(), threading.Event(), threading.Event()
+        self._extra = 0
+        """Of the one large entry that does not count towards the limit."""
+        self._filled = threading.Event()
+        self._urgent = threading.Event()
+        self._stored = threading.Event()
         self._stored.set()
-        self._failing, self._closing, self._dropped, self._warned_at = False, False, 0, -float(_WARNING_SECONDS)
+        self._failing: set[str] = set()
+        """The keys of the files whose writing has failed or stalled."""
+        self._closing = False
+        self._dropped = 0
+        self._warned_at = -float(_WARNING_SECONDS)
         threading.Thread(target=self._run, name=f"log-{kind}", daemon=True).start()
 
     def add(self, info: PolicyInfo, entry: Entry, rows: int, size: int, stored: Future[None] | None = None) -> bool:
-        """False if there is no room for `size` bytes. With `stored`, which gets the outcome, it is written at once."""
+        """False if there is no room for `size` bytes. With `stored`, which gets the outcome, it is written at once.
+
+        One entry of over half the queue is taken besides, so that a healthy log loses no call for its size.
+        """
         with self._lock:
-            if self._bytes + size > self._max_bytes:
+            extra = size if size > self._max_bytes // 2 and not self._extra else 0
+            if not extra and self._bytes - self._extra + size > self._max_bytes:
                 return False
             file = self._open.get(info.name)
             if file is None or (file.info is not info and not _same_spaces(file.info, info)):
@@ -76,8 +99,12 @@ class Writer(Generic[Entry]):
                 self._stored.clear()
                 self._filled.set()
             file.entries.append(entry)
-            file.rows, file.size = file.rows + rows, file.size + size
-            self._rows, self._bytes = self._rows + rows, self._bytes + size
+            file.rows += rows
+            file.size += size
+            self._rows += rows
+            self._bytes += size
+            if extra:
+                file.extra = self._extra = extra
             if stored:
                 file.waiting.append(stored)
             if full := file.size >= self._file_bytes:
@@ -97,7 +124,10 @@ class Writer(Generic[Entry]):
 
     def gauges(self) -> dict[Series, float]:
         kind = (self._kind,)
-        return {Series("log_queue_bytes", labels=kind): self._bytes, Series("log_failing", labels=kind): self._failing}
+        return {
+            Series("log_queue_bytes", labels=kind): self._bytes,
+            Series("log_failing", labels=kind): bool(self._failing),
+        }
 
     def hurry(self) -> None:
         """From now on, nothing waits for its interval."""
@@ -117,7 +147,9 @@ class Writer(Generic[Entry]):
                 # What came during a slow write has waited since that began.
                 self._urgent.wait(due - time.monotonic() if due else self._seconds)
                 with self._lock:
-                    files, self._files, self._open = self._files, [], {}
+                    files = self._files
+                    self._files = []
+                    self._open = {}
                     self._filled.clear()
                     self._urgent.clear()
                 began = time.monotonic()
@@ -141,26 +173,43 @@ class Writer(Generic[Entry]):
             self.count_dropped(file.info.name, file.rows)
             failure = error
         with self._lock:
-            self._rows, self._bytes = self._rows - file.rows, self._bytes - file.size
+            self._rows -= file.rows
+            self._bytes -= file.size
+            self._extra -= file.extra
         for stored in file.waiting:
             with contextlib.suppress(InvalidStateError):  # its caller has given up
                 stored.set_exception(failure) if failure else stored.set_result(None)
 
     def _store(self, key: str, data: bytes) -> None:
         """Tries until it works. The key stays the same, in case an attempt that seemed to fail did not."""
-        while True:
-            try:
-                if not self._blobs.create(key, data):
-                    raise FileExistsError(key)
-                break
-            except ActserveError as error:
-                if not self._failing:
-                    self._failing = True
-                    logger.error("the decision log cannot be written", extra={"problem": str(error)})
-                time.sleep(_RETRY_SECONDS)
-        if self._failing:
-            self._failing = False
+        patience = _SILENT_SECONDS + len(data) / _SLOW_BYTES_PER_SECOND
+        try:
+            while True:
+                try:
+                    created = hedged(
+                        lambda: self._blobs.create(key, data),
+                        patience,
+                        lambda: self._note_failure(key, f"{self._blobs.location} does not answer"),
+                    )
+                    break
+                except ActserveError as error:
+                    self._note_failure(key, str(error))
+                    time.sleep(_RETRY_SECONDS)
+        finally:
+            with self._lock:
+                mended = self._failing == {key}
+                self._failing.discard(key)
+        if not created:
+            raise FileExistsError(key)
+        if mended:
             logger.info("the decision log is being written again")
+
+    def _note_failure(self, key: str, problem: str) -> None:
+        with self._lock:
+            first = not self._failing
+            self._failing.add(key)
+        if first:
+            logger.error("the decision log cannot be written", extra={"problem": problem})
 
 
 def _same_spaces(first: PolicyInfo, second: PolicyInfo) -> bool:
