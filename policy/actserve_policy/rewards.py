@@ -1,6 +1,7 @@
 """What a caller reports of a decision's outcome."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,24 @@ class Reward(NamedTuple):
             version=0 if version is None else _version(version),
             reward_id=None if reward_id is None else checked_id(reward_id, "reward_id"),
         )
+
+
+class RewardColumns(NamedTuple):
+    """The rewards of one call, field by field, which is how a server counts and stores them."""
+
+    episode_ids: Sequence[str]
+    steps: Sequence[int]
+    values: Sequence[float]
+    terminated: Sequence[bool]
+    truncated: Sequence[bool]
+    observations: Sequence[list[Array] | None]
+    versions: Sequence[int]
+    reward_ids: Sequence[str | None]
+
+    @classmethod
+    def of(cls, rewards: Sequence[Reward]) -> "RewardColumns":
+        """There must be at least one."""
+        return cls._make(zip(*rewards, strict=True))
 
 
 def _finite(value: Any) -> float:

@@ -22,6 +22,7 @@ from tests.server.catalogue import BUNDLES, NAMES
 from tests.server.inference import call
 from tests.server.load import telltale_bundle
 from tests.server.logged import awaited, post
+from tests.server.test_rewards import report
 from tests.servers import ANY_PORT, Server, http, wait_until
 
 
@@ -118,6 +119,44 @@ def test_evaluation_is_marked_on_every_protocol_and_a_refused_call_is_not_logged
     subprocess.run(command, env=environment(), check=True, capture_output=True)
     rows = awaited(4 + 2 * 15, server.folder, "marked")
     assert [row["evaluation"] for row in rows] == [True, True, False, False] + [True] * 30
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"episode_id": ""},
+        {"episode_id": "e" * 257},
+        {"episode_id": "a\nb"},
+        {"reward_id": "\0"},
+        {"step": None},
+        {"reward": None},
+        {"reward": float("inf")},
+        {"reward": float("nan")},
+        {"truncated": True, "observation": {"discrete": 48}},
+    ],
+    ids=str,
+)
+def test_one_wrong_reward_among_many_is_named(logging_server, wrong):
+    good = {"episode_id": "e", "step": 0, "reward": 0}
+    with pytest.raises(grpc.RpcError, match=r"rewards\[2\]: "):
+        report(logging_server, "cliffwalking-sarsa", good, good, good | wrong, good)
+
+
+def test_a_calls_rewards_are_logged_each_with_its_own_fields(logging_server):
+    logging_server.store.publish("fields", BUNDLES["cliffwalking-sarsa"])
+    sent = [
+        {"episode_id": "a", "step": 0, "reward": 0, "reward_id": "sale"},
+        {"episode_id": "b", "step": 1, "reward": -1, "truncated": True, "observation": {"discrete": 7}},
+        {"episode_id": "c", "step": 2, "reward": 1e308, "terminated": True},
+    ]
+    report(logging_server, "fields", *sent)
+    report(logging_server, "fields", sent[2], sent[2])  # whose sum is not finite
+    columns = "episode_id", "step", "reward", "terminated", "truncated", "observation", "reward_id"
+    assert [[row[name] for name in columns] for row in awaited(5, logging_server.folder, "fields", "rewards")] == [
+        ["a", 0, 0, False, False, None, "sale"],
+        ["b", 1, -1, False, True, 7, None],
+        *[["c", 2, 1e308, True, False, None, None]] * 3,
+    ]
 
 
 def test_a_web_page_cannot_write_to_the_log_without_asking(logging_server, catalogue_server):

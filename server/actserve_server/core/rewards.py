@@ -1,13 +1,15 @@
 """Takes rewards from any protocol to the decision log, and counts them by version."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Callable, Hashable
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from itertools import compress, repeat
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 from actserve_policy.errors import NoDecisionLog
-from actserve_policy.rewards import Reward
+from actserve_policy.rewards import Reward, RewardColumns
 from actserve_server.core.dispatch import Dispatcher
 from actserve_server.core.limits import seconds_to_wait
 from actserve_server.core.memory import CALL_BYTES, Hold
@@ -37,7 +39,7 @@ class Rewards:
         self,
         method: str,
         name: str,
-        decode: Callable[[Served], list[Reward]],
+        decode: Callable[[Served], RewardColumns | list[Reward]],
         durable: bool,
         hold: Hold,
         deadline: float,
@@ -48,9 +50,10 @@ class Rewards:
         served = await self._any_version(name, deadline)
         if durable:
             hold.check(CALL_BYTES)  # those that wait for a slow log must leave room for small calls
-        rewards = decode(served)
+        decoded = decode(served)
+        rewards = decoded if isinstance(decoded, RewardColumns) else RewardColumns.of(decoded)
         stored = self._log.rewards.record(served.policy.info, rewards, durable)
-        self._count(name, rewards, self._log.decisions.version_of)
+        self._count(name, rewards, self._log.decisions.versions_of(name, rewards.episode_ids))
         if stored:
             seconds = seconds_to_wait(min(deadline, perf_counter() + DURABLE_SECONDS))
             try:
@@ -66,30 +69,37 @@ class Rewards:
         choice = Choice(name, 0 if name in registry.routes else max(registry.stored_versions(name), default=0), "")
         return (router.find(choice, None) or await router.fetch(choice, None, deadline))[0]
 
-    def _count(self, name: str, rewards: list[Reward], version_of: Callable[[str, str], int]) -> None:
-        """Equal rewards of one step count once, unless their ids differ. So does the end of an episode."""
+    def _count(self, name: str, rewards: RewardColumns, remembered_versions: Sequence[int]) -> None:
+        """Equal rewards of one step count once, unless their ids differ. So does the end of an episode.
+
+        Only hashes are kept, as ids can be long.
+        """
+        versions = remembered_versions
+        if any(rewards.versions):
+            versions = [given or known for given, known in zip(rewards.versions, versions, strict=True)]
+        spelt = [(value + 0.0).hex() for value in rewards.values]  # -1.0 and -2.0 have the same hash
+        identities = zip(repeat(name), rewards.episode_ids, rewards.steps, spelt, rewards.reward_ids)
         values: defaultdict[int, list[float]] = defaultdict(list)
-        for reward in rewards:
-            version = reward.version or version_of(name, reward.episode_id)
-            value = (reward.value + 0.0).hex()  # -1.0 and -2.0 have the same hash
-            if self._is_new((name, reward.episode_id, reward.step, value, reward.reward_id)):
-                values[version].append(reward.value)
-            if (reward.terminated or reward.truncated) and self._is_new((name, reward.episode_id, reward.step)):
-                end = "terminated" if reward.terminated else "truncated"
-                self._counters.add(Series("episodes", name, self._label(name, version), (end,)))
+        new = self._counted.note(map(hash, identities))
+        for version, value in compress(zip(versions, rewards.values, strict=True), new):
+            values[version].append(value)
         for version, counted in values.items():
             label = self._label(name, version)
             self._counters.add(Series("rewards", name, label), len(counted))
-            self._counters.add(Series("reward_gains", name, label), sum([value for value in counted if value > 0]))
-            self._counters.add(Series("reward_losses", name, label), sum([-value for value in counted if value < 0]))
+            if gains := sum([value for value in counted if value > 0]):
+                self._counters.add(Series("reward_gains", name, label), gains)
+            if losses := sum([value for value in counted if value < 0]):
+                self._counters.add(Series("reward_losses", name, label), -losses)
+        if any(rewards.terminated) or any(rewards.truncated):
+            self._count_episodes(name, rewards, versions)
 
-    def _is_new(self, key: Hashable) -> bool:
-        """Only the hash is kept, as ids can be long."""
-        digest = hash(key)
-        if self._counted.get(digest):
-            return False
-        self._counted.set(digest, 1)
-        return True
+    def _count_episodes(self, name: str, rewards: RewardColumns, versions: Sequence[int]) -> None:
+        ends = list(map(operator.or_, rewards.terminated, rewards.truncated))
+        new = self._counted.note(map(hash, compress(zip(repeat(name), rewards.episode_ids, rewards.steps), ends)))
+        ended = compress(compress(zip(versions, rewards.terminated, strict=True), ends), new)
+        for (version, terminated), count in Counter(ended).items():
+            end = "terminated" if terminated else "truncated"
+            self._counters.add(Series("episodes", name, self._label(name, version), (end,)), count)
 
     def _label(self, name: str, version: int) -> str:
         """A caller cannot make up a series."""

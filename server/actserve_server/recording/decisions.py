@@ -3,8 +3,8 @@
 import random
 import time
 from collections import defaultdict
-from collections.abc import Hashable
-from itertools import chain
+from collections.abc import Hashable, Iterable
+from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -64,14 +64,14 @@ class DecisionRecorder:
         rows_of_calls: list[int] | None,
     ) -> None:
         """From any thread. A call that got an error has no origin. Without `rows_of_calls`, each has one row."""
-        info, rows = policy.info, len(query)
+        info = policy.info
+        rows = len(query)
         size = _RUN_BYTES + rows * (_ROW_BYTES + policy.states.size) + 3 * decisions.actions.nbytes
         size += sum([leaf.nbytes for leaf in query.observations]) + (0 if query.masks is None else query.masks.nbytes)
         size += sum([len(origin[0]) for origin in origins if origin])
         if query.episode_ids:
             size += sum(map(len, query.episode_ids))
-            for episode_id in query.episode_ids[-_RECENT_EPISODES:]:
-                self._versions.set((info.name, episode_id), info.version)
+            self._versions.set(zip(repeat(info.name), query.episode_ids[-_RECENT_EPISODES:]), info.version)
         kept = self._kept(query, origins, rows_of_calls) if self._percent < 100 or None in origins else None
         if count := rows if kept is None else sum(kept):
             answers = decisions.actions, decisions.log_probs, decisions.unclipped_actions
@@ -79,9 +79,9 @@ class DecisionRecorder:
             if not self.writer.add(info, run, count, size):
                 self.writer.count_dropped(info.name, count)
 
-    def version_of(self, name: str, episode_id: str) -> int:
-        """The version that last answered an episode on this worker, or 0 if that is not remembered."""
-        return self._versions.get((name, episode_id))
+    def versions_of(self, name: str, episode_ids: Iterable[str]) -> list[int]:
+        """The version that last answered each episode on this worker, or 0 if that is not remembered."""
+        return self._versions.get(zip(repeat(name), episode_ids))
 
     def _kept(self, query: Query, origins: list[Origin | None], rows_of_calls: list[int] | None) -> list[bool]:
         answered = np.repeat([origin is not None for origin in origins], rows_of_calls or 1).tolist()
