@@ -38,9 +38,11 @@ def train(
     **settings: Any,
 ) -> int:
     show_logs()
-    store, name = Store(models), policy_name(algorithm, env, name, settings.get("start_from"))
+    store = Store(models)
+    given = given_settings(algorithm, settings, config)
+    name = policy_name(algorithm, env, name, given.get("start_from"))
     work = work_folder(store, name, work_dir)
-    terms = GateTerms(env=env, concurrency=given_settings(algorithm, settings, config).get("concurrency"))
+    terms = GateTerms(env=env, concurrency=given.get("concurrency"))
     with result(json) as fields:
         if if_missing and (version := finished_version(store, name, algorithm, env, config, **settings)):
             out.print(f"{name}@{version} is trained already")
@@ -57,6 +59,7 @@ def train(
             published, stopped = interruption.published, True
         _summarise(published, time.monotonic() - began)
         fields |= {"trained": True, "ending": published.ending, "steps": published.steps}
+        fields |= {"evaluation_steps": published.evaluation_steps, "warning": published.warning}
         fields["run_folder"] = str(published.run_folder)
         status = announce(store, name, published.version, fields, promote=promote and not stopped, terms=terms)
         if published.ending == "interrupted":
@@ -101,6 +104,7 @@ def _summarise(published: Published, seconds: float) -> None:
         out.print("  no score, as the stop left no time to play its episodes")
     else:
         out.print(f"  mean return {score.mean_return:.5g} over {score.episodes:,} new episodes")
+    out.print(f"  evaluations and the score took {published.evaluation_steps:,} more steps")
     if findings.exact_return is not None:
         out.print(
             f"  exact return {findings.exact_return:.5g}; the best possible is {findings.best_possible_return:.5g}"
@@ -111,3 +115,5 @@ def _summarise(published: Published, seconds: float) -> None:
     curve = published.run_folder / "curve.png"
     save_training_curve(published.history, f"{published.name}@{published.version}", curve)
     out.print(printable(f"  reward curve: {curve}"))
+    if published.warning:
+        err.print(f"warning: {published.warning}")

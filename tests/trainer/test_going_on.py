@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from actserve_cli.main import main
 from actserve_policy import InvalidInput, Store
 from actserve_trainer import Interrupted, train
 from tests.bundles import cartpole_bundle
@@ -89,6 +90,14 @@ def test_a_time_budget_moves_the_schedules_on_and_counts_across_a_resume(tmp_pat
     as_if_after(9999.9, halfway)
     assert train(algorithm, env, on_progress=seen.append, **settings).ending == "budget"
     assert seen[0].share > 0.9999
+
+
+def test_a_start_in_a_config_file_names_the_policy_and_counts_its_steps(store, tmp_path):
+    (tmp_path / "on.toml").write_text('start_from = "pendulum-a2c"\ninitial_std = 3\nsteps = 1\nscore_episodes = 1')
+    main(["train", "a2c", "Pendulum-v1", f"--config={tmp_path / 'on.toml'}", f"--models={store.root}"])
+    first, second = (store.manifest("pendulum-a2c", version) for version in (1, 2))
+    assert second.settings["steps_used"] == first.settings["steps_used"] + 64 * 16
+    assert second.probes[0].outputs["log_std"] == pytest.approx([np.log(3 * 2)])  # the bounds are ±2
 
 
 def test_steps_that_are_given_still_end_a_run_with_a_time_budget(tmp_path):

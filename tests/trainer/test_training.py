@@ -1,3 +1,4 @@
+import dataclasses
 import signal
 import subprocess
 import time
@@ -103,7 +104,8 @@ def test_training_selection_and_scoring_never_share_a_seed(tmp_path):
     settings = {"episodes": 50, "evaluations": 1, "eval_episodes": 7, "score_episodes": 9, "masks": False}
     train("sarsa", lambda: Watched(gymnasium.make("FrozenLake-v1")), models=tmp_path, **settings)
     seeds = [seed for seed in seeds if not FIRST_SEED - 1 <= seed < 2**30]  # the check repeats its own
-    assert len(seeds) == len(set(seeds)) == 50 + 7 + 9
+    assert len(set(seeds)) == 50 + 7 + 9
+    assert len(seeds) <= 50 + 7 + 2 * 9  # the untrained policy plays the score's seeds too
     assert min(seeds) >= 10**9
 
 
@@ -114,6 +116,16 @@ def test_a_run_that_turns_non_finite_publishes_nothing(tmp_path):
     with pytest.raises(Diverged, match="not finite"):
         train("sarsa", broken, models=tmp_path, **QUICK)
     assert Store(tmp_path).names() == []
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_a_version_from_a_log_is_not_taken_for_a_finished_run(tmp_path, follows):
+    trained = train(*LAKE, models=tmp_path, **QUICK)
+    manifest = trained.bundle.manifest
+    from_log = manifest.model_copy(update={"settings": manifest.settings | {"follow": follows}})
+    store = Store(tmp_path)
+    assert store.publish(trained.name, dataclasses.replace(trained.bundle, manifest=from_log)) == 2
+    assert finished_version(store, trained.name, *LAKE) == 1
 
 
 def test_other_spaces_under_a_name_are_refused_before_training(tmp_path):

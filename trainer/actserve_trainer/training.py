@@ -22,7 +22,7 @@ from actserve_trainer.run.provenance import provenance_of
 from actserve_trainer.run.starting import Start
 from actserve_trainer.run.stopping import stop_on_signal
 from actserve_trainer.settings.resolving import given_settings, resolve_settings
-from actserve_trainer.settings.run import OPERATING, RunSettings
+from actserve_trainer.settings.run import FOLLOW, OPERATING, RunSettings
 
 logger = logging.getLogger(__name__)
 
@@ -116,12 +116,12 @@ def finished_version(
 ) -> int | None:
     """The newest whole version whose run finished, unless it records another environment than `train` would use.
 
-    A GPU that is asked for by name must have trained it, too.
+    A GPU that is asked for by name must have trained it, too. Versions that were learnt from a log are passed over.
     """
     for version in reversed(store.versions(name)):
         with contextlib.suppress(BrokenBundle, NotFound):
             manifest = store.bundle(name, version).manifest
-            if manifest.ending != "interrupted":
+            if manifest.ending != "interrupted" and FOLLOW not in manifest.settings:
                 break
     else:
         return None

@@ -1,9 +1,10 @@
 """One open environment behind the rules that hold everywhere: gymnasium's API, the step limit, masks and errors."""
 
+import itertools
 import numbers
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ _API = {
 }
 # The errors that Python gives when an environment has the API of gym before 0.26.
 _OLD_API = re.compile(r"unexpected keyword argument '(seed|options)'|values to unpack \(expected [25]\b")
+_MOST_NUMBERS = 64
 
 
 class EnvFailed(ActserveError):
@@ -69,6 +71,8 @@ class EnvRecipe:
     """The observations of the policy that will play. Entries that it does not take are left out."""
     info_keys: tuple[str, ...] = ()
     """Numbers to read from each step's `info`. A nested one is written `outer.inner`."""
+    final_info: bool = False
+    """Whether to read all the numbers in the `info` of an episode's last step."""
     spaces: tuple[Space, ActionSpace] | None = None
     """Of observations and actions, once the check has found them."""
     idle_generators: tuple[str, ...] = ()
@@ -103,11 +107,23 @@ def _spaces_of(env: Env, recipe: EnvRecipe) -> tuple[Space, ActionSpace]:
     return observations, action_space_from_gymnasium(env.action_space)
 
 
+def _all_numbers(info: Mapping[Any, Any], levels: int = 3) -> Iterator[tuple[str, float]]:
+    """The finite ones, with a nested one's name written `outer.inner`."""
+    for key, value in info.items():
+        if isinstance(value, Mapping) and levels > 1:
+            yield from ((f"{key}.{name}", number) for name, number in _all_numbers(value, levels - 1))
+        elif isinstance(value, int) and value.bit_length() > 64:
+            continue
+        elif isinstance(value, numbers.Real | np.bool_) and np.isfinite(float(value)):
+            yield str(key), float(value)
+
+
 class Instance:
     """A pool calls a method with exactly one argument, so those that need none take `_`."""
 
     def __init__(self, recipe: EnvRecipe) -> None:
         self.name, self._info_keys = recipe.maker.id, recipe.info_keys
+        self._final_info = recipe.final_info
         self._made = recipe.maker()
         try:
             with running_user_code(self.name):
@@ -196,6 +212,8 @@ class Instance:
         if self._conform:
             observation = self._conformed(observation, "step", terminated)
         found = self._numbers(info) if self._info_keys else None
+        if ended and self._final_info:
+            found = dict(itertools.islice(_all_numbers(info), _MOST_NUMBERS))
         return tuple.__new__(TimeStep, (observation, mask, reward, terminated, ended, found))  # skips a Python call
 
     def generator_states(self, _: None = None) -> dict[str, bytes]:

@@ -47,6 +47,7 @@ class Bundle:
         probes: Sequence[Probe],
         *,
         tolerance: float = 1e-4,
+        value_unit: float = 1,
         seed: int | None = None,
         settings: Mapping[str, Any] | None = None,
         observation_ranges: Mapping[str, Range] | None = None,
@@ -65,6 +66,7 @@ class Bundle:
             "observation_ranges": observation_ranges or {},
             "checksums": {name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
             "tolerance": 0 if model[0] == TABLE else tolerance,
+            "value_unit": max(value_unit, 1),
             "probes": probes,
         }
         manifest = Manifest.checked(**fields)

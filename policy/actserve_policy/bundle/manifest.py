@@ -65,6 +65,8 @@ class Manifest(Description):
     """SHA-256, in hexadecimal."""
     tolerance: float = Field(ge=0, le=0.01)
     """An output may differ from a probe's by this times (1 + the largest magnitude in the probe's output)."""
+    value_unit: float = Field(default=1, ge=1, allow_inf_nan=False)
+    """It takes the place of that 1 for the value. A critic's rounding error grows with the rewards that it has met."""
     probes: list[Probe] = Field(min_length=1, max_length=MAX_PROBES, fail_fast=True)
 
     @model_validator(mode="before")

@@ -79,8 +79,9 @@ def check_probes(policy: LocalPolicy) -> None:
     for probes in (compared, compared[:1]):
         sequences = [[*probe.earlier, i] for i, probe in probes]
         for name, output in _last_outputs(manifest, lambda batch: _run(policy, batch), leaves, sequences).items():
+            unit = manifest.value_unit if name == "value" else 1
             for (i, probe), row in zip(probes, output, strict=True):
-                _compare(f"{name} of probe {i}", row.ravel(), probe.outputs.get(name, []), manifest.tolerance)
+                _compare(f"{name} of probe {i}", row.ravel(), probe.outputs.get(name, []), manifest.tolerance, unit)
 
 
 def _run(policy: LocalPolicy, batch: list[Array]) -> dict[str, Array]:
@@ -103,9 +104,9 @@ def _run(policy: LocalPolicy, batch: list[Array]) -> dict[str, Array]:
     return outputs
 
 
-def _compare(what: str, served: Array, trained: list[float], tolerance: float) -> None:
+def _compare(what: str, served: Array, trained: list[float], tolerance: float, unit: float) -> None:
     error = np.abs(served - np.array(trained)).max() if len(trained) == len(served) else math.inf
-    if error > tolerance * (1 + max(map(abs, trained), default=0)):
+    if error > tolerance * (unit + max(map(abs, trained), default=0)):
         raise BrokenBundle(
             f"the model answers differently from the one trained: {what} is {brief(served.tolist())},"
             f" but was {brief(trained)}"

@@ -7,8 +7,9 @@ from scipy.stats import ks_2samp
 
 from actserve_evaluation.environments.user_code import find_function
 from actserve_policy import InvalidInput
-from tests.commands import ROOT, actserve
-from tests.trainer.deep.tasks import SHOP, TENSOR_SHOP, learning
+from actserve_trainer import train
+from tests.commands import ROOT
+from tests.trainer.deep.tasks import SHOP, TENSOR_SHOP, Wages, learning
 
 
 def test_the_example_is_the_same_shop():
@@ -26,10 +27,17 @@ def test_the_example_is_the_same_shop():
     assert ks_2samp(ours, theirs).pvalue > 0.001
 
 
-def test_the_example_trains_from_the_command_line(tmp_path):
-    done = actserve("train", "a2c", SHOP, "--tensor-env", TENSOR_SHOP, "--envs", 128, cwd=tmp_path)
-    assert "with the tensor environment" in done.stderr
-    assert float(done.stdout.split("mean return ")[1].split()[0]) > 85
+def test_the_example_trains_without_a_warning(tmp_path, caplog):
+    assert train("a2c", SHOP, tensor_env=TENSOR_SHOP, envs=128, models=tmp_path).score.mean_return > 85
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+def test_one_that_differs_from_its_twin_is_warned_of(caplog):
+    with learning(Wages, max_episode_steps=3, tensor_env=f"{ROOT}/tests/trainer/deep/tasks.py:TensorWages") as learner:
+        learner.evaluate(lambda _: 7.0)
+        assert not caplog.text
+        learner.evaluate(lambda _: 9.0)
+    assert "scores 7 in the tensor environment, but 9 in" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -42,6 +50,7 @@ def test_the_example_trains_from_the_command_line(tmp_path):
         ("def mask(", "def other(", r"needs a method mask\(state\)"),
         ("<= SHELF", "< 0", "allows no action"),
         ("order = self.orders[action]", "order = self.orders[action]; stock += 1", "changed the state"),
+        ("order = self.orders[action]", "order = self.orders[action]; self.price += 1", "step changed self.price"),
         ("self.price = price", "1 / 0", "ZeroDivisionError"),
     ],
 )

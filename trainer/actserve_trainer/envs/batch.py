@@ -45,6 +45,10 @@ class EnvBatch(ABC):
     @abstractmethod
     def step(self, actions: Leaves) -> TimeStep: ...
 
+    def take_scalars(self) -> dict[str, float]:
+        """What it has to add to TensorBoard since the last call."""
+        return {}
+
     @abstractmethod
     def mark(self) -> None:
         """Called after each rollout. This is now the point that `state` saves and `rewind` returns to."""

@@ -11,6 +11,7 @@ from actserve_evaluation.episodes import stacked
 from actserve_policy.errors import ActserveError, InvalidInput
 from actserve_policy.inputs import Inputs
 from actserve_policy.spaces import Array, Box
+from actserve_trainer.data.info_means import InfoMeans
 from actserve_trainer.data.snapshots import save
 from actserve_trainer.data.trajectory import Leaves, as_tensor
 from actserve_trainer.envs.batch import EnvBatch, Observed, TimeStep
@@ -34,6 +35,7 @@ class GymnasiumBatch(EnvBatch):
         self._task = task
         self._inputs = inputs
         self._device = device
+        self._info = InfoMeans()
         self._no_flags = self._tensor(np.zeros(size, bool))
         self._shown: Leaves = []
         self._shown_at_mark: Leaves = []
@@ -57,6 +59,8 @@ class GymnasiumBatch(EnvBatch):
             truncated = [slot for slot in ended if not steps[slot].terminated]
             # Before the reset, which may overwrite them.
             cut_off = self._read([steps[slot] for slot in truncated]) if truncated else []
+            for slot in ended:
+                self._info.add(steps[slot].numbers)
             if ended:
                 self._envs.restart(ended)
         self._shown = self._read(self._envs.now)
@@ -69,6 +73,9 @@ class GymnasiumBatch(EnvBatch):
             truncated=self._flags(truncated),
             final_observations=finals,
         )
+
+    def take_scalars(self) -> dict[str, float]:
+        return self._info.take()
 
     def mark(self) -> None:
         self._shown_at_mark = self._shown

@@ -51,7 +51,7 @@ class Task:
 
     @classmethod
     def inspect(cls, make_env: EnvMaker, use_masks: bool = True, concurrency: int | None = None) -> "Task":
-        env = check(EnvRecipe(make_env, use_masks), concurrency)
+        env = check(EnvRecipe(make_env, use_masks, final_info=True), concurrency)
         facts = env.facts
         return cls(env, env.pool(), env.spec, facts.observation_space, facts.action_space, facts.masked, facts.builtin)
 

@@ -86,6 +86,7 @@ def _try_out(env: TensorEnv, task: Task, inputs: Inputs) -> None:
         original.action_space.seed(0)
         actions = torch.tensor(np.array([original.action_space.sample() for _ in range(count)]))
     before = state.clone()
+    held_before = _held_by(env)
     reached, rewards, terminated = env.step(
         state, actions.float() if isinstance(task.action_space, Box) else actions.long(), generator
     )
@@ -94,6 +95,24 @@ def _try_out(env: TensorEnv, task: Task, inputs: Inputs) -> None:
     _expect("terminated", terminated, (count,), torch.bool)
     if not torch.equal(state, before):
         raise InvalidInput("step changed the state that it was given, but must return a new one")
+    if changed := [name for name, held in _held_by(env).items() if held != held_before.get(name)]:
+        raise InvalidInput(
+            f"step changed self.{changed[0]}, but all that changes must be in the state: episodes are reset, evaluated"
+            " and resumed through it alone"
+        )
+
+
+def _held_by(env: TensorEnv) -> dict[str, Any]:
+    """Its numbers and tensors, as values that can be compared."""
+    held: dict[str, Any] = {}
+    for name, value in getattr(env, "__dict__", {}).items():
+        if isinstance(value, torch.Tensor):
+            held[name] = value.detach().to_dense().double().numpy().tobytes()
+        elif isinstance(value, np.ndarray):
+            held[name] = value.tobytes()
+        elif isinstance(value, int | float):
+            held[name] = repr(value)
+    return held
 
 
 def _as_arrays(space: Space, observations: Any) -> Any:

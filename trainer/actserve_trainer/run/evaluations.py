@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from actserve_policy.bundle.manifest import Curve
-from actserve_trainer.envs.seeds import selection_seeds
 from actserve_trainer.run.learner import Arrays, Candidate
 from actserve_trainer.settings.run import RunSettings
 
@@ -37,16 +36,15 @@ class Evaluations:
         target = self._settings.target_return
         return bool(self.returns) and target is not None and self.returns[-1] >= target
 
-    def choose(self, last: Candidate, play: Callable[[Arrays, range], float]) -> Arrays:
-        """`play` gives the mean return of some parameters on some seeds."""
-        settings, best = self._settings, self.preferred
+    def choose(self, last: Candidate, play: Callable[[Arrays], float]) -> Arrays:
+        """`play` gives the mean return of some parameters, on seeds that no evaluation has seen."""
+        best = self.preferred
         if best is None or last.mean_return >= best.mean_return:
             return last.parameters
         if last.exact:
             return best.parameters
         # The best of many noisy evaluations is partly luck, so it must also beat the last policy on new seeds.
-        seeds = selection_seeds(settings.eval_episodes + settings.score_episodes)[settings.eval_episodes :]
-        return max(last.parameters, best.parameters, key=lambda parameters: play(parameters, seeds))
+        return max(last.parameters, best.parameters, key=play)
 
     def curve(self) -> Curve:
         return Curve(steps=self.steps, returns=self.returns)
@@ -58,5 +56,6 @@ class Evaluations:
 
     def restore(self, parts: dict[str, Arrays]) -> None:
         """From a checkpoint, which holds those two as "run" and "best"."""
-        self.steps, self.returns = parts["run"]["steps"].tolist(), parts["run"]["returns"].tolist()
+        self.steps = parts["run"]["steps"].tolist()
+        self.returns = parts["run"]["returns"].tolist()
         self._best = Candidate(parts["best"], max(self.returns)) if self.returns else None

@@ -77,6 +77,9 @@ class Exporter(Protocol):
     def export(self, parameters: Arrays) -> tuple[str, bytes]:
         """The `model` argument of `Bundle.build`."""
 
+    def value_unit(self, parameters: Arrays) -> float:
+        """The size of return that the model's value is a multiple of, and so is its rounding error."""
+
     def observation_ranges(self) -> dict[str, Range]:
         """The extremes seen in training, by the paths of `spaces.leaves`."""
 
@@ -111,13 +114,16 @@ class Learner(Exporter, Protocol):
         """Before any training, takes the policy of a bundle with the task's spaces. Raises `InvalidInput`."""
 
     def take_reports(self) -> list[Report]:
-        """One for each update since the last call."""
+        """One for each update, or stretch of episodes, since the last call."""
 
     def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
         """The policy now, and its greedy return. This must not change what is learnt either.
 
         `play` scores parameters on gymnasium's environment; a learner may know a quicker way.
         """
+
+    def untrained(self) -> Arrays:
+        """The parameters of a policy that has learnt nothing."""
 
     def findings(self, parameters: Arrays) -> Findings: ...
 

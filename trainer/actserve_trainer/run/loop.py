@@ -19,21 +19,19 @@ from actserve_policy.bundle.manifest import Ending, History
 from actserve_policy.description import Score
 from actserve_policy.errors import InvalidInput
 from actserve_trainer.catalogue import algorithm_named
-from actserve_trainer.envs.seeds import selection_seeds
 from actserve_trainer.envs.task import Task
 from actserve_trainer.run.checkpoints import Checkpoint, Job
 from actserve_trainer.run.curve import CurveRecorder
 from actserve_trainer.run.devices import Device
 from actserve_trainer.run.evaluations import Evaluations
-from actserve_trainer.run.learner import Arrays, Candidate, Diverged, Findings
+from actserve_trainer.run.greedy_play import GreedyPlay, lack_of_progress
+from actserve_trainer.run.learner import Candidate, Diverged, Findings, Report
 from actserve_trainer.run.provenance import provenance_of
 from actserve_trainer.run.scalars import ScalarLog
-from actserve_trainer.run.scoring import greedy_actor, probes_of, score_and_sample, without_rounding_noise
+from actserve_trainer.run.scoring import probes_of, without_rounding_noise
 from actserve_trainer.run.starting import Start
 from actserve_trainer.run.stopping import StopRequest
 from actserve_trainer.settings.run import RunSettings
-
-_LOG_SECONDS = 2
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +55,10 @@ class Trained:
     ending: Ending
     device: Device
     steps: int
+    evaluation_steps: int
+    """The simulator's steps beside training: for evaluations, the score and the untrained policy's."""
+    warning: str | None
+    """Set if it plays no better than before training, with the likely cause."""
 
 
 class Run:
@@ -73,8 +75,8 @@ class Run:
             stack.callback(self._learner.close)
             self._description = self.task.describe(algorithm, self._learner.output, self._learner.epsilon)
             self._description = self._description.model_copy(update={"state": self._learner.state_tensors})
-            self._player = self.task.player()
-            self._player.start_workers(max(settings.eval_episodes, settings.score_episodes))
+            player = self.task.player()
+            player.start_workers(max(settings.eval_episodes, settings.score_episodes))
             self.close = stack.pop_all().close
         self._job = Job(
             algorithm=algorithm,
@@ -83,20 +85,24 @@ class Run:
             chosen=sorted(chosen),
             source_sha256=self._provenance.source_sha256,
         )
+        self._play = GreedyPlay(player, self._description, self._learner, settings, self._job.chosen)
+        self._earlier_steps = 0
+        """Those that the starting version had learnt from."""
         self._curve = CurveRecorder()
         self._evaluations = Evaluations(settings)
         self._current: Candidate | None = None
         """The latest evaluation, until the learner moves on."""
         self._evaluation_due = False
         self._training_return: float | None = None
-        self._episode_length: float | None = None
-        self._seconds, self._timed_at = 0.0, time.monotonic()
-        """How long the run has trained and evaluated, and when that was last brought up to date."""
+        self._seconds = 0.0
+        """How long the run has trained and evaluated, up to `_timed_at`."""
+        self._timed_at = time.monotonic()
 
     def start_from(self, start: Start) -> None:
         start.check_spaces(self.task.observation_space, self.task.action_space)
         with start.blamed():
             self._learner.start_from(start.bundle)
+        self._earlier_steps = start.bundle.manifest.settings.get("steps_used", 0)
         logger.info("going on from %s", start)
         self._evaluation_due = True  # so that it is kept if training finds nothing better
 
@@ -111,6 +117,8 @@ class Run:
         self._evaluations.restore(parts)
         self._evaluation_due = bool(parts["run"].get("evaluation_due", False))
         self._seconds = float(parts["run"].get("seconds", 0))
+        self._earlier_steps = int(parts["run"].get("earlier_steps", 0))
+        self._play.steps = int(parts["run"].get("evaluation_steps", 0))
         self._keep_time()
         logger.info("resuming after %s steps", f"{self._learner.steps:,}")
 
@@ -121,9 +129,12 @@ class Run:
         stop: StopRequest | None = None,
     ) -> Trained:
         """Trains until the budget, the target or `stop`. Checkpoints and TensorBoard logs go to the folder, if any."""
-        learner, stop = self._learner, stop or StopRequest()
+        learner = self._learner
+        stop = stop or StopRequest()
         logger.info("training on %s (%s), with %s", learner.device.kind, learner.device.reason, learner.engine)
-        self.task.pool.should_stop, self._timed_at = stop.is_set, time.monotonic()
+        logger.info("%s", self._plan())
+        self.task.pool.should_stop = stop.is_set
+        self._timed_at = time.monotonic()
         try:
             ending = self._learn(folder, on_progress, stop)
         except Stopped:
@@ -140,27 +151,34 @@ class Run:
         self.task.pool.should_stop = stop.is_overdue
         return self._finish(ending, stop)
 
+    def _plan(self) -> str:
+        """How many of the simulator's steps the run will take."""
+        settings = self._settings
+        budget = getattr(settings, settings.BUDGET)
+        if settings.max_seconds:
+            length = f"up to {settings.max_seconds:g} s"
+        else:
+            length = f"{budget:,} {settings.BUDGET}" if budget else f"its default number of {settings.BUDGET}"
+        if {"evaluations", "eval_episodes", "score_episodes", "target_return"} & set(self._job.chosen):
+            most = settings.evaluations * settings.eval_episodes + 4 * settings.score_episodes
+            return f"it trains for {length}; evaluations and the score play at most {most:,} more episodes"
+        return f"it trains for {length}; evaluations and the score take at most about as many steps again"
+
     def _learn(self, folder: Path | None, on_progress: Callable[[Progress], None] | None, stop: StopRequest) -> Ending:
-        learner, settings, saved = self._learner, self._settings, time.monotonic()
-        logged = saved
+        learner = self._learner
+        saved = time.monotonic()
         with contextlib.closing(ScalarLog(folder, learner.steps)) if folder else contextlib.nullcontext() as log:
             while (ending := self._ending(stop)) is None:
                 evaluated = self._advance()
                 reports = learner.take_reports()
+                if evaluated:
+                    reports.append(Report(learner.steps, {"return/evaluation": self._evaluations.returns[-1]}))
                 if log:
                     log.add_all(reports)
-                if log and (evaluated or time.monotonic() - logged >= _LOG_SECONDS):
-                    evaluation, logged = self._evaluations.returns[-1] if evaluated else None, time.monotonic()
-                    log.add(learner.steps, {"return/evaluation": evaluation})
-                    if not reports:
-                        log.add(
-                            learner.steps,
-                            {"return/training": self._training_return, "episode/length": self._episode_length},
-                        )
                 if on_progress:
                     best = self._evaluations.best_return
                     on_progress(Progress(learner.progress, learner.steps, self._training_return, best))
-                if folder and time.monotonic() - saved >= settings.checkpoint_seconds:
+                if folder and time.monotonic() - saved >= self._settings.checkpoint_seconds:
                     self._checkpoint().save(folder)
                     saved = time.monotonic()
         return ending
@@ -177,70 +195,90 @@ class Run:
         self._evaluation_due = self._evaluation_due or self._train_until_pause()
         if not self._evaluation_due:
             return False
-        self._current = self._learner.evaluate(self._play)
+        self._current = self._learner.evaluate(self._play.evaluation())
         self._evaluation_due = False
         self._evaluations.add(self._learner.steps, self._current)
         return True
 
     def _train_until_pause(self) -> bool:
-        """Whether it reached the next evaluation."""
-        learner, rounds = self._learner, self._settings.evaluations
+        """Whether it reached an evaluation. The last is never left out."""
+        learner = self._learner
+        rounds = self._settings.evaluations
         passed = int(learner.progress * rounds)
         while passed / rounds <= learner.progress:  # the first multiple ahead, whatever the rounding
             passed += 1
         due = min(passed / rounds, 1.0)
-        episodes, self._current = learner.advance(due), None
+        episodes = learner.advance(due)
+        self._current = None
         if len(episodes.returns):
             if not np.isfinite(episodes.returns).all():
                 raise Diverged(f"a return is not finite after {learner.steps:,} steps; nothing was published")
             self._curve.add(episodes)
             self._training_return = float(episodes.returns[-100:].mean())
-            self._episode_length = float(episodes.lengths[-100:].mean())
         self._keep_time()
-        return learner.progress >= due
+        return learner.progress >= due and (learner.progress >= 1 or self._play.can_evaluate)
 
     def _keep_time(self) -> None:
-        before, self._timed_at = self._timed_at, time.monotonic()
-        self._seconds += self._timed_at - before
+        now = time.monotonic()
+        self._seconds += now - self._timed_at
+        self._timed_at = now
         if self._settings.max_seconds:
             self._learner.catch_up(min(1.0, self._seconds / self._settings.max_seconds))
 
-    def _play(self, parameters: Arrays, seeds: range | None = None) -> float:
-        act = greedy_actor(self._description, self._learner.outputs(parameters))
-        return float(self._player.returns(act, seeds or selection_seeds(self._settings.eval_episodes)).mean())
-
     def _finish(self, ending: Ending, stop: StopRequest) -> Trained:
-        learner, settings, kept = self._learner, self._settings, None
-        score: Score | None
+        learner = self._learner
+        settings = self._settings
+        history = History(training=self._curve.curve(), evaluation=self._evaluations.curve())
+        kept = None
+        scored = None
+        warning = None
         try:
-            kept = self._evaluations.choose(self._current or learner.evaluate(self._play), self._play)
-            score, probes = score_and_sample(
-                self._player, self._description, learner.outputs(kept), settings.score_episodes
-            )
+            last = self._current or learner.evaluate(self._play.evaluation())
+            kept = self._evaluations.choose(last, self._play.final())
+            scored = self._play.score(kept)
+            if not stop.is_set():
+                untrained_returns = self._play.untrained_returns(scored.returns)
+                warning = lack_of_progress(scored.returns, untrained_returns, history.training.returns)
         except (Stopped, EnvFailed):
             if not stop.is_set():
                 raise
-            if kept is None:
-                kept = (self._evaluations.preferred or learner.evaluate(lambda _: -math.inf)).parameters
-            score, ending, example = None, "interrupted", self.task.env.example
+        if kept is None:
+            kept = (self._evaluations.preferred or learner.evaluate(lambda _: -math.inf)).parameters
+        if scored:
+            probes = scored.probes
+        else:
+            ending = "interrupted"
+            example = self.task.env.example
             probes = probes_of(self._description, learner.outputs(kept), [(example.observation, example.mask)])
-        history = History(training=self._curve.curve(), evaluation=self._evaluations.curve())
+        score = scored.score if scored else None
         bundle = Bundle.build(
             self._description.model_copy(update={"score": score}),
             learner.export(kept),
             without_rounding_noise(probes, self.task.action_space),
+            value_unit=learner.value_unit(kept),
             seed=settings.seed,
-            settings=settings.model_dump(mode="json") | {"steps_used": learner.steps},
+            settings=settings.model_dump(mode="json") | {"steps_used": self._earlier_steps + learner.steps},
             observation_ranges=learner.observation_ranges(),
             history=history,
             provenance=self._provenance,
             ending=ending,
         )
-        return Trained(bundle, score, history, learner.findings(kept), ending, learner.device, learner.steps)
+        return Trained(
+            bundle=bundle,
+            score=score,
+            history=history,
+            findings=learner.findings(kept),
+            ending=ending,
+            device=learner.device,
+            steps=learner.steps,
+            evaluation_steps=self._play.steps,
+            warning=warning,
+        )
 
     def _checkpoint(self) -> Checkpoint:
         run, best = self._evaluations.state()
         run |= {"seconds": np.array(self._seconds), "evaluation_due": np.array(self._evaluation_due)}
+        run |= {"earlier_steps": np.array(self._earlier_steps), "evaluation_steps": np.array(self._play.steps)}
         return Checkpoint(
             self._job, {"learner": self._learner.state(), "curve": self._curve.state(), "run": run, "best": best}
         )
@@ -250,5 +288,5 @@ def fit(algorithm: str, env: EnvSource, settings: RunSettings) -> Trained:
     """A whole run in memory: no folder, no store."""
     if settings.start_from:
         raise InvalidInput("start_from is for `train`: a sweep's trials begin from nothing")
-    with contextlib.closing(Run(algorithm, env, settings)) as run:
+    with contextlib.closing(Run(algorithm, env, settings, settings.model_fields_set)) as run:
         return run.train()

@@ -99,6 +99,9 @@ class NetworkLearner:
     def export(self, parameters: Arrays) -> tuple[str, bytes]:
         return NETWORK, export.with_weights(self._graph, parameters)
 
+    def value_unit(self, parameters: Arrays) -> float:
+        return float(parameters["value_unit"])
+
     def observation_ranges(self) -> dict[str, Range]:
         rows = self.policy.preprocessor.rows
         return rows.ranges() if rows else {}

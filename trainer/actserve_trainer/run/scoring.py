@@ -43,29 +43,40 @@ def probe_count(space: Space) -> int:
     return min(_PROBES, max(2, _PROBE_ELEMENTS // element_count(space)))
 
 
+class SamplingActor:
+    """Plays greedily, and keeps an even sample of the steps, to make probes of."""
+
+    def __init__(self, description: Description, outputs: Outputs) -> None:
+        self._description = description
+        self._outputs = outputs
+        self._act = greedy_actor(description, outputs)
+        self._room = probe_count(description.observation_space)
+        self._rng = random.Random(0)
+        self._kept: dict[int, tuple[Any, Array | None]] = {}
+        self._seen = 0
+
+    def __call__(self, batch: Batch) -> Array:
+        index = self._seen if self._seen < self._room else self._rng.randrange(self._seen + 1)  # reservoir sampling
+        self._seen += 1
+        if index < self._room:
+            row = self._rng.randrange(len(batch.seeds))
+            observation = row_of(self._description.observation_space, batch.observations, row)
+            self._kept[index] = observation, None if batch.masks is None else batch.masks[row]
+        return self._act(batch)
+
+    def probes(self) -> list[Probe]:
+        return probes_of(self._description, self._outputs, self._kept.values())
+
+
 def score_and_sample(
     player: Player, description: Description, outputs: Outputs, episodes: int
 ) -> tuple[Score, list[Probe]]:
     """The score of greedy play, and probes drawn evenly from the steps of those episodes."""
-    space = description.observation_space
-    room = probe_count(space)
-    act, chance = greedy_actor(description, outputs), random.Random(0)
-    kept: dict[int, tuple[Any, Array | None]] = {}
-    seen = 0
-
-    def act_and_sample(batch: Batch) -> Array:
-        nonlocal seen
-        place = seen if seen < room else chance.randrange(seen + 1)  # reservoir sampling
-        seen += 1
-        if place < room:
-            row = chance.randrange(len(batch.seeds))
-            kept[place] = row_of(space, batch.observations, row), None if batch.masks is None else batch.masks[row]
-        return act(batch)
-
+    actor = SamplingActor(description, outputs)
     player.cut_off = 0
-    mean = float(player.returns(act_and_sample, scoring_seeds(episodes)).mean())
+    mean = float(player.returns(actor, scoring_seeds(episodes)).mean())
     player.warn_of_default_limit(episodes)
-    return Score(mean_return=mean, episodes=episodes), probes_of(description, outputs, kept.values())
+    return Score(mean_return=mean, episodes=episodes), actor.probes()
 
 
 def without_rounding_noise(probes: list[Probe], space: ActionSpace) -> list[Probe]:

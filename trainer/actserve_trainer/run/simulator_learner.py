@@ -1,5 +1,6 @@
 """A network that learns in a simulator: collect a rollout with the current policy, update on it, and repeat."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -29,6 +30,9 @@ from actserve_trainer.settings.networks import NetworkSettings
 from actserve_trainer.sources.collector import Collector
 
 _PAUSE_SECONDS = 0.5
+_TWIN_EPISODES = 128
+
+logger = logging.getLogger(__name__)
 
 
 class SimulatorLearner(NetworkLearner):
@@ -37,6 +41,7 @@ class SimulatorLearner(NetworkLearner):
         self.steps = 0
         self._task = task
         self._least_progress = 0.0
+        self._twins_differ = False
         self._reports: list[Report] = []
         inputs = Inputs("its space", task.describe("network", output_for(task.action_space), None))
         device = torch.device(self.device.kind)
@@ -62,6 +67,7 @@ class SimulatorLearner(NetworkLearner):
                 self._iterate = capture(self._play_and_learn, self._generator)
                 self.restore(start)
         self.engine = self._envs.engine
+        self._untrained = self.parameters()
 
     @property
     def progress(self) -> float:
@@ -94,7 +100,7 @@ class SimulatorLearner(NetworkLearner):
                     returns.append(total_return / episodes)
                     lengths.append(total_length / episodes)
                     scalars |= {"return/training": returns[-1], "episode/length": lengths[-1]}
-                self._reports.append(Report(self.steps, scalars))
+                self._reports.append(Report(self.steps, scalars | self._envs.take_scalars()))
         return EndedEpisodes(np.array(steps, np.int64), np.array(returns, np.float64), np.array(lengths, np.float64))
 
     def take_reports(self) -> list[Report]:
@@ -104,12 +110,13 @@ class SimulatorLearner(NetworkLearner):
 
     def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
         parameters = self.parameters()
-        # A user's tensor environment may only be close to the task, so there gymnasium's picks the policy.
         if isinstance(self._envs, TensorBatch) and self._settings.tensor_env == "auto":
-            with self._torch(), self._acting():
-                returns = self._envs.greedy_returns(self.policy, self._settings.eval_episodes)
-            return Candidate(parameters, returns.mean().item())
-        return Candidate(parameters, play(parameters))
+            return Candidate(parameters, self._tensor_returns(self._settings.eval_episodes).mean().item())
+        # A user's tensor environment may only be close to the task, so there gymnasium's picks the policy.
+        mean_return = play(parameters)
+        if isinstance(self._envs, TensorBatch) and math.isfinite(mean_return) and not self._twins_differ:
+            self._compare_twins(mean_return)
+        return Candidate(parameters, mean_return)
 
     def start_from(self, bundle: Bundle) -> None:
         with self._torch():
@@ -121,6 +128,9 @@ class SimulatorLearner(NetworkLearner):
             self._totals(data)
             self.algorithm.calibrate(data)
             self.steps += data.rewards.numel()
+
+    def untrained(self) -> Arrays:
+        return self._untrained
 
     def findings(self, parameters: Arrays) -> Findings:
         return Findings()
@@ -144,6 +154,24 @@ class SimulatorLearner(NetworkLearner):
 
     def close(self) -> None:
         self._task.pool.close()
+
+    def _tensor_returns(self, episodes: int) -> Tensor:
+        assert isinstance(self._envs, TensorBatch)
+        with self._torch(), self._acting():
+            return self._envs.greedy_returns(self.policy, episodes)
+
+    def _compare_twins(self, gymnasium_return: float) -> None:
+        """Warns once if gymnasium's mean lies beyond nearly all returns in the user's tensor environment."""
+        returns = self._tensor_returns(_TWIN_EPISODES)
+        mean = returns.mean().item()
+        slack = returns.std().item() + 0.05 * abs(mean)
+        if not returns.min() - slack <= gymnasium_return <= returns.max() + slack:
+            self._twins_differ = True
+            logger.warning(
+                "the policy scores %.4g in the tensor environment, but %.4g in %s. So the two differ, and it is"
+                " learning another task: compare their starts, moves, rewards and observations",
+                *(mean, gymnasium_return, self._task.spec.id),
+            )
 
     def _next_update(self) -> dict[str, float]:
         """If the environment stops or fails, the state stays that of the last whole update."""

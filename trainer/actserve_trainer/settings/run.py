@@ -17,6 +17,8 @@ def _one_or_more(value: Any) -> Any:
 
 OPERATING = {"checkpoint_seconds", "concurrency"}
 """The settings that a resumed run may change."""
+FOLLOW = "follow"
+"""A version that was learnt from a log records this among its settings: true if by a follower."""
 
 
 class RunSettings(BaseModel):
@@ -45,15 +47,15 @@ class RunSettings(BaseModel):
     max_seconds: Annotated[float, Field(gt=0, le=1e9)] | None = None
     """Train for this long, with the schedules fitted to it. Steps or episodes then end a run only if you give them."""
     evaluations: Annotated[int, Field(ge=1, le=100_000)] = 40
-    """How many times greedy play is evaluated, evenly spread over the run."""
+    """How many times greedy play is evaluated, evenly spread over the run. Unless you give it, fewer in a short run."""
     eval_episodes: Annotated[int, Field(ge=1, le=10_000_000)] = 32
-    """Episodes in each evaluation during training."""
+    """Episodes in each evaluation during training. Unless you give it, fewer in a short run."""
     keep: Literal["best", "last"] = "best"
     """Which policy to publish: the best evaluated one, or the last."""
     target_return: float | None = None
     """Stop once an evaluation's mean return reaches this."""
     score_episodes: Annotated[int, Field(ge=1, le=10_000_000)] = 100
-    """Episodes for the published score, on seeds that neither training nor evaluation saw."""
+    """Episodes for the published score, on seeds that nothing else saw. Unless you give it, fewer in a short run."""
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 30
     """Seconds between checkpoints."""
 

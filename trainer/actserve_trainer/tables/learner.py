@@ -45,6 +45,7 @@ class TableLearner(QTableLearner):
         self._episodes = settings.episodes or (500_000 if self._table else 20_000)
         self._played = self.steps = self._recorded_steps = 0
         self._learner_returns = np.full(settings.learners, -np.inf)
+        self._reports: list[Report] = []
         self._keep_best = settings.keep == "best"
         loop = _loop_settings(rule, actions, task.spec.max_episode_steps, self._episodes, settings)
         population = Population.new(self._index.states, actions, settings)
@@ -93,6 +94,11 @@ class TableLearner(QTableLearner):
         recorded = self._recorded_steps + lengths.sum(axis=0).cumsum()
         self._recorded_steps = int(recorded[-1])
         steps = (recorded * (self._shape[0] / len(returns))).astype(np.int64)
+        scalars = {
+            "return/training": float(returns[:, -100:].mean()),
+            "episode/length": float(lengths[:, -100:].mean()),
+        }
+        self._reports.append(Report(self.steps, scalars))
         return EndedEpisodes(steps, returns.mean(axis=0), lengths.mean(axis=0))
 
     def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
@@ -111,6 +117,9 @@ class TableLearner(QTableLearner):
 
     def observation_ranges(self) -> dict[str, Range]:
         return self._ranges_of(np.flatnonzero(self._engine.get().updates.reshape(self._shape).any(axis=(0, 2))))
+
+    def untrained(self) -> Arrays:
+        return {"q": np.zeros(self._shape[1:])}
 
     def findings(self, parameters: Arrays) -> Findings:
         spread = self._learner_returns.tolist() if self._shape[0] > 1 and self._learner_returns.min() > -np.inf else []
@@ -136,7 +145,9 @@ class TableLearner(QTableLearner):
         return arrays
 
     def take_reports(self) -> list[Report]:
-        return []
+        reports = self._reports
+        self._reports = []
+        return reports
 
     def close(self) -> None:
         self._engine.close()

@@ -37,6 +37,9 @@ class QTableLearner:
     def diagnostics(self) -> dict[str, float]:
         return {}
 
+    def value_unit(self, parameters: Arrays) -> float:
+        return 1
+
     def outputs(self, parameters: Arrays) -> Outputs:
         return lambda observations: {"q_values": parameters["q"][self._index(observations)]}
 

@@ -1,0 +1,149 @@
+"""All that a run plays beside training: evaluations, the choice of a policy, its score, and the untrained policy's.
+
+Unless the user has asked for numbers of episodes, those take no more of the simulator's steps than training has.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from actserve_evaluation.episodes import Actor, Player
+from actserve_policy.bundle.manifest import Probe
+from actserve_policy.description import Description, Score
+from actserve_policy.spaces import Array
+from actserve_trainer.envs.seeds import scoring_seeds, selection_seeds
+from actserve_trainer.run.learner import Arrays, Learner
+from actserve_trainer.run.scoring import SamplingActor, greedy_actor
+from actserve_trainer.settings.run import RunSettings
+
+_FEWEST_EPISODES = 3
+_EVALUATIONS_SHARE = 0.4
+"""Of the training steps. The shares below are of what is left of those steps by then."""
+_FINALIST_SHARE = 0.3
+_SCORE_SHARE = 0.8
+_FIRST_LOOK = 10
+"""So many episodes of the untrained policy mostly show that the trained one is better."""
+
+
+class Scored(NamedTuple):
+    score: Score
+    probes: list[Probe]
+    returns: Array
+
+
+class GreedyPlay:
+    def __init__(
+        self, player: Player, description: Description, learner: Learner, settings: RunSettings, asked: Collection[str]
+    ) -> None:
+        """`asked` names the settings that the user gave."""
+        self.steps = 0
+        """The simulator's steps so far."""
+        self._player = player
+        self._description = description
+        self._learner = learner
+        self._settings = settings
+        self._asked = asked
+
+    @property
+    def can_evaluate(self) -> bool:
+        """False while earlier evaluations have used up their share."""
+        return "evaluations" in self._asked or self.steps <= _EVALUATIONS_SHARE * self._learner.steps
+
+    def evaluation(self) -> Callable[[Arrays], float]:
+        """Gives the mean return of some parameters."""
+        settings = self._settings
+        learner = self._learner
+        # A starting version is evaluated before any training, so it borrows from the first stretch.
+        first_stretch = learner.steps / (learner.progress * settings.evaluations) if learner.progress else math.inf
+        allowance = _EVALUATIONS_SHARE * max(learner.steps, first_stretch) - self.steps
+        if "eval_episodes" in self._asked or settings.target_return is not None:  # few would reach a target by luck
+            allowance = math.inf
+        return self._contest(selection_seeds(settings.eval_episodes), allowance)
+
+    def final(self) -> Callable[[Arrays], float]:
+        """The same, on seeds that no evaluation has seen."""
+        settings = self._settings
+        seeds = selection_seeds(settings.eval_episodes + settings.score_episodes)[settings.eval_episodes :]
+        return self._contest(seeds, self._allowance_to_score(_FINALIST_SHARE))
+
+    def score(self, parameters: Arrays) -> Scored:
+        actor = SamplingActor(self._description, self._learner.outputs(parameters))
+        self._player.cut_off = 0
+        seeds = scoring_seeds(self._settings.score_episodes)
+        returns = self._returns(actor, seeds, self._allowance_to_score(_SCORE_SHARE))
+        self._player.warn_of_default_limit(len(returns))
+        return Scored(Score(mean_return=float(returns.mean()), episodes=len(returns)), actor.probes(), returns)
+
+    def untrained_returns(self, trained_returns: Array) -> Array:
+        """On the first of the score's seeds: on a few, and on more if those do not show it to be worse."""
+        actor = self._actor(self._learner.untrained())
+        seeds = scoring_seeds(len(trained_returns))
+        returns = self._returns(actor, seeds[:_FIRST_LOOK], self._steps_left())
+        if is_better(trained_returns, returns) or self._steps_left() <= 0:
+            return returns
+        return np.append(returns, self._returns(actor, seeds[len(returns) :], self._steps_left()))
+
+    def _steps_left(self) -> int:
+        return self._learner.steps - self.steps
+
+    def _allowance_to_score(self, share: float) -> float:
+        return math.inf if "score_episodes" in self._asked else share * self._steps_left()
+
+    def _actor(self, parameters: Arrays) -> Actor:
+        return greedy_actor(self._description, self._learner.outputs(parameters))
+
+    def _contest(self, seeds: range, allowance: float) -> Callable[[Arrays], float]:
+        """The first parameters play as many seeds as fit the allowance, and any others play the same."""
+
+        def play(parameters: Arrays) -> float:
+            nonlocal seeds, allowance
+            returns = self._returns(self._actor(parameters), seeds, allowance)
+            seeds = seeds[: len(returns)]
+            allowance = math.inf
+            return float(returns.mean())
+
+        return play
+
+    def _returns(self, actor: Actor, seeds: range, allowance: float) -> Array:
+        """Of as many of the first seeds as fit into so many steps.
+
+        Episodes may be far shorter than their limit, so they are played in growing waves, each to its end.
+        """
+        returns: dict[int, float] = {}
+        longest = 1
+        sure_to_fit = min(len(seeds), allowance / self._player.env.facts.step_limit)
+        wave = max(_FEWEST_EPISODES, int(sure_to_fit))
+        while wave > 0 and len(returns) < len(seeds):
+            for outcome in self._player.play(actor, seeds[len(returns) :][:wave]):
+                returns[outcome.seed] = outcome.total
+                longest = max(longest, outcome.length)
+                allowance -= outcome.length
+                self.steps += outcome.length
+            wave = int(min(3 * len(returns), allowance / longest))
+        return np.array([returns[seed] for seed in seeds[: len(returns)]])
+
+
+def is_better(returns: Array, other_returns: Array) -> bool:
+    """By over two standard errors, on the seeds that both have played."""
+    gains = returns[: len(other_returns)] - other_returns
+    error = gains.std(ddof=1) / math.sqrt(len(gains)) if len(gains) > 1 else 0
+    return bool(gains.mean() > 2 * error)
+
+
+def lack_of_progress(returns: Array, untrained_returns: Array, training_returns: list[float]) -> str | None:
+    """What to tell a user whose policy plays no better than it did before training."""
+    if is_better(returns, untrained_returns):
+        return None
+    paired = returns[: len(untrained_returns)]
+    if not np.any(training_returns) and not returns.any():
+        cause = "Every return was 0: check that the environment gives rewards, and that random play can reach one"
+    elif np.array_equal(paired, untrained_returns):
+        cause = "Each episode earned the same for both: check that actions have an effect on the rewards"
+    else:
+        cause = "It may need more training, or an observation that shows more of what matters"
+    return (
+        f"it plays no clearly better than before any training: {paired.mean():.5g} against"
+        f" {untrained_returns.mean():.5g}, over {len(paired):,} episodes. {cause}"
+    )
