@@ -54,10 +54,10 @@ def _table_on_traffic(rule: str, spaces: Spaces, settings: TableTrafficSettings)
     return TableTrafficLearner(rule, spaces, settings)
 
 
-def _ppo_on_traffic(spaces: Spaces, settings: PPOTrafficSettings) -> "TrafficLearner":
-    from actserve_trainer.traffic.networks import PPOTrafficLearner
+def _on_log(algorithm: str, spaces: Spaces, settings: PPOTrafficSettings) -> "TrafficLearner":
+    from actserve_trainer.run.log_learner import LogLearner
 
-    return PPOTrafficLearner(spaces, settings)
+    return LogLearner(_algorithm_class(algorithm), spaces, settings)
 
 
 def _network(
@@ -65,9 +65,10 @@ def _network(
     settings: type[networks.NetworkSettings],
     summary: str,
     presets: str | None = None,
-    from_log: OnTraffic | None = None,
+    log_settings: type[PPOTrafficSettings] | None = None,
 ) -> Algorithm:
-    """`place` is the class in `algorithms/`, as FILE:NAME."""
+    """`place` is the class in `algorithms/`, as FILE:NAME. With `log_settings`, it learns from logs too."""
+    from_log = OnTraffic(log_settings, partial(_on_log, place)) if log_settings else None
     return Algorithm(summary, settings, presets, partial(_in_simulator, place), from_log)
 
 
@@ -92,7 +93,7 @@ ALGORITHMS = {
         "ppo:PPO",
         networks.PPOSettings,
         "An actor-critic network that learns more from each step.",
-        from_log=OnTraffic(PPOTrafficSettings, _ppo_on_traffic),
+        log_settings=PPOTrafficSettings,
     ),
 }
 

@@ -8,7 +8,7 @@ import torch
 from actserve_policy.bundle.manifest import Curve
 from actserve_policy.spaces import Discrete
 from actserve_trainer.run.starting import Start
-from actserve_trainer.sources.logged import LoggedEpisodes
+from actserve_trainer.sources.logged_steps import trajectory_of
 from actserve_trainer.traffic.learner_setup import LearnerSetup
 from actserve_trainer.traffic.policy_spec import PolicySpec
 from tests.trainer.deep.tasks import Cue, Lock, Tank, Tolls
@@ -31,7 +31,7 @@ def test_the_agent_agrees_with_the_logged_probabilities_of_its_own_version(env, 
     setup = setup_for("ppo", env, **SMALL, **settings)
     policy, _ = next(followed(setup, env, 128, lag=0))
     steps, learner = play(policy, env, np.random.default_rng(1), 70), setup.learner
-    data = LoggedEpisodes([steps], 16).next(learner.policy)
+    data = trajectory_of(steps, 16, learner.policy)
     batch, _ = learner.policy.prepare(data)
     whole = learner.policy.predict(batch)
     logged = data.log_probs.flatten()
@@ -49,7 +49,7 @@ def test_a_return_bootstraps_from_where_its_own_episode_was_cut_off(memory):
     episode = served(setup).episode()
     _, second, last = (episode.predict(observation, details=True).details.value for observation in (1, 0, 2))
     policy = setup.learner.policy
-    data = LoggedEpisodes([steps], 2).next(policy)
+    data = trajectory_of(steps, 2, policy)
     batch, final_inputs = policy.prepare(data)
     next_values = policy.next_values(data, final_inputs, policy.predict(batch))
     returns = setup.learner.algorithm.returns(data, next_values).view(2, 3).T.flatten()

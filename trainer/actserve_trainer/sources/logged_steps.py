@@ -1,7 +1,6 @@
-"""Logged episodes as trajectories."""
+"""Logged episodes as a trajectory."""
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -12,21 +11,8 @@ from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.traffic.steps import Steps
 
 
-class LoggedEpisodes:
-    """A `Source` with one trajectory for each batch of whole episodes."""
-
-    def __init__(self, batches: Iterable[Steps], length: int) -> None:
-        """`length` is the T of each trajectory."""
-        self._batches = iter(batches)
-        self._length = length
-
-    def next(self, policy: PolicyNetwork) -> Trajectory | None:
-        steps = next(self._batches, None)
-        return None if steps is None else _trajectory(steps, self._length, policy)
-
-
-def _trajectory(steps: Steps, length: int, policy: PolicyNetwork) -> Trajectory:
-    """The episodes lie end to end, and are cut into slots. The first steps come again to pad the last slot."""
+def trajectory_of(steps: Steps, length: int, policy: PolicyNetwork) -> Trajectory:
+    """The episodes lie end to end, and are cut into slots of `length`. The first steps pad the last slot."""
     slots = math.ceil(len(steps) / length)
     positions = torch.arange(slots * length).view(slots, length).T.contiguous()
     rows = positions % len(steps)
