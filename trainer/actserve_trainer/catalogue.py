@@ -24,7 +24,7 @@ class OnTraffic(NamedTuple):
     learner: Callable[[Spaces, Any], "TrafficLearner"]
 
 
-class Algorithm(NamedTuple):
+class Entry(NamedTuple):
     summary: str
     settings: type[RunSettings]
     presets: str | None
@@ -66,14 +66,14 @@ def _network(
     summary: str,
     presets: str | None = None,
     log_settings: type[PPOTrafficSettings] | None = None,
-) -> Algorithm:
+) -> Entry:
     """`place` is the class in `algorithms/`, as FILE:NAME. With `log_settings`, it learns from logs too."""
     from_log = OnTraffic(log_settings, partial(_on_log, place)) if log_settings else None
-    return Algorithm(summary, settings, presets, partial(_in_simulator, place), from_log)
+    return Entry(summary, settings, presets, partial(_in_simulator, place), from_log)
 
 
 ALGORITHMS = {
-    rule: Algorithm(
+    rule: Entry(
         summary,
         TableSettings,
         "tables.toml",
@@ -98,7 +98,7 @@ ALGORITHMS = {
 }
 
 
-def algorithm_named(name: str) -> Algorithm:
+def algorithm_named(name: str) -> Entry:
     if name not in ALGORITHMS:
         raise InvalidInput(f"there is no algorithm {brief(name)}; choose from {listed(list(ALGORITHMS))}")
     return ALGORITHMS[name]

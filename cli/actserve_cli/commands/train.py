@@ -15,7 +15,7 @@ from actserve_cli.options import DEFAULT_MODELS, FLAG_ONLY, EnvKwargs, Json, Mod
 from actserve_policy.errors import InvalidInput
 
 with needs("trainer"):
-    from actserve_trainer.catalogue import ALGORITHMS, Algorithm
+    from actserve_trainer.catalogue import ALGORITHMS, Entry
 
 _SETTINGS = cyclopts.Group("Settings (an environment's preset replaces these defaults)")
 _TRAFFIC = cyclopts.Group("Learning from served traffic")
@@ -106,7 +106,7 @@ def _refuse(options: dict[str, Any], where: str) -> None:
             raise InvalidInput(f"`{option}=` has no use {where}")
 
 
-def _flags(algorithm: Algorithm) -> type:
+def _flags(algorithm: Entry) -> type:
     """The settings' fields with None for "not given". They are checked together with the preset and the file."""
     own, fields = algorithm.settings.model_fields, list[Any]()
     on_traffic = algorithm.on_traffic.settings.model_fields if algorithm.on_traffic else {}

@@ -10,7 +10,7 @@ from actserve_policy.store import Store
 from actserve_policy.store.pruning import delete_versions
 from actserve_trainer.following.state import FollowerState
 from actserve_trainer.run.starting import Start
-from actserve_trainer.traffic.learner_setup import FOLLOW
+from actserve_trainer.settings.run import FOLLOW
 
 PLACE = "follower"
 """The recorded setting that holds a `FollowerState`."""

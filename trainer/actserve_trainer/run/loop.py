@@ -20,6 +20,7 @@ from actserve_policy.description import Score
 from actserve_policy.errors import InvalidInput
 from actserve_trainer.catalogue import algorithm_named
 from actserve_trainer.envs.task import Task
+from actserve_trainer.run.bundling import bundle_of
 from actserve_trainer.run.checkpoints import Checkpoint, Job
 from actserve_trainer.run.curve import CurveRecorder
 from actserve_trainer.run.devices import Device
@@ -28,7 +29,7 @@ from actserve_trainer.run.greedy_play import GreedyPlay, lack_of_progress
 from actserve_trainer.run.learner import Candidate, Diverged, Findings, Report
 from actserve_trainer.run.provenance import provenance_of
 from actserve_trainer.run.scalars import ScalarLog
-from actserve_trainer.run.scoring import probes_of, without_rounding_noise
+from actserve_trainer.run.scoring import probes_of
 from actserve_trainer.run.starting import Start
 from actserve_trainer.run.stopping import StopRequest
 from actserve_trainer.settings.run import RunSettings
@@ -251,17 +252,15 @@ class Run:
             example = self.task.env.example
             probes = probes_of(self._description, learner.outputs(kept), [(example.observation, example.mask)])
         score = scored.score if scored else None
-        bundle = Bundle.build(
+        bundle = bundle_of(
+            learner,
+            kept,
             self._description.model_copy(update={"score": score}),
-            learner.export(kept),
-            without_rounding_noise(probes, self.task.action_space),
-            value_unit=learner.value_unit(kept),
-            seed=settings.seed,
+            probes,
             settings=settings.model_dump(mode="json") | {"steps_used": self._earlier_steps + learner.steps},
-            observation_ranges=learner.observation_ranges(),
             history=history,
-            provenance=self._provenance,
             ending=ending,
+            provenance=self._provenance,
         )
         return Trained(
             bundle=bundle,

@@ -121,6 +121,9 @@ class NetworkLearner:
         if not (same_settings and same_shapes and self._needed_weights() <= taken.keys()):
             raise InvalidInput("its network is not the one that these settings make for this environment")
         load(taken, weights)
+        if "initial_std" in self._settings.model_fields_set:
+            for gaussian in self.policy.heads.gaussians:
+                gaussian.log_std.detach().fill_(math.log(self._settings.initial_std))
         rows = self.policy.preprocessor.rows
         if rows and rows.normalizer:
             rows.normalizer.count_as_seen(recorded["steps_used"])

@@ -121,9 +121,6 @@ class SimulatorLearner(NetworkLearner):
     def start_from(self, bundle: Bundle) -> None:
         with self._torch():
             self._take_weights(bundle)
-            if "initial_std" in self._settings.model_fields_set:
-                for gaussian in self.policy.heads.gaussians:
-                    gaussian.log_std.detach().fill_(math.log(self._settings.initial_std))
             data = self.collector.next(self.policy)
             self._totals(data)
             self.algorithm.calibrate(data)

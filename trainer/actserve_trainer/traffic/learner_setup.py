@@ -11,12 +11,11 @@ from actserve_policy.errors import InvalidInput
 from actserve_trainer.catalogue import on_traffic
 from actserve_trainer.run.starting import Start
 from actserve_trainer.settings.resolving import validated
+from actserve_trainer.settings.run import FOLLOW
 from actserve_trainer.traffic.learner import TrafficLearner
 from actserve_trainer.traffic.policy_spec import PolicySpec
 from actserve_trainer.traffic.settings import TrafficSettings
 
-FOLLOW = "follow"
-"""The recorded setting that is true of a follower's versions."""
 _ENDS = {"steps", "max_seconds", "target_return", "keep"}
 _EXPLORATION = {"epsilon_start", "epsilon_decay", "epsilon_decay_steps"}
 
@@ -58,8 +57,8 @@ class LearnerSetup:
             )
         kind = on_traffic(spec.algorithm).settings
         recorded = kind.AS_FIRST_RELEASED | manifest.settings
-        kept = recorded.keys() & kind.model_fields.keys() - _ENDS - {"encoder"}  # a bundle never chooses code to run
-        made = _learner(spec, {name: recorded[name] for name in kept} | chosen, live)
+        kept = (recorded.keys() & kind.model_fields.keys()) - _ENDS - {"encoder"}  # a bundle never chooses code to run
+        made = _learner(spec, {name: recorded[name] for name in kept} | chosen, live, resumed=True)
         return cls(spec, *made, True, manifest.settings["steps_used"] - steps, history.training if history else Curve())
 
     def for_trials(self, chosen: dict[str, Any]) -> "LearnerSetup":
@@ -89,9 +88,13 @@ class LearnerSetup:
         )
 
 
-def _learner(spec: PolicySpec, fields: dict[str, Any], start: Start | None) -> tuple[TrafficSettings, TrafficLearner]:
+def _learner(
+    spec: PolicySpec, fields: dict[str, Any], start: Start | None, resumed: bool = False
+) -> tuple[TrafficSettings, TrafficLearner]:
     algorithm = on_traffic(spec.algorithm)
     settings = validated(algorithm.settings, fields)
+    if resumed:  # the same command goes on, and must not put the noise back to where it began
+        settings.model_fields_set.discard("initial_std")
     learner = algorithm.learner(spec, settings)
     if start:
         with start.blamed():

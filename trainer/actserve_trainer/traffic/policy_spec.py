@@ -13,7 +13,8 @@ from actserve_policy.errors import InvalidInput
 from actserve_policy.inputs import is_mask_path
 from actserve_policy.spaces import ActionSpace, Array, Dict, Space, Tuple, leaves, mask_size, unflatten
 from actserve_trainer.importing.given_spaces import random_leaves
-from actserve_trainer.run.scoring import probe_count, probes_of, without_rounding_noise
+from actserve_trainer.run.bundling import bundle_of
+from actserve_trainer.run.scoring import probe_count, probes_of
 from actserve_trainer.traffic.learner import TrafficLearner
 
 _INHERITED = "env", "action_names", "observation_names"
@@ -68,17 +69,10 @@ class PolicySpec:
             epsilon=epsilon,
             state=learner.state_tensors,
         )
-        return Bundle.build(
-            description,
-            learner.export(parameters),
-            without_rounding_noise(
-                probes_of(description, learner.outputs(parameters), self._examples()), self.action_space
-            ),
-            seed=settings["seed"],
-            settings=settings,
-            observation_ranges=learner.observation_ranges() if ranges is None else ranges,
-            history=History(training=curve),
-            ending=ending,
+        probes = probes_of(description, learner.outputs(parameters), self._examples())
+        history = History(training=curve)
+        return bundle_of(
+            learner, parameters, description, probes, settings=settings, history=history, ending=ending, ranges=ranges
         )
 
     def _examples(self) -> Sequence[tuple[Any, Array]]:

@@ -1,0 +1,37 @@
+"""What a learner has learnt, as a bundle. Its source of experience makes no difference here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from actserve_policy.bundle import Bundle
+from actserve_policy.bundle.manifest import Ending, History, Probe, Provenance, Range
+from actserve_policy.description import Description
+from actserve_trainer.run.learner import Arrays, Exporter
+from actserve_trainer.run.scoring import without_rounding_noise
+
+
+def bundle_of(
+    learner: Exporter,
+    parameters: Arrays,
+    description: Description,
+    probes: list[Probe],
+    *,
+    settings: Mapping[str, Any],
+    history: History,
+    ending: Ending | None,
+    provenance: Provenance | None = None,
+    ranges: Mapping[str, Range] | None = None,
+) -> Bundle:
+    """`ranges` take the place of those that the learner has seen."""
+    return Bundle.build(
+        description,
+        learner.export(parameters),
+        without_rounding_noise(probes, description.action_space),
+        value_unit=learner.value_unit(parameters),
+        seed=settings["seed"],
+        settings=settings,
+        observation_ranges=learner.observation_ranges() if ranges is None else ranges,
+        history=history,
+        provenance=provenance,
+        ending=ending,
+    )
