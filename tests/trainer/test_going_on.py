@@ -13,7 +13,6 @@ from actserve_cli.main import main
 from actserve_policy import InvalidInput, Store
 from actserve_trainer import Interrupted, train
 from tests.bundles import cartpole_bundle
-from tests.commands import actserve
 from tests.store.policies import FIRST_RELEASE
 from tests.trainer.deep.tasks import Wages
 
@@ -38,10 +37,11 @@ def test_a_network_goes_on_with_the_weights_and_the_shape_that_it_has(store, alg
     assert result.history.evaluation.returns[0] == pytest.approx(result.history.evaluation.returns[1], rel=0.2)
 
 
-def test_a_table_goes_on_from_what_it_knows(store):
+def test_a_table_goes_on_from_what_it_knows(store, capsys):
     source, cliff = "cliffwalking-q-learning", ("q-learning", "CliffWalking-v1")
     options = "--from", f"{source}@1", "--episodes", 3, "--keep", "last", "--models", store.root, "--json"
-    done = json.loads(actserve("train", *cliff, *options).stdout)
+    assert main(["train", *cliff, *map(str, options)]) == 0
+    done = json.loads(capsys.readouterr().out)
     assert (done["policy"], done["version"], done["score"]["mean_return"]) == (source, 3, -13)
     assert train(*cliff, models=store.root, name="new", episodes=3, max_episode_steps=50).score.mean_return < -13
 
@@ -105,7 +105,7 @@ def test_steps_that_are_given_still_end_a_run_with_a_time_budget(tmp_path):
 
 
 def test_tensorboard_gets_what_tells_how_learning_goes(tmp_path):
-    result = train("ppo", Wages, models=tmp_path, max_episode_steps=7, steps=8192, **BRIEF)
+    result = train("ppo", Wages, models=tmp_path, max_episode_steps=7, steps=8192, rollout_steps=128, **BRIEF)
     events = EventAccumulator(str(result.run_folder)).Reload()
     last = {tag: events.Scalars(tag)[-1].value for tag in events.Tags()["scalars"]}
     assert (last["episode/length"], last["return/training"]) == (7, 19)
@@ -116,6 +116,7 @@ def test_tensorboard_gets_what_tells_how_learning_goes(tmp_path):
     assert [event.step for event in events.Scalars("loss/value")] == [2048, 4096, 6144, 8192]
 
 
-def test_a_log_shows_the_rate_and_the_time_left(tmp_path):
-    done = actserve("train", "ppo", "CartPole-v1", "--steps", 20_000, "--memory", "gru", "--epochs", 1, cwd=tmp_path)
-    assert re.search(r"cartpole-ppo +[5-9]\d% [\d,]+ steps, .*, [\d,]+ steps/s, \d:\d\d:\d\d left", done.stderr)
+def test_a_log_shows_the_rate_and_the_time_left(tmp_path, capsys):
+    assert main(["train", "a2c", "CartPole-v1", "--steps=20000", f"--models={tmp_path}"]) == 0
+    line = r"cartpole-a2c +[5-9]\d% [\d,]+ steps, .*, [\d,]+ steps/s, \d:\d\d:\d\d left"
+    assert re.search(line, capsys.readouterr().err)

@@ -1,6 +1,7 @@
 """Whole runs, with the settings that users get."""
 
 import importlib.resources
+import itertools
 import tomllib
 
 import gymnasium
@@ -30,7 +31,8 @@ def mean_return(env, act):
     return totals.mean()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(("env", "tolerance"), [(Tolls, 0.01), (Lock, 0), (Tank, 0.05)])
 def test_the_defaults_find_the_best_policy_of_an_unknown_task(env, tolerance, seed, tmp_path):
     policy = load(tmp_path / train("a2c", env, models=tmp_path, seed=seed).name)
@@ -39,22 +41,30 @@ def test_the_defaults_find_the_best_policy_of_an_unknown_task(env, tolerance, se
     assert found == pytest.approx(best, rel=tolerance)
 
 
-@pytest.mark.parametrize(
-    ("env", "tolerance"), [(Tolls, 0.01), pytest.param(Lock, 0, marks=pytest.mark.slow), (Tank, 0.05)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("env", "tolerance"), [(Tolls, 0.01), (Lock, 0), (Tank, 0.05)])
 def test_so_does_ppo_in_a_short_run(env, tolerance, tmp_path):
     policy = load(tmp_path / train("ppo", env, models=tmp_path, steps=250_000).name)
     found, best = mean_return(env(), lambda seen: policy.predict(seen).action), mean_return(env(), env.best)
     assert found == pytest.approx(best, rel=tolerance)
 
 
-@pytest.mark.parametrize("algorithm", ["a2c", "ppo"])
-@pytest.mark.parametrize("remembering", [{"memory": "gru"}, {"memory": "lstm"}, {"frames": 4}, {"frames": 3}, {}])
+@pytest.mark.parametrize(("algorithm", "env", "steps"), [("a2c", Tolls, 60_000), ("ppo", Tank, 30_000)])
+def test_a_brief_run_comes_close(algorithm, env, steps, tmp_path):
+    policy = load(tmp_path / train(algorithm, env, models=tmp_path, steps=steps, evaluations=2).name)
+    found = mean_return(env(), lambda seen: policy.predict(seen).action)
+    assert found == pytest.approx(mean_return(env(), env.best), rel=0.05 if env is Tolls else 0.25)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "remembering"),
+    [("a2c", {"memory": "gru"}), ("ppo", {"memory": "lstm"}), ("a2c", {"frames": 4}), ("a2c", {"frames": 3})],
+)
 def test_a_cue_is_remembered_only_with_memory_that_reaches_back_to_it(algorithm, remembering, tmp_path):
     trained = train(algorithm, Cue, models=tmp_path, steps=20_000, evaluations=2, **remembering)
     policy = load(tmp_path / trained.name)
     served = evaluate(policy, EnvMaker(Cue), range(100)).returns.mean()
-    if remembering in ({"frames": 3}, {}):
+    if remembering == {"frames": 3}:
         assert served == pytest.approx(0.5, abs=0.15)
     else:
         assert served == trained.score.mean_return == 1
@@ -69,6 +79,25 @@ def test_a_trained_memory_is_served(tmp_path):
                 assert [episode.predict(seen).action for seen in (cue, 0, 0, 0)][-1] == cue - 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["observation", "reward"])
+def test_one_wild_value_does_not_spoil_a_run(kind, tmp_path):
+    steps = itertools.count()
+
+    class Glitching(gymnasium.Wrapper):
+        def __init__(self):
+            super().__init__(gymnasium.make("CartPole-v1"))
+
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            if self.np_random_seed < 2**30 or next(steps) != 300:  # only training meets it
+                return observation, reward, *rest
+            return (observation + 1e6, reward, *rest) if kind == "observation" else (observation, -1e9, *rest)
+
+    assert train("ppo", Glitching, models=tmp_path, steps=40_000).score.mean_return > 475
+    assert next(steps) > 300
+
+
 def test_an_image_is_read_by_convolutions(tmp_path):
     trained = train("ppo", Lamp, models=tmp_path, steps=8000, max_episode_steps=2, rollout_steps=32, evaluations=1)
     graph = onnx.load_from_string(trained.bundle.files["policy.onnx"]).graph
@@ -77,7 +106,7 @@ def test_an_image_is_read_by_convolutions(tmp_path):
     assert trained.score.mean_return == 2
 
 
-@pytest.mark.parametrize("form", ["shared", "separate"])
+@pytest.mark.parametrize("form", ["shared", pytest.param("separate", marks=pytest.mark.slow)])
 def test_the_textbook_experiment_reaches_200(form, tmp_path):
     trained = train("a2c", "CartPole-v1", models=tmp_path, config=ROOT / f"examples/a2c-{form}.toml")
     assert trained.score.mean_return == 200

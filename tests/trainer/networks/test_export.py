@@ -11,6 +11,7 @@ from actserve_evaluation.environments.spaces import from_gymnasium
 from actserve_policy import Store, load
 from actserve_policy.spaces import flatten, stack
 from actserve_trainer import train
+from actserve_trainer.networks.encoders import ImageEncoder
 from actserve_trainer.networks.layout import ObservationLayout
 from actserve_trainer.networks.rows import Rows
 from actserve_trainer.settings.networks import A2CSettings
@@ -135,6 +136,16 @@ def test_a_grids_cells_are_given_with_their_lowest_bits(cell_bits, bits):
     features = Rows(layout, normalize=False)(torch.tensor([[5.0, 6, -1, 7]]))
     assert features.tolist() == [[5, 6, -1, 7, *bits]]
     assert layout.features == features.shape[1]
+
+
+@pytest.mark.parametrize(("shape", "high"), [((16, 16), 1), ((16, 16, 3), 255), ((4, 16, 16, 3), 7)])
+def test_an_image_or_a_stack_of_them_is_convolved_from_0_to_1_whatever_its_bound(shape, high):
+    layout = ObservationLayout(from_gymnasium(spaces.Box(0, high, shape, np.uint8)), A2CSettings())
+    (image,) = layout.images
+    encoder = ImageEncoder(image, frames=1)
+    encoder.layers = torch.nn.Identity()
+    assert image.shape == (np.prod(shape) // 256, 16, 16)
+    assert encoder(torch.full((1, *image.shape), high, dtype=torch.uint8)).unique().tolist() == [1]
 
 
 def test_a_bundle_holds_no_trace_of_the_source_code():

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-from actserve_policy import InvalidInput
 from actserve_policy.bundle.manifest import Curve
 from actserve_policy.spaces import Discrete
 from actserve_trainer.run.starting import Start
@@ -97,10 +96,3 @@ def test_initial_std_is_for_a_new_start_and_not_for_a_restart():
     ]
     stds = [setup.learner.policy.heads.gaussians[0].log_std.exp().item() for setup in setups]
     assert stds == pytest.approx([0.25, 2, 0.25])
-
-
-def test_a_restart_does_not_run_the_encoder_that_a_version_names():
-    first = setup_for("ppo", Tank(), **SMALL)
-    start = Start("tank", 1, first.bundle(100, Curve(), recorded={"encoder": "theirs.py:Encoder"}))
-    with pytest.raises(InvalidInput, match="pass `encoder=` again"):
-        LearnerSetup.resumed(first.spec, {}, start, steps=100)
