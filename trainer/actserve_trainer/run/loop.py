@@ -132,8 +132,7 @@ class Run:
         """Trains until the budget, the target or `stop`. Checkpoints and TensorBoard logs go to the folder, if any."""
         learner = self._learner
         stop = stop or StopRequest()
-        logger.info("training on %s (%s), with %s", learner.device.kind, learner.device.reason, learner.engine)
-        logger.info("%s", self._plan())
+        logger.info("training on %s (%s), with %s, %s", *learner.device, learner.engine, self._plan())
         self.task.pool.should_stop = stop.is_set
         self._timed_at = time.monotonic()
         try:
@@ -162,8 +161,8 @@ class Run:
             length = f"{budget:,} {settings.BUDGET}" if budget else f"its default number of {settings.BUDGET}"
         if {"evaluations", "eval_episodes", "score_episodes", "target_return"} & set(self._job.chosen):
             most = settings.evaluations * settings.eval_episodes + 4 * settings.score_episodes
-            return f"it trains for {length}; evaluations and the score play at most {most:,} more episodes"
-        return f"it trains for {length}; evaluations and the score take at most about as many steps again"
+            return f"for {length}; evaluations and the score play at most {most:,} more episodes"
+        return f"for {length}; evaluations and the score take at most about as many steps again"
 
     def _learn(self, folder: Path | None, on_progress: Callable[[Progress], None] | None, stop: StopRequest) -> Ending:
         learner = self._learner
