@@ -2,10 +2,11 @@
 
 import contextlib
 import itertools
-import json
 import random
+import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from datetime import UTC, datetime
@@ -18,7 +19,7 @@ from actserve_policy.decisions.keys import KINDS
 from actserve_policy.decisions.reading import in_microseconds, microseconds
 from actserve_policy.decisions.tailing import LogTail
 from actserve_policy.decisions.tidying import merge_log
-from tests.commands import environment
+from tests.commands import ROOT, environment
 from tests.logs import START, LogWriter, at
 from tests.policy.stored_rows import counted, rows_read, rows_stored, texts_stored
 from tests.server.load import Load
@@ -26,16 +27,6 @@ from tests.servers import Server, running, wait_until
 from tests.store.conftest import s3, s3_process
 
 __all__ = ["s3", "s3_process"]
-
-# Runs the commands that it is sent, so that a kill lands in their work and not in Python's start.
-COMMANDS = """
-import json, sys
-from actserve_cli.main import main
-import actserve_cli.commands.log
-print("ready", flush=True)
-for line in sys.stdin:
-    print("status", main(json.loads(line)), flush=True)
-"""
 
 
 @pytest.mark.parametrize("merges", [True, False])
@@ -83,26 +74,6 @@ class Follower:
             pass
 
 
-class Commands:
-    """A process that merges and erases, until it is killed."""
-
-    def __init__(self, stack):
-        command = [sys.executable, "-c", COMMANDS]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = stack.enter_context(running(command, env=environment(), text=True, **pipes))
-
-    def wait_until_ready(self):
-        assert self.process.stdout.readline() == "ready\n"
-
-    def send(self, *arguments):
-        print(json.dumps(["log", *arguments]), file=self.process.stdin, flush=True)
-
-    def kill(self):
-        """The statuses of the commands that it had finished."""
-        self.process.kill()
-        return [int(line.split()[1]) for line in self.process.stdout if line.startswith("status")]
-
-
 @pytest.mark.parametrize(
     ("place", "seed", "rounds"),
     [
@@ -122,13 +93,18 @@ def test_with_mergers_and_erasers_killed_at_random_each_row_is_read_once_and_no_
     restarting = Follower(late.log)
     numbers = itertools.count()
     episodes = []
+    allowance = threading.Semaphore(20)
     erased = set()
-    cut_short = 0
+    statuses = Counter()
+    child = {"env": environment(), "cwd": ROOT, "stdout": subprocess.DEVNULL}
 
     def key_of(episode):
         return f"user-{int(episode[1:]) % 20}"
 
     def play(client):
+        """No more than so many in a turn, or a busy machine would have ever more to read."""
+        if not allowance.acquire(blocking=False):
+            return
         episodes.append(episode := f"e{next(numbers)}")
         policy = client.policy("p", key=key_of(episode))
         for step in range(2):
@@ -154,23 +130,20 @@ def test_with_mergers_and_erasers_killed_at_random_each_row_is_read_once_and_no_
         clients = [stack.enter_context(Client(server.address, timeout=60)) for server in servers]
         stack.enter_context(Load(lambda: play(clients[0]), lambda: play(clients[1]), pause=0.1))
         for turn in range(rounds):
-            rivals = [Commands(stack) for _ in range(3)]
-            store_late_files(since)
-            for rival in rivals:
-                rival.wait_until_ready()
+            allowance.release(40)
             where = "p", "--decisions", location
-            rivals[0].send("erase", *where, "--key", f"user-{turn}")
-            for rival in rivals * 20:
-                rival.send("merge", *where)
-            for rival in rng.sample(rivals, 3):
-                deadline = time.monotonic() + rng.uniform(0, 2 if place == "s3" else 0.5)
-                while time.monotonic() < deadline:
-                    check(steady.poll())
-                    check(restarting.poll())
-                    time.sleep(0.02)
-                statuses = rival.kill()
-                assert not any(statuses)
-                cut_short += len(statuses) < 20
+            commands = [("erase", *where, "--key", f"user-{turn}"), ("merge", *where), ("merge", *where)]
+            doomed = [sys.executable, "-m", "tests.server.doomed_command"]
+            rivals = [
+                stack.enter_context(running([*doomed, str(rng.randrange(40)), "log", *command], **child))
+                for command in commands
+            ]
+            store_late_files(since)
+            while any(rival.poll() is None for rival in rivals):
+                check(steady.poll())
+                check(restarting.poll())
+                time.sleep(0.1)
+            statuses.update(rival.returncode for rival in rivals)
             late.log.erasures.refresh()
             probe = {"episode_id": ["none"], "episode_key": [f"user-{turn}"]}
             if late.log.erasures.erased(pa.table(probe))[0]:
@@ -188,6 +161,6 @@ def test_with_mergers_and_erasers_killed_at_random_each_row_is_read_once_and_no_
     merge_log(late.log)
     assert rows_read(late.log) == rows_stored(late.log) == expected
     assert not texts_stored(late.log) & (erased | set(episodes) - set(kept))
-    print(f"{len(expected)} rows, {len(erased)} keys erased, {cut_short} of {3 * rounds} kills in mid-command")
-    assert cut_short
-    assert erased or rounds < 10
+    print(f"{len(expected)} rows, {len(erased)} keys erased, exit statuses {dict(statuses)}")
+    assert statuses.keys() - {0} == {-signal.SIGKILL}
+    assert erased

@@ -80,8 +80,8 @@ def test_workers_share_one_poll(s3):
     (store := Store(s3.new_url())).publish("p", telltale_bundle(1))
     with Server(store.root, "--workers", 3, "--metrics-address", ANY_PORT) as server:
         started, before = time.monotonic(), s3.relay.requests
-        wait_until(lambda: s3.relay.requests - before >= 16)
-        assert time.monotonic() - started >= 3  # four requests a second at most; a busy machine only makes it longer
+        wait_until(lambda: s3.relay.requests - before >= 8)
+        assert time.monotonic() - started >= 2.5  # two requests a second; a busy machine only makes it longer
         store.promote("p", store.publish("p", telltale_bundle(2)))
         wait_until(lambda: server.metric("serving_workers", version=2, role="live") == 3)
 

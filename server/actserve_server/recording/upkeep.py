@@ -70,7 +70,7 @@ def _expire_often(blobs: Blobs, age: timedelta) -> None:
         try:
             if deleted := expire(blobs, datetime.now(UTC) - age):
                 logger.info("deleted old files of the decision log", extra={"files": deleted})
-        except ActserveError as error:
+        except Exception as error:
             logger.error("old files of the decision log cannot be deleted", extra={"problem": str(error)})
         time.sleep(_EXPIRY_SECONDS)
 
@@ -85,7 +85,7 @@ def _merge_hourly(blobs: Blobs, age: timedelta | None) -> None:
             _merge(blobs, hour_of(now - span) if span else None, now - _CLOSING)
             if sweep >= whole_sweep_due:
                 whole_sweep_due = sweep + _SWEEPS_PER_WHOLE_SWEEP
-        except (ActserveError, OSError) as error:
+        except Exception as error:  # whatever the log holds, the server goes on
             logger.error("the decision log cannot be merged", extra={"problem": str(error)})
         next_sweep = hour_of(now - _CLOSING) + HOUR + _CLOSING + random.random() * _SPREAD
         time.sleep(max(0, (next_sweep - datetime.now(UTC)).total_seconds()))
@@ -98,7 +98,7 @@ def _merge(blobs: Blobs, since: datetime | None, before: datetime) -> None:
         return
     work = {"location": blobs.location, "since": since, "before": before}
     command = [sys.executable, "-P", "-m", "actserve_server.recording.merger", json.dumps(work, default=str), *policies]
-    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True, start_new_session=True) as merger:
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, errors="replace", start_new_session=True) as merger:
         other_output = [line for line in merger.stdout or () if not _report(line)]
         if merger.wait():
             raise ActserveError(f"its merger ended with status {merger.returncode}: {''.join(other_output)[-1000:]}")
