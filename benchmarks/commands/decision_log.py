@@ -49,6 +49,8 @@ for line in [
     "decisions p --json",
     "decisions p --episode episode-7",
     "decisions p --replay 2",
+    "log merge p",
+    "log erase p --episode episode-7",
     "train q-learning --from p",
     "train ppo --name p",
 ]:
