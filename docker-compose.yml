@@ -189,6 +189,35 @@ services:
     depends_on:
       learning-server: { condition: service_started }
 
+  # `docker compose up server follower watch`, with ACTSERVE_DECISION_LOG set: a live policy goes on learning.
+  # The follower puts each new version on trial, and only `watch` changes what is live.
+  follower:
+    <<: *trainer
+    profiles: [canaries]
+    command:
+      - train
+      - ${ACTSERVE_FOLLOWER_ALGORITHM:-ppo}
+      - --follow
+      - --decisions=/decisions
+      - --name=${ACTSERVE_NAME:-cartpole-a2c}
+      - --canary=${ACTSERVE_CANARY_PERCENT:-10}
+      - --metrics-address=0.0.0.0:9090
+    restart: unless-stopped
+
+  watch:
+    <<: *container
+    profiles: [canaries]
+    build: { <<: *build-with-code, target: client }
+    command: >-
+      watch ${ACTSERVE_NAME:-cartpole-a2c} --models=/models --decisions=/decisions --metrics-address=0.0.0.0:9090
+      ${ACTSERVE_WATCH_OPTIONS:-}
+    environment: { ACTSERVE_USER: *user }
+    volumes: ["${ACTSERVE_STORE:-models}:/models", *log]
+    restart: unless-stopped
+    depends_on:
+      store-owner: { condition: service_completed_successfully }
+      log-owner: { condition: service_completed_successfully }
+
   replica:
     <<: *server
     profiles: [replicas]
@@ -208,7 +237,9 @@ services:
     profiles: [replicas]
     restart: unless-stopped
     ports: ["127.0.0.1:${ACTSERVE_PROMETHEUS_PORT:-9090}:9090"]
-    volumes: ["./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro"]
+    volumes:
+      - ./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/alerts.yml:/etc/prometheus/alerts.yml:ro
 
 volumes:
   models:

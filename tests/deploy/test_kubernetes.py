@@ -1,6 +1,10 @@
 import contextlib
+import re
+import shutil
 import subprocess
+import tempfile
 from http.client import HTTPConnection
+from pathlib import Path
 from urllib.error import HTTPError
 
 import kubernetes_validate
@@ -11,17 +15,24 @@ from actserve_server.metrics.totals import Totals
 from actserve_server.process.addresses import Address
 from actserve_server.process.metrics_port import exposed
 from tests.commands import ROOT, actserve
-from tests.deploy.compose import tls_variables
+from tests.deploy.compose import config, tls_variables
 from tests.programs import program
 from tests.servers import ANY_PORT, HTTP, Server, free_address, wait_until
 
 SERVER = "Deployment/actserve"
 JOB = "Job/actserve-train"
+FOLLOWER = "Deployment/actserve-follower"
+WATCH = "Deployment/actserve-watch"
 
 
-def built(folder=""):
-    """Each resource by KIND/NAME."""
-    text = subprocess.check_output([program("kustomize"), "build", ROOT / "deploy" / "kubernetes" / folder])
+def built(folder="", learning=False):
+    """Each resource by KIND/NAME. `learning` turns that component on, as the manual says to."""
+    with tempfile.TemporaryDirectory() as copy:
+        shutil.copytree(ROOT / "deploy" / "kubernetes", copy, dirs_exist_ok=True)
+        file = Path(copy, folder, "kustomization.yaml")
+        if learning:
+            file.write_text(file.read_text().replace("# components:", "components:"))
+        text = subprocess.check_output([program("kustomize"), "build", file.parent])
     return {f"{each['kind']}/{each['metadata']['name']}": each for each in yaml.safe_load_all(text)}
 
 
@@ -34,10 +45,28 @@ def container(resource):
     return only
 
 
-@pytest.mark.parametrize("folder", ["", "gpu", "bucket"])
-def test_every_resource_fits_its_schema(folder):
-    resources = built(folder)
-    assert len(resources) == 8 + (folder == "bucket")
+def variables(resources, name):
+    """What a workload's container gets from the config maps."""
+    sources = [each["configMapRef"] for each in container(resources[name]).get("envFrom", []) if "configMapRef" in each]
+    values = {key: value for each in sources for key, value in resources[f"ConfigMap/{each['name']}"]["data"].items()}
+    for variable in container(resources[name]).get("env", []):
+        if source := variable.get("valueFrom", {}).get("configMapKeyRef"):
+            values[variable["name"]] = resources[f"ConfigMap/{source['name']}"]["data"][source["key"]]
+    return values
+
+
+def arguments(resources, name):
+    values = variables(resources, name)
+    return [re.sub(r"\$\((\w+)\)", lambda match: values[match[1]], each) for each in container(resources[name])["args"]]
+
+
+@pytest.mark.parametrize(
+    ("folder", "learning", "count"),
+    [("", False, 8), ("gpu", False, 8), ("bucket", False, 9), ("", True, 14), ("gpu", True, 14), ("bucket", True, 14)],
+)
+def test_every_resource_fits_its_schema(folder, learning, count):
+    resources = built(folder, learning)
+    assert len(resources) == count
     for resource in resources.values():
         kubernetes_validate.validate(resource, kubernetes_validate.latest_version(), strict=True)
     container(resources[SERVER])["readinesProbe"] = {}
@@ -70,11 +99,33 @@ def test_an_eviction_never_fails_the_job():
 
 
 def test_each_workload_has_a_service_account_of_its_own():
-    resources = built()
+    resources = built(learning=True)
     used = [pod(each)["serviceAccountName"] for each in resources.values() if each["kind"] in ("Deployment", "Job")]
     assert sorted(used) == sorted(
         each["metadata"]["name"] for each in resources.values() if each["kind"] == "ServiceAccount"
     )
+
+
+@pytest.mark.parametrize(("folder", "place"), [("", "/"), ("bucket", "s3://BUCKET/")])
+def test_the_follower_and_watch_have_the_servers_store_and_log(folder, place):
+    resources = built(folder, learning=True)
+    assert variables(resources, SERVER)["ACTSERVE_DECISIONS"] == f"{place}decisions"
+    for name in FOLLOWER, WATCH:
+        assert variables(resources, name)["ACTSERVE_MODELS"] == f"{place}models"
+        assert f"--decisions={place}decisions" in arguments(resources, name)
+        assert container(resources[name])["image"].startswith("registry.example/")
+    for name, read_only in {SERVER: "/models", FOLLOWER: "/decisions", WATCH: "/decisions"}.items():
+        mounts = container(resources[name])["volumeMounts"]
+        assert {each["mountPath"] for each in mounts} == ({"/tmp"} if folder else {"/tmp", "/models", "/decisions"})
+        assert [each["mountPath"] for each in mounts if each.get("readOnly")] == ([] if folder else [read_only])
+        assert {each["name"] for each in mounts} == {each["name"] for each in pod(resources[name])["volumes"]}
+
+
+def test_the_follower_and_watch_have_the_commands_that_run_under_compose():
+    resources = built(learning=True)
+    services = config(profiles=["canaries"], ACTSERVE_WATCH_OPTIONS="--promote")
+    assert sorted(arguments(resources, FOLLOWER)) == sorted(services["follower"]["command"])
+    assert sorted([*arguments(resources, WATCH), "--models=/models"]) == sorted(services["watch"]["command"])
 
 
 def test_the_probes_say_alive_at_once_and_ready_after_the_job_even_under_mutual_tls(tmp_path):

@@ -4,7 +4,9 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - ../base
+# components: [../learning] # to learn from traffic
 images:
+  - { name: actserve-client, newName: registry.example/actserve-client, newTag: 0.2.0 }
   - { name: actserve-server, newName: registry.example/actserve-server, newTag: 0.2.0 }
   - { name: actserve-trainer, newName: registry.example/actserve-trainer, newTag: 0.2.0 }
 configMapGenerator:
@@ -27,8 +29,10 @@ patches:
                   - secretRef: { name: actserve-store-reader, optional: true }
                 volumeMounts:
                   - { mountPath: /models, $patch: delete }
+                  - { mountPath: /decisions, $patch: delete }
             volumes:
               - { name: models, $patch: delete }
+              - { name: decisions, $patch: delete }
   # The claim now holds only the job's checkpoints, so that it resumes after an eviction.
   - patch: |
       apiVersion: batch/v1
@@ -48,3 +52,31 @@ patches:
     patch: |
       - { op: replace, path: /spec/accessModes, value: [ReadWriteOnce] }
       - { op: replace, path: /metadata/name, value: actserve-runs }
+  # The rest applies only with the component `learning`.
+  - target: { kind: ConfigMap, name: actserve-learning }
+    patch: |
+      - { op: replace, path: /data/LOG, value: "s3://BUCKET/decisions" }
+      - { op: remove, path: /data/ACTSERVE_MODELS }
+  - target: { kind: PersistentVolumeClaim, name: actserve-decisions }
+    patch: |
+      apiVersion: v1
+      kind: PersistentVolumeClaim
+      metadata: { name: actserve-decisions }
+      $patch: delete
+  - target: { kind: Deployment, name: actserve-(follower|watch) }
+    patch: |
+      - op: replace
+        path: /spec/template/spec/volumes
+        value: [{ name: tmp, emptyDir: {} }]
+      - op: replace
+        path: /spec/template/spec/containers/0/volumeMounts
+        value: [{ name: tmp, mountPath: /tmp }]
+      - op: add
+        path: /spec/template/spec/containers/0/env
+        value: [{ name: ACTSERVE_WORK_DIR, value: /tmp }]
+      - op: add
+        path: /spec/template/spec/containers/0/envFrom/-
+        value: { configMapRef: { name: actserve-store } }
+      - op: add
+        path: /spec/template/spec/containers/0/envFrom/-
+        value: { secretRef: { name: actserve-store-writer, optional: true } }
