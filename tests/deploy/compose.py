@@ -1,5 +1,6 @@
 """`docker compose up` without an engine: the file's own commands, in its order, each under a container's limits."""
 
+import collections
 import contextlib
 import functools
 import graphlib
@@ -53,7 +54,7 @@ def check_the_log(project):
 
 
 class Project:
-    """There is one network here, so each port of the server becomes a free one on the loopback."""
+    """There is one network here, so each port of a service becomes a free one on the loopback."""
 
     def __init__(self, services, volumes, images=None):
         require_root()
@@ -61,9 +62,9 @@ class Project:
         self._volumes = volumes
         self._images = images or {target: this_machine(target) for target in ("trainer", "server", "client")}
         self.address = free_address()
-        metrics = free_address()
+        self.metrics_addresses = collections.defaultdict(free_address)
+        """By service."""
         self._addresses = {"0.0.0.0:50051": self.address, "server:50051": self.address, "0.0.0.0:50080": "127.0.0.1:0"}
-        self._addresses |= {"0.0.0.0:9090": metrics, "127.0.0.1/9090": metrics.replace(":", "/")}
         self._addresses["127.0.0.1/50051"] = self.address.replace(":", "/")
 
     def run(self, name, arguments=None):
@@ -130,12 +131,12 @@ class Project:
         start = (service.get("entrypoint") or image.entrypoint) if entrypoint is None else entrypoint
         given = service.get("environment", {})
         return contained(
-            [*start, *map(self._local, arguments or service["command"])],
+            [*start, *(self._local(name, text) for text in arguments or service["command"])],
             image,
             self._volumes / "root",
             user=service["user"],
             mounts={m["target"]: (self._source(m), "ro" if m.get("read_only") else "rw") for m in service["volumes"]},
-            variables={key: self._local(value) for key, value in given.items() if value is not None},
+            variables={key: self._local(name, value) for key, value in given.items() if value is not None},
             tmpfs=service["tmpfs"],
             capabilities=service.get("cap_add", ()),
         )
@@ -149,7 +150,9 @@ class Project:
                 os.chown(path, 10001, 10001)
         return path
 
-    def _local(self, text):
-        for inside, here in self._addresses.items():
+    def _local(self, name, text):
+        metrics = self.metrics_addresses[name]
+        own = {"0.0.0.0:9090": metrics, "127.0.0.1/9090": metrics.replace(":", "/")}
+        for inside, here in (self._addresses | own).items():
             text = text.replace(inside, here)
         return text

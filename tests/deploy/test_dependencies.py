@@ -62,7 +62,7 @@ def test_on_an_empty_store_the_server_and_eval_name_the_command_that_trains(tmp_
         done = project.run("eval")
     assert done.returncode == 1
     assert "docker compose up" in done.stderr
-    assert "until the store has a policy" in (tmp_path / "log").read_text()
+    assert "docker compose up" in (tmp_path / "log").read_text()
     assert not list((tmp_path / "models").iterdir())
 
 

@@ -121,6 +121,14 @@ def test_the_images_write_and_read_the_decision_log(images, tmp_path):
     check_the_log(Project(config(ACTSERVE_DECISION_LOG="decisions"), tmp_path, images))
 
 
+def test_the_clients_image_runs_watch(images, tmp_path):
+    project = Project(config(profiles=["canaries"]), tmp_path, images)
+    with project.running("watch", stderr=subprocess.PIPE) as watch:
+        assert watch.stderr.readline().startswith("metrics are at")
+        assert "waiting" in watch.stderr.readline()
+    assert watch.returncode == 0
+
+
 def test_only_the_trainer_has_torch_and_the_server_is_small(images):
     roots = {target: image.root for target, image in images.items()}
     assert [target for target, root in roots.items() if list(root.glob("opt/actserve/lib/*/*/torch"))] == ["trainer"]
