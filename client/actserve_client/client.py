@@ -117,7 +117,9 @@ class _EpisodeStream:
     """An episode's stream, which is opened again if it is lost, and closed if the episode is dropped."""
 
     def __init__(self, client: Client, codec: EpisodeCodec) -> None:
-        self._endpoint, self._method, self._codec = client._endpoint, client._stub.StreamActions, codec
+        self._endpoint = client._endpoint
+        self._channel = client._channel
+        self._codec = codec
         self._stream: Stream | None = None
 
     def act(self, query: Query) -> Decisions:
@@ -136,9 +138,9 @@ class _EpisodeStream:
             self._stream = None
 
     def _exchange(self, request: pb.StreamActionsRequest, deadline: float) -> pb.StreamActionsResponse:
-        self._stream = self._stream or Stream(self._method, self._endpoint, deadline)
+        self._stream = self._stream or Stream(self._channel, self._endpoint, deadline)
         try:
-            return self._stream.exchange(request, deadline)
+            return pb.StreamActionsResponse.FromString(self._stream.exchange(request.SerializeToString(), deadline))
         except BaseException:
             self.close()
             raise

@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 from actserve_client import AsyncClient, Client, DeadlineExceeded, Incompatible, InvalidInput, Unavailable
@@ -90,6 +91,30 @@ print(episode.predict(36).action_name, {{"torch", "gymnasium", "onnxruntime"}} &
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout, done.stderr) == (0, "Up set()\n", "")
+
+
+def test_an_episode_goes_on_after_ctrl_c_during_a_step(store):
+    store.publish("cliff", cliff_bundle())
+    with Server(store.root) as server, Client(server.address, timeout=60) as client:
+        episode = client.policy("cliff").episode()
+        episode.predict(36)
+        before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+        with frozen(server.process.pid), pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            threading.Timer(0.5, signal.raise_signal, [signal.SIGUSR1]).start()
+            episode.predict(36)
+        signal.signal(signal.SIGUSR1, before)
+        assert episode.predict(12).action_name == "Right"
+
+
+def test_an_episode_runs_on_a_channel_that_tracing_has_wrapped(catalogue_server, monkeypatch):
+    class Tracing(grpc.UnaryUnaryClientInterceptor):
+        def intercept_unary_unary(self, continuation, details, request):
+            return continuation(details, request)
+
+    plain = grpc.insecure_channel
+    monkeypatch.setattr(grpc, "insecure_channel", lambda *given: grpc.intercept_channel(plain(*given), Tracing()))
+    with Client(catalogue_server.address) as client, client.policy("cliffwalking-sarsa").episode() as episode:
+        assert episode.predict(36).action_name == "Up"
 
 
 def test_a_dropped_episode_frees_its_stream_and_threads(store):

@@ -1,5 +1,6 @@
 """Calls that are answered together each get the answer that they would get alone."""
 
+import dataclasses
 import itertools
 import random
 
@@ -7,10 +8,17 @@ import grpc
 import numpy as np
 import pytest
 
+from actserve.v1 import open_inference_pb2 as oip
 from actserve.v1 import policy_pb2 as pb
 from actserve_client.messages import PolicyCodec
 from actserve_policy import InvalidInput, Store
-from actserve_policy.spaces import Box, Discrete, mask_size, stack
+from actserve_policy.query import Query
+from actserve_policy.spaces import Box, Discrete, leaves, mask_size, stack
+from actserve_server.core.codecs import Unlike
+from actserve_server.core.served import Served
+from actserve_server.metrics.counters import Counters
+from actserve_server.protocols.inference_messages import CODEC
+from actserve_server.protocols.messages import CODECS
 from tests.bundles import cartpole_bundle, network_bundle, random_observations, table_bundle
 from tests.server.catalogue import STOCK, UNEVEN
 from tests.server.frames import Caller, framed
@@ -106,6 +114,55 @@ def test_mixed_calls_sent_at_once(server, models, name):
                 assert_close(codecs[version].read(message, query), expected)
     assert (failures > 0) == (name == "cartpole")
     assert server.metric("merged_calls_sum", policy=name) > 1.2 * server.metric("merged_calls_count", policy=name)
+
+
+@pytest.mark.parametrize("name", ["nested", "stock", "image", "clipped", "masked", "steady"])
+@pytest.mark.parametrize("method", ["PredictAction", "SampleAction", "ModelInfer", "ModelInfer, typed"])
+def test_requests_that_are_read_by_column_get_the_replies_that_they_get_alone(catalogue_store, name, method):
+    policy = catalogue_store.load(name)
+    served = Served(policy, Counters(), max_rows=100, max_bytes=2**20)
+    requests = [alike_request(policy, method, i) for i in range(5)]
+    codec = CODECS.get(method, CODEC)
+    query = codec.decode_columns(served, requests)
+    alone = [codec.decode(served, request) for request in requests]
+    np.testing.assert_equal(dataclasses.asdict(query), dataclasses.asdict(Query.merged(alone)))
+    decisions = policy.act(query)
+    rows = len(alone[0])
+    assert codec.encode(served, requests, decisions) == [
+        codec.encode(served, [request], decisions.rows(slice(i * rows, (i + 1) * rows)))[0]
+        for i, request in enumerate(requests)
+    ]
+
+
+def alike_request(policy, method, i):
+    info = policy.info
+    observations = random_observations(info.observation_space, 2, seed=i)
+    mask = np.arange(info.output_width) != i % 3 if info.needs_mask else None
+    if method.startswith("ModelInfer"):
+        request = oip.ModelInferRequest(model_name=info.name, id=f"call {i}")
+        arrays = policy.inputs.observations(stack(info.observation_space, observations))
+        named = dict(zip(dict(leaves(info.observation_space)), arrays, strict=True))
+        for path, array in (named if mask is None else named | {"mask": np.array([mask, mask])}).items():
+            tensor = request.inputs.add(name=path, datatype="FP64", shape=array.shape)
+            if method == "ModelInfer":
+                request.raw_input_contents.append(array.astype(float).tobytes())
+            else:
+                tensor.contents.fp64_contents.extend(array.astype(float).ravel())
+        return request
+    query = policy.inputs.single(observations[0], mask, True, b"")
+    if method == "SampleAction":
+        query = policy.inputs.draw(query, 2**64 - 1 - i, i, None, f"episode {i}")
+    return PolicyCodec(info, pb.GetPolicyRequest(policy=info.name)).request(query)[1]
+
+
+def test_inference_requests_whose_errors_would_cancel_out_are_not_read_as_one(catalogue_store):
+    """One is a row short and the other has a row too many, so together they have the bytes that their shapes say."""
+    policy = catalogue_store.load("deep")
+    requests = [alike_request(policy, "ModelInfer", i) for i in range(2)]
+    requests[0].raw_input_contents[0] += bytes(32)
+    requests[1].raw_input_contents[0] = bytes(32)
+    with pytest.raises(Unlike):
+        CODEC.decode_columns(Served(policy, Counters(), max_rows=100, max_bytes=2**20), requests)
 
 
 def test_steps_of_many_streams_are_merged_and_unseeded_draws_stay_independent(models):

@@ -25,6 +25,8 @@ _SMALL = 64  # up to this many outputs, Python's own sum is quicker than a numpy
 _RUN_ROWS, _RUN_ELEMENTS = 1024, 2**20  # per run at most, which bounds the memory of the hidden layers
 # Work is rows times the model's bytes. One run cannot be stopped, and a smaller share is not worth waking a thread for.
 _RUN_WORK, _SHARE_WORK = 2**33, 2**26
+_WIDE_ELEMENTS = 4096
+_ROW_THREADS = 4  # each network has its own, and more would gain little on one row
 
 
 @functools.cache
@@ -42,12 +44,18 @@ def _share_arena() -> None:
 
 
 class Network:
-    """A large batch is shared among up to `threads` threads. onnxruntime's own would be woken for a single row too."""
+    """A large batch is shared among up to `threads` threads.
+
+    onnxruntime's own would be woken for a single row too, so only a network for images or the like has them.
+    """
 
     def __init__(self, data: bytes, description: Description, threads: int = 1) -> None:
         options = onnxruntime.SessionOptions()
         # Left alone, onnxruntime starts a thread for each of the host's cores, and spins them while idle.
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        wide = element_count(description.observation_space) >= _WIDE_ELEMENTS
+        options.intra_op_num_threads = min(threads, _ROW_THREADS) if wide else 1
+        options.inter_op_num_threads = 1
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # A graph can name a file that holds its weights. A bundle's must not, so there is nowhere to look.
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
         _share_arena()

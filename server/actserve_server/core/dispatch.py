@@ -19,6 +19,7 @@ from actserve_server.metrics.counters import Counters, Series
 if TYPE_CHECKING:
     from actserve_server.recording.decisions import DecisionRecorder
 
+_SECONDS_PER_BYTE = 1e-9  # of checking and counting, whatever the model takes
 _DEADLINE_SLACK = 0.01  # a caller that resets a call this close to its deadline does so because of it
 
 
@@ -55,7 +56,7 @@ class Dispatcher:
             if started >= deadline:
                 raise too_late()
             rows, greedy = codec.extent(served, request)
-            seconds = served.seconds_for(rows, hold.size - CALL_BYTES)
+            seconds = rows * served.row_seconds + (hold.size - CALL_BYTES) * _SECONDS_PER_BYTE
             hold.add(served.bytes_for(rows, greedy))
             origin = (asking.episode_key, asking.evaluation, chosen_by, in_force) if self.keeps_log else None
             call = PendingCall(codec, request, self._loop.create_future(), origin)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -78,9 +78,10 @@ class Waits:
         self._deadlines: dict[Any, float] = {}
         self._interrupted: dict[Any, Refusal] = {}
 
-    async def until(self, deadline: float, wait: Coroutine[Any, Any, T]) -> T:
+    async def until(self, deadline: float, wait: Awaitable[T]) -> T:
         if self._ended:
-            wait.close()
+            if isinstance(wait, Coroutine):
+                wait.close()
             raise stopping()
         task: Any = asyncio.current_task(self._loop)
         self._deadlines[task] = deadline

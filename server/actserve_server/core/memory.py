@@ -5,6 +5,8 @@ from actserve_server.settings import MIB
 
 CALL_BYTES = 2**14
 """What an open call takes before any of its data: its task, its frames, and its stream in the ASGI server."""
+TINY_BYTES = 256
+"""A message of up to this size is covered by `CALL_BYTES`, in all its forms."""
 _SMALL_CALL_BYTES = 2 * CALL_BYTES
 _REPLY_BYTES = 1024  # a reply's place in the ASGI server's queues
 _ROOM_FACTOR = 256

@@ -19,7 +19,7 @@ from actserve_server.core.merging import PendingCall
 from actserve_server.core.served import Served
 
 _LIGHT_SECONDS = 0.0002
-_BRIEF_SECONDS = 0.002  # up to this, a lone call on an idle worker is spared the hand-over to a thread
+_BRIEF_SECONDS = 0.004  # up to this, a lone call on an idle worker is spared the hand-over to a thread
 _GROUP_SECONDS = 0.004  # a group takes no more calls once their rows cost this much
 _FEW_ROWS = 8
 

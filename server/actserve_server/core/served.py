@@ -16,7 +16,6 @@ from actserve_server.metrics.counters import Counters
 _TIMED_ROWS = 64
 _SLOW_SECONDS = 0.002
 _MAX_OUTPUT_VALUES = 2**24
-_SECONDS_PER_BYTE = 1e-9  # of checking and counting, whatever the model takes
 # The peak memory of answering, with the temporary arrays and the copies that encoding makes.
 _ROW_BYTES = 128
 _OBSERVATION_COPIES = 2
@@ -46,12 +45,9 @@ class Served:
         self._greedy_row_bytes = row_bytes + _GREEDY_VALUE_BYTES * width if discrete else self._row_bytes
 
         self.base_seconds = self._time(1)
-        """With `seconds_for`, an estimate of the CPU time that a call will take."""
+        """With `row_seconds`, an estimate of the CPU time that a call will take."""
         rows = _TIMED_ROWS if self.base_seconds < _SLOW_SECONDS else 2
-        self._row_seconds = max(0, (self._time(rows) - self.base_seconds) / (rows - 1))
-
-    def seconds_for(self, rows: int, request_bytes: int) -> float:
-        return rows * self._row_seconds + request_bytes * _SECONDS_PER_BYTE
+        self.row_seconds = max(0, (self._time(rows) - self.base_seconds) / (rows - 1))
 
     def bytes_for(self, rows: int, greedy: bool) -> int:
         """The memory that answering takes. Too many rows take none, as they are refused first."""

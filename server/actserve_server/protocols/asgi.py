@@ -3,10 +3,11 @@
 import asyncio
 import zlib
 from collections.abc import Awaitable, Callable, Mapping
+from types import CoroutineType
 from typing import Any, TypeAlias
 
 from actserve_server.core.limits import Limits, Waits, too_slow
-from actserve_server.core.memory import CALL_BYTES, Hold, Memory
+from actserve_server.core.memory import CALL_BYTES, TINY_BYTES, Hold, Memory
 
 Scope: TypeAlias = Mapping[str, Any]
 Headers: TypeAlias = dict[bytes, bytes]
@@ -31,7 +32,7 @@ class Intake:
         return Hold(self.memory, CALL_BYTES + 2 * len(b"".join(headers.values())))
 
     def make_room(self, *, urgent: bool) -> None:
-        """For a call that finds the budget spent. It takes the place of the request that has been arriving longest."""
+        """For a call that finds the budget spent. It takes the place of the upload that has been silent longest."""
         if not self.uploads.end_oldest(self.memory.exhausted()) and not urgent:
             raise self.memory.exhausted()
 
@@ -56,26 +57,35 @@ class Intake:
 
 
 class Body:
-    __slots__ = ("_hold", "_receive", "ended")
+    __slots__ = ("_hold", "_receive", "_uploads", "ended")
 
-    def __init__(self, receive: Receive, hold: Hold) -> None:
+    def __init__(self, receive: Receive, hold: Hold, uploads: Waits) -> None:
         self._receive = receive
         self._hold = hold
+        self._uploads = uploads
         self.ended = False
 
-    async def read(self, data: bytes, size: int) -> bytes:
-        """`data` and what follows it, until there are `size` bytes or more, or the body has ended."""
+    async def read(self, data: bytes, size: int, deadline: float | None) -> bytes:
+        """`data` and what follows it, until there are `size` bytes or more, or the body has ended.
+
+        With a deadline, this is an upload, which may have to make way. Without one, it is a stream between requests.
+        """
         gathered: bytes | bytearray = data
         while len(gathered) < size and not self.ended:
-            event = await self._receive()
+            receiving = self._receive()
+            # What has arrived already is neither a future nor a coroutine, and needs no timer.
+            if deadline is not None and (hasattr(receiving, "cancel") or type(receiving) is CoroutineType):
+                receiving = self._uploads.until(deadline, receiving)
+            event = await receiving
             if event["type"] != "http.request":
                 raise ConnectionResetError("the caller has left")
             self.ended = not event.get("more_body")
             if chunk := event.get("body"):
-                self._hold.add(len(chunk))
-                if not gathered:
-                    gathered = chunk
-                else:
+                if gathered:
                     gathered = gathered if isinstance(gathered, bytearray) else bytearray(gathered)
                     gathered += chunk
-        return bytes(gathered)
+                else:
+                    gathered = chunk
+                if len(gathered) > TINY_BYTES:
+                    self._hold.add(len(chunk))
+        return gathered if isinstance(gathered, bytes) else bytes(gathered)

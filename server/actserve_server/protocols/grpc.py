@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from actserve_server.core.limits import UPLOAD_SECONDS
-from actserve_server.core.memory import Hold
+from actserve_server.core.memory import TINY_BYTES, Hold
 from actserve_server.core.statuses import Refusal, Status, TooLarge
 from actserve_server.protocols.asgi import ENCODINGS, Body, Headers, Intake, Receive, Scope, Send
 from actserve_server.protocols.security import Tokens
@@ -72,7 +72,7 @@ class GrpcCall:
         self.hold = server.intake.hold(headers)
         self.deadline = math.inf
         self._idle_bytes = self.hold.size
-        self._body = Body(receive, self.hold)
+        self._body = Body(receive, self.hold, server.intake.uploads)
         self._data = b""
         self._at = 0
         self._started = False
@@ -80,25 +80,33 @@ class GrpcCall:
 
     async def read_only(self) -> bytes:
         """The one message of a call whose requests are no stream."""
-        self._data = await self._body.read(b"", _FIRST_READ_BYTES)
-        message = await self._read(timed=False)
+        deadline = min(self.deadline, perf_counter() + UPLOAD_SECONDS)
+        data = await self._body.read(b"", _FIRST_READ_BYTES, deadline)
+        size = len(data) - _PREFIX.size
+        if self._body.ended and 0 <= size < _FIRST_READ_BYTES and _PREFIX.unpack_from(data) == (0, size):
+            return data[_PREFIX.size :]
+        self._data = data
+        message = await self._read()
         if message is None:
             raise Refusal(Status.INVALID_ARGUMENT, "the call ended without a request")
-        if self._data or (not self._body.ended and await self._body.read(b"", 1)):
+        if self._data or await self._body.read(b"", 1, deadline):
             raise Refusal(Status.UNIMPLEMENTED, "this method takes one request, but more came")
         return message
 
     async def read(self) -> bytes | None:
         """A stream's next message, or None once the caller has half-closed."""
-        message = await self._read(timed=True)
+        message = await self._read()
         memory = self.hold.memory
         if memory.held > memory.budget:
             self._server.intake.make_room(urgent=False)
-        self._note_backlog(len(self._data) > _BACKLOG_BYTES)
+        if self._data or self._backlogged:
+            self._note_backlog(len(self._data) > _BACKLOG_BYTES)
         return message
 
-    def framed(self, message: bytes) -> bytes:
+    def framed(self, message: bytes, *, last: bool = False) -> bytes:
         """What `write` takes. Nothing else of the request or the reply may be kept while that waits for the caller."""
+        if last and len(message) <= TINY_BYTES and self.hold.size <= 2 * self._idle_bytes:
+            return _PREFIX.pack(0, len(message)) + message
         self.hold.release(keep=self._idle_bytes + len(self._data))
         return self.hold.memory.until_sent(_PREFIX.pack(0, len(message)) + message)
 
@@ -140,9 +148,9 @@ class GrpcCall:
             self._server.backlogs.change(self._scope["client"], 1 if backlogged else -1)
             self._backlogged = backlogged
 
-    async def _read(self, *, timed: bool) -> bytes | None:
+    async def _read(self) -> bytes | None:
         if len(self._data) - self._at < _PREFIX.size:
-            self._data = await self._body.read(self._data[self._at :], _PREFIX.size)
+            self._data = await self._body.read(self._data[self._at :], _PREFIX.size, None)
             self._at = 0
             if not self._data:
                 return None
@@ -157,9 +165,7 @@ class GrpcCall:
             message = self._data[start:end]
             self._at = end
         else:
-            reading = self._read_rest(start, size)
-            uploads = self._server.intake.uploads
-            message = await (uploads.until(perf_counter() + UPLOAD_SECONDS, reading) if timed else reading)
+            message = await self._read_rest(start, size)
         if self._at == len(self._data):
             self._data = b""
             self._at = 0
@@ -171,7 +177,7 @@ class GrpcCall:
             self.hold.check(2 * size)  # with its parsed form
             underway = min(size, STREAM_WINDOW)  # what the ASGI server may hold of it, unread
             self.hold.add(underway)
-        data = await self._body.read(self._data[start:], size)
+        data = await self._body.read(self._data[start:], size, min(self.deadline, perf_counter() + UPLOAD_SECONDS))
         self.hold.release(keep=self.hold.size - underway)
         if len(data) < size:
             raise _malformed("the request ends inside a message")
@@ -246,7 +252,6 @@ class Grpc:
         self._refuse = refuse
 
     async def answer(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
-        now = perf_counter()
         intake = self.intake
         method = self._methods.get(scope["path"])
         call = GrpcCall(self, scope, headers, receive, send)
@@ -258,7 +263,7 @@ class Grpc:
             if intake.memory.held > intake.memory.budget:
                 intake.make_room(urgent=method.public and not method.streams)
             if (timeout := headers.get(b"grpc-timeout")) is not None:
-                call.deadline = now + _seconds(timeout)
+                call.deadline = perf_counter() + _seconds(timeout)
             if method.streams:
                 await method.answer(call)
                 await call.end(Status.OK)
@@ -266,13 +271,13 @@ class Grpc:
             if method.large:
                 intake.limits.take()
             try:
-                request = await intake.uploads.until(min(call.deadline, now + UPLOAD_SECONDS), call.read_only())
+                request = await call.read_only()
             finally:
                 if method.large:
                     intake.limits.release()
             answering = method.answer(request, call)
             del request  # it is parsed by now, and a large one should not be held twice
-            await call.write(call.framed(await answering), last=True)
+            await call.write(call.framed(await answering, last=True), last=True)
         except OSError:
             pass  # the caller has left
         except Exception as error:

@@ -94,7 +94,7 @@ class HttpApi:
     async def _post(self, method: str, name: str, verb: str, headers: Headers, receive: Receive, hold: Hold) -> bytes:
         if verb == "reward" or (b"origin" in headers and self._dispatcher.keeps_log):
             _check_json(headers)
-        data = await self._intake.uploads.until(perf_counter() + UPLOAD_SECONDS, self._read(headers, receive, hold))
+        data = await self._read(headers, receive, hold)
         if verb == "reward":
             return await self._reward(method, name, RewardBody.parse(data, hold), hold)
         kind, codec = VERBS[verb]
@@ -103,7 +103,8 @@ class HttpApi:
         return await self._dispatcher.answer(method, codec, body, choice, hold, math.inf)
 
     async def _read(self, headers: Headers, receive: Receive, hold: Hold) -> bytes:
-        data = await Body(receive, hold).read(b"", self._max_bytes + 1)
+        body = Body(receive, hold, self._intake.uploads)
+        data = await body.read(b"", self._max_bytes + 1, perf_counter() + UPLOAD_SECONDS)
         encoding = headers.get(b"content-encoding", b"identity").lower()
         if encoding != b"identity" and len(data) <= self._max_bytes:
             if encoding not in ENCODINGS:

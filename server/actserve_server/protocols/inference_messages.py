@@ -15,7 +15,7 @@ from actserve_policy.inputs import is_mask_path
 from actserve_policy.query import Decisions, Query
 from actserve_policy.spaces import Array, leaves, mask_size, unflatten
 from actserve_policy.wire import MAX_AXES, read_numbers, unpack
-from actserve_server.core.codecs import Codec, Extent, same
+from actserve_server.core.codecs import ONE_ROW, Codec, Extent, same
 from actserve_server.core.served import Served
 
 PLATFORM = "actserve"
@@ -62,8 +62,6 @@ def metadata(served: Served, versions: tuple[int, ...]) -> pb.ModelMetadataRespo
 def parameters(request: pb.ModelInferRequest) -> dict[str, Any]:
     """Those that mean something here."""
     given = request.parameters
-    if not given:
-        return {}
     kinds = {name: given[name].WhichOneof("parameter_choice") for name in _PARAMETERS if name in given}
     return {name: kind and getattr(given[name], kind) for name, kind in kinds.items()}
 
@@ -102,8 +100,12 @@ def _options(request: pb.ModelInferRequest) -> _Options:
 
 def _extent(_: Served, request: pb.ModelInferRequest) -> Extent:
     options = _options(request)
-    rows = max([shape[0] for tensor in request.inputs if (shape := tensor.shape)], default=0)
-    return Extent(rows, not (options.sample or (options.outputs and options.details)))
+    greedy = options is _DEFAULTS or not (options.sample or options.details)
+    rows = 0
+    for tensor in request.inputs[:]:
+        if (shape := tensor.shape) and shape[0] > rows:
+            rows = shape[0]
+    return ONE_ROW[greedy] if rows == 1 else Extent(rows, greedy)
 
 
 def _query(served: Served, requests: list[pb.ModelInferRequest]) -> Query:
@@ -184,7 +186,7 @@ def _read_bytes(
 
 
 def _first_state(request: pb.ModelInferRequest) -> bytes | None:
-    for i, tensor in enumerate(request.inputs):
+    for i, tensor in enumerate(request.inputs[:]):  # a list is quicker to walk
         if tensor.name == "state":
             if i >= len(request.raw_input_contents):
                 return next(filter(None, tensor.contents.bytes_contents), None)
@@ -244,17 +246,18 @@ def _replies(_: Served, requests: list[pb.ModelInferRequest], decisions: Decisio
         else:
             reply.outputs.add(name=name, datatype=_DATATYPES[array.dtype], shape=[rows, *array.shape[1:]])
     described = reply.SerializeToString()
+    split = [[array[start : start + rows] for start in range(0, len(array), rows)] for _name, array in outputs]
     replies = []
-    for i, request in enumerate(requests):
-        reply = pb.ModelInferResponse.FromString(described)
-        reply.id = request.id
-        for place, (_name, array) in enumerate(outputs):
-            values = array[i * rows : (i + 1) * rows]
-            if raw:
-                reply.raw_output_contents.append(_packed(values))
-            else:
-                _fill(reply.outputs[place], values)
-        replies.append(reply.SerializeToString())
+    for request, contents in zip(requests, zip(*split, strict=True), strict=True):
+        if raw:  # messages that are laid end to end read as one
+            own = pb.ModelInferResponse(id=request.id, raw_output_contents=map(_packed, contents))
+            replies.append(described + own.SerializeToString())
+        else:
+            reply = pb.ModelInferResponse.FromString(described)
+            reply.id = request.id
+            for output, values in zip(reply.outputs, contents, strict=True):
+                _fill(output, values)
+            replies.append(reply.SerializeToString())
     return replies
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -90,17 +91,12 @@ def _sample_batch(served: Served, request: pb.SampleActionBatchRequest) -> Query
     return served.inputs.draw(_batch(served, request), seeds, steps, epsilon, request.episode_ids[:] or None)
 
 
-def _state(request: Any) -> bytes:
-    state: bytes = request.state
-    return state
-
-
 def _first_state(request: Any) -> bytes | None:
     return next(filter(None, request.states), None)
 
 
-def _one_row(greedy: bool, _: Served, request: Any) -> Extent:
-    return ONE_ROW[greedy and not request.details]
+def _one_row(_: Served, request: pb.PredictActionRequest) -> Extent:
+    return ONE_ROW[not request.details]
 
 
 def _rows(greedy: bool, served: Served, request: Any) -> Extent:
@@ -180,15 +176,15 @@ def _write_present(message: Any, **arrays: Any) -> None:
 
 CODECS: dict[str, Codec[Any]] = {
     "PredictAction": Codec(
-        state=_state,
-        extent=functools.partial(_one_row, True),
+        state=attrgetter("state"),
+        extent=_one_row,
         decode=_predict,
         decode_columns=_predict_columns,
         encode=_decisions,
     ),
     "SampleAction": Codec(
-        state=_state,
-        extent=functools.partial(_one_row, False),
+        state=attrgetter("state"),
+        extent=lambda *_: ONE_ROW[False],
         decode=_sample,
         decode_columns=_sample_columns,
         encode=_decisions,

@@ -19,10 +19,10 @@ NAME = "inference.GRPCInferenceService"
 METHODS = ("ServerLive", "ServerReady", "ServerMetadata", "ModelReady", "ModelMetadata", "ModelInfer")
 
 
-def _model(name: str, version: str, key: Any = None, evaluation: bool = False) -> Choice:
+def _model(name: str, version: str) -> Choice:
     if version and not re.fullmatch(r"[0-9]{0,9}", version):
         raise InvalidInput(f"the version is {brief(version)}, but a whole number is needed, or none for the live one")
-    return Choice(name, int(version or 0), "" if key is None else str(key), evaluation)
+    return Choice(name, int(version or 0), "")
 
 
 class InferenceService:
@@ -69,7 +69,10 @@ class InferenceService:
 
     def _model_infer(self, data: bytes, call: GrpcCall) -> Awaitable[bytes]:
         request = parse(pb.ModelInferRequest, data, call.hold)
-        parameters = inference_messages.parameters(request)
-        evaluation = inference_messages.flag(parameters, "evaluation")
-        model = _model(request.model_name, request.model_version, parameters.get("episode_key"), evaluation)
+        model = _model(request.model_name, request.model_version)
+        if request.parameters:
+            parameters = inference_messages.parameters(request)
+            key = parameters.get("episode_key")
+            evaluation = inference_messages.flag(parameters, "evaluation")
+            model = model._replace(episode_key="" if key is None else str(key), evaluation=evaluation)
         return self._dispatcher.answer("ModelInfer", inference_messages.CODEC, request, model, call.hold, call.deadline)

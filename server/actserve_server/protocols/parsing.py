@@ -10,10 +10,10 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from actserve_policy.errors import InvalidInput
-from actserve_server.core.memory import Hold
+from actserve_server.core.memory import TINY_BYTES, Hold
 
 MAX_FIELDS = 50_000
-_UNCOUNTED_BYTES = 2**13
+_UNCOUNTED_BYTES = 2**15
 _UNLIMITED_BYTES = 2**18  # up to this size, a request with many fields is taken for the worst, which is quicker
 _FEW_FIELDS = 64
 _WORST_GROWTH = 40
@@ -34,6 +34,15 @@ M = TypeVar("M", bound=Message)
 
 
 def parse(kind: type[M], data: bytes, hold: Hold) -> M:
+    if len(data) > TINY_BYTES:
+        hold.add(_memory_for(kind, data))
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidInput(f"the request is no {kind.__name__}, or is nested over 100 messages deep") from None
+
+
+def _memory_for(kind: type[Message], data: bytes) -> int:
     size = None
     if len(data) > _UNLIMITED_BYTES:
         size = parsed_size(kind.DESCRIPTOR, data, MAX_FIELDS)
@@ -41,11 +50,7 @@ def parse(kind: type[M], data: bytes, hold: Hold) -> M:
             raise InvalidInput(f"the request has over {MAX_FIELDS} fields: send numbers packed, as a tensor")
     elif len(data) > _UNCOUNTED_BYTES:
         size = parsed_size(kind.DESCRIPTOR, data, _FEW_FIELDS)
-    hold.add(size or _WORST_GROWTH * len(data))
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise InvalidInput(f"the request is no {kind.__name__}, or is nested over 100 messages deep") from None
+    return size or _WORST_GROWTH * len(data)
 
 
 def parsed_size(descriptor: Any, data: bytes, most_fields: int) -> int | None:
