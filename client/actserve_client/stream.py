@@ -1,7 +1,7 @@
 """A blocking stream on which each request has a deadline of its own, where gRPC has one for the whole call.
 
 grpcio's public streams pass each message through two more threads, which takes longer than the server does to answer.
-So this drives the call from the caller's thread, with the calls into gRPC's core that grpcio's blocking unary calls use.
+So this drives the call from the caller's thread, through the private interface that grpcio's blocking unary calls use.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 import grpc
-from grpc._cython import cygrpc  # type: ignore[import-not-found]
+from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 from actserve_client.channels import Endpoint
 from actserve_client.errors import CODES, error_for
