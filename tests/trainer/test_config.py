@@ -75,3 +75,11 @@ def test_dots_and_digits_in_text_and_in_lists_are_not_limited(tmp_path):
     long = "a." * 40 + "9" * 400
     (tmp_path / "fine.toml").write_text(f"# {long}\nx = '''it's {long}'''\ny = \"\\\"{long}\"\nz = {[0.5] * 40}")
     assert read_toml(tmp_path / "fine.toml") == {"x": f"it's {long}", "y": f'"{long}', "z": [0.5] * 40}
+
+
+@pytest.mark.parametrize(
+    ("given", "rollout_steps"),
+    [({}, 128), ({"steps": 50_001}, 128), ({"steps": 50_000}, 32), ({"steps": 50_000, "rollout_steps": 64}, 64)],
+)
+def test_ppos_defaults_fit_a_short_run(given, rollout_steps):
+    assert resolve_settings("ppo", "Pendulum-v1", given).rollout_steps == rollout_steps

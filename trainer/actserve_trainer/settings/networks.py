@@ -12,6 +12,7 @@ from actserve_trainer.settings.run import Count, RunSettings, Share
 Rate: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 Widths: TypeAlias = Annotated[tuple[Annotated[int, Field(ge=1, le=16_384)], ...], Field(max_length=16)]
 
+_SHORT_RUN = 50_000
 
 ARCHITECTURE = (
     "network",
@@ -183,6 +184,14 @@ class PPOSettings(ActorCriticSettings):
     """An update gains nothing by changing an action's probability by more than this share."""
     sequence_steps: Annotated[int, Field(ge=1, le=4096)] = 32
     """With memory: how many steps a gradient passes back through. It must divide rollout_steps."""
+
+    @classmethod
+    def for_budget(cls, budget: int) -> dict[str, Any]:
+        """The defaults would make under 25 updates in a short run, and its critic could not learn to see as far."""
+        if budget > _SHORT_RUN:
+            return {}
+        rates = {"learning_rate": 0.002, "critic_learning_rate": 0.005}
+        return {"rollout_steps": 32, "minibatches": 4, "discount": 0.97} | rates
 
     @property
     def sequence_length(self) -> int:

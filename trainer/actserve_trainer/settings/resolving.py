@@ -63,7 +63,11 @@ def resolve_settings(
         preset |= chosen.settings.continuing(start)
     if own.get("max_seconds"):
         preset[chosen.settings.BUDGET] = _ENDLESS
-    return validated(chosen.settings, preset | own)
+    settings = validated(chosen.settings, preset | own)
+    budget = getattr(settings, settings.BUDGET)
+    if start or not budget:
+        return settings
+    return validated(chosen.settings, settings.for_budget(budget) | preset | own)
 
 
 def validated(kind: type[Settings], fields: Mapping[str, Any]) -> Settings:

@@ -60,6 +60,11 @@ class RunSettings(BaseModel):
     """Seconds between checkpoints."""
 
     @classmethod
+    def for_budget(cls, budget: int) -> dict[str, Any]:
+        """The settings that replace defaults in a new run of so many steps or episodes."""
+        return {}
+
+    @classmethod
     def continuing(cls, manifest: Manifest) -> dict[str, Any]:
         """The settings that replace defaults and presets in a run that goes on from this version."""
         raise NotImplementedError
