@@ -24,9 +24,10 @@ from actserve_policy.errors import BrokenBundle
 
 # A merged file is read whole, so it ends before it passes any of these.
 MOST_ROWS = 2**18
-_MOST_BYTES = 2**25
+_MOST_BYTES = 2**24
 _MOST_SOURCES = 2**15
 _TABLES_APART = 128  # a table of a few rows takes many times their memory
+_REQUESTS_AT_ONCE = 8
 _LONGEST_EPISODE = timedelta(days=1)
 
 
@@ -127,7 +128,7 @@ class Merger:
         generation = max(file.generation for file in inputs) + 1
         seen = Seen()
         outputs: list[_Output] = []  # several only if the policy's name was made again, with other spaces
-        with closing(self.log.each(self.open, inputs)) as opened:
+        with closing(self.log.each(self.open, inputs, _REQUESTS_AT_ONCE)) as opened:
             for file, whole in opened:
                 if file in self._gone:
                     return
@@ -150,7 +151,8 @@ class Merger:
         if len(output.inputs) == 1 and output.inputs[0] in small:
             return
         if output.sources:
-            table, sources = self._in_order_and_erased(_joined(output.tables), Sources(output.sources))
+            output.tables = [_joined(output.tables)]
+            table, sources = self._in_order_and_erased(output.tables.pop(), Sources(output.sources))
             # Two mergers with the same work to do store the same file, and not two.
             made_of = [*(file.name for file in output.inputs), *output.sources, *self.log.erasures.records]
             digest = hashlib.sha256("\n".join(made_of).encode()).hexdigest()[:16]
@@ -175,8 +177,9 @@ class Merger:
         row_ranks = np.array([ranks[name] for name in sources.rows])[sources.of_each_row()]
         kept = np.flatnonzero(~erased)
         counts = np.bincount(row_ranks[kept], minlength=len(names)).tolist()
-        ordered = table.take(kept[np.argsort(row_ranks[kept], kind="stable")])
-        return ordered, Sources(dict(zip(names, counts, strict=True)))
+        if erased.any() or names != list(sources.rows):
+            table = table.take(kept[np.argsort(row_ranks[kept], kind="stable")])
+        return table, Sources(dict(zip(names, counts, strict=True)))
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:

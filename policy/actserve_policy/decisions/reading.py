@@ -107,11 +107,13 @@ class DecisionLog:
             if len(batch):
                 yield batch.select(columns)
 
-    def each(self, opener: Opener, files: Iterable[LogFile]) -> Generator[Opened, None, None]:
+    def each(
+        self, opener: Opener, files: Iterable[LogFile], requests: int = _REQUESTS_AT_ONCE
+    ) -> Generator[Opened, None, None]:
         """Opens several files at once, and fewer of the merged ones, which are large."""
         for merged, alike in groupby(files, key=lambda file: bool(file.generation)):
-            requests = _MERGED_REQUESTS_AT_ONCE if merged else _REQUESTS_AT_ONCE
-            yield from mapped_ahead(lambda file: (file, opener(file)), alike, requests if self.blobs.remote else None)
+            threads = (_MERGED_REQUESTS_AT_ONCE if merged else requests) if self.blobs.remote else None
+            yield from mapped_ahead(lambda file: (file, opener(file)), alike, threads)
 
     def check_spaces(self, piece: Piece, columns: Collection[str]) -> Piece:
         if _SHAPED_BY_SPACES.intersection(columns) and piece.spaces != self.spaces:

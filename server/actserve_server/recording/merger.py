@@ -1,10 +1,12 @@
 """The process that merges a server's log. It prints a line of JSON for each policy, and ends if the server does."""
 
+import contextlib
 import json
 import os
 import sys
 import threading
 from datetime import datetime
+from pathlib import Path
 
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.decisions.tidying import Tidied, merge_log
@@ -17,6 +19,8 @@ def main(work: dict[str, str], policies: list[str]) -> None:
     threading.Thread(target=_end_with_server, daemon=True).start()
     if os.name == "posix":
         os.nice(_NICENESS)
+    with contextlib.suppress(OSError):  # only Linux has it
+        Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, this goes before the server
     since = datetime.fromisoformat(work["since"]) if work["since"] else None
     before = datetime.fromisoformat(work["before"])
     for policy in policies:
