@@ -11,7 +11,7 @@ _RANGES = {
     "threads": (1, 1024),
     "max_message_mib": (1, 2047),
     "max_body_mib": (1, 2047),
-    "max_memory_mib": (16, 2**24),
+    "max_memory_mib": (32, 2**24),
     "max_batch_rows": (1, 2**24),
     "max_in_flight": (1, 2**20),
     "max_streams": (1, 2**20),

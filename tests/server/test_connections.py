@@ -82,7 +82,7 @@ def test_a_caller_may_send_a_large_request_without_waiting_for_a_reply(catalogue
     """So it takes one round trip, however long that is."""
     with Caller(catalogue_server.address) as caller:
         caller.call("/grpc.health.v1.Health/Check", framed(b""))
-        assert caller.window(caller.open(PREDICT)) >= 8 * 2**20
+        assert caller.window(caller.open(PREDICT)) > 8.1 * 2**20
 
 
 def test_a_stopping_server_asks_http_callers_to_close(store):

@@ -19,7 +19,7 @@ from actserve_server.protocols.asgi import ENCODINGS, Body, Headers, Intake, Rec
 from actserve_server.protocols.security import Tokens
 from actserve_server.settings import MIB
 
-STREAM_WINDOW = 8 * MIB
+STREAM_WINDOW = 9 * MIB
 """What a caller may send before any of it is read. A request takes a round trip for each such window."""
 CONNECTION_WINDOW = 10 * MIB
 """The same for all the calls of one connection. It is larger, so that one stalled stream does not stop the others."""

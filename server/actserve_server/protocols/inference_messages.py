@@ -116,7 +116,8 @@ def _query(served: Served, requests: list[pb.ModelInferRequest]) -> Query:
     mask, seeds, steps, states, ids = (inputs.get(name) for name in _OPTIONAL_INPUTS)
     options = same(map(_options, requests))
     query = served.batch(observations, mask, options.details, states)
-    seeds, steps = (None if values is None else _rows(values, ()) for values in (seeds, steps))
+    seeds = None if seeds is None else _rows(seeds, ())
+    steps = None if steps is None else _rows(steps, ())
     ids = ids and [episode_id.decode(errors="surrogateescape") for episode_id in ids]  # refused if it is not UTF-8
     if options.sample:
         return served.inputs.draw(query, seeds, steps, options.epsilon, ids)
