@@ -4,6 +4,7 @@ import shlex
 import pytest
 from PIL import Image
 
+from actserve_cli.main import main
 from actserve_policy import Store
 from tests.commands import actserve
 
@@ -46,13 +47,20 @@ def test_a_later_version_goes_live_by_the_printed_command_or_by_the_flag(tmp_pat
         ("sarsa Taxi-v4 --env-kwargs [1]", "a JSON object is needed"),
         ("sarsa Taxi-v4 --config nowhere.toml", "cannot read nowhere.toml"),
         ("sarsa Taxi-v4 --name ../taxi", "is not a policy name"),
-        ("sarsa Taxi-v4 --device cuda", "--device cuda cannot be used"),
-        ("a2c CartPole-v1 --device cuda", "--device cuda cannot be used"),
         ("dqn CartPole-v1", "dqn"),
     ],
 )
-def test_a_wrong_call_gets_one_line_and_writes_nothing(tmp_path, arguments, message):
-    done = actserve("train", *arguments.split(), cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}, status=2)
-    (line,) = done.stderr.splitlines()
+def test_a_wrong_call_gets_one_line_and_writes_nothing(tmp_path, arguments, message, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", *arguments.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("job", [("sarsa", "Taxi-v4"), ("a2c", "CartPole-v1")])
+def test_a_gpu_that_the_process_cannot_see_is_refused(tmp_path, job):
+    done = actserve("train", *job, "--device=cuda", cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}, status=2)
+    (line,) = done.stderr.splitlines()
+    assert "--device cuda cannot be used" in line
     assert not list(tmp_path.iterdir())
