@@ -19,7 +19,7 @@ from tests.buckets import s3_server
 from tests.server.load import telltale_bundle
 from tests.servers import ANY_PORT, Server, cpu_seconds, wait_until
 
-IDLE_SECONDS = 62
+IDLE_SECONDS = {"folder": 20, "bucket": 130}
 """A bucket is listed once in 60 polls."""
 PROMOTIONS = 10
 RELEASES = 12_500
@@ -48,6 +48,7 @@ def add_long_history(store):
 
 def follow(label, store, proxy=None):
     began = time.perf_counter()
+    seconds = IDLE_SECONDS["bucket" if proxy else "folder"]
     env = proxy.env if proxy else {}
     with Server(store.root, "--metrics-address", ANY_PORT, env=env) as server, Client(server.address) as client:
         report(f"{label}, start", f"{time.perf_counter() - began:.1f} s")
@@ -56,12 +57,12 @@ def follow(label, store, proxy=None):
         if proxy:
             proxy.requests.clear()
             proxy.bytes = 0
-        time.sleep(IDLE_SECONDS)
-        share = (cpu_seconds(server.process.pid) - cpu) / IDLE_SECONDS
+        time.sleep(seconds)
+        share = (cpu_seconds(server.process.pid) - cpu) / seconds
         report(f"{label}, idle CPU", f"{share:.1%} of a core")
         if proxy:
-            cost = f"${proxy.dollars() / IDLE_SECONDS * SECONDS_A_MONTH:.2f} a month"
-            report(f"{label}, idle", f"{dict(proxy.requests)} and {proxy.bytes:,} bytes in {IDLE_SECONDS} s, {cost}")
+            cost = f"${proxy.dollars() / seconds * SECONDS_A_MONTH:.2f} a month"
+            report(f"{label}, idle", f"{dict(proxy.requests)} and {proxy.bytes:,} bytes in {seconds} s, {cost}")
         policy = client.policy("p0")
         delays = []
         for _ in range(PROMOTIONS):

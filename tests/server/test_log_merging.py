@@ -28,6 +28,8 @@ from tests.store.conftest import s3, s3_process
 
 __all__ = ["s3", "s3_process"]
 
+SLOW = pytest.mark.slow, pytest.mark.timeout(900)
+
 
 @pytest.mark.parametrize("merges", [True, False])
 def test_a_server_merges_the_closed_hours_unless_it_is_told_not_to(store, tmp_path, merges):
@@ -78,7 +80,7 @@ class Follower:
     ("place", "seed", "rounds"),
     [
         ("folder", 0, 1),
-        *(pytest.param(place, seed, 10, marks=pytest.mark.slow) for place in ("folder", "s3") for seed in (1, 2)),
+        *(pytest.param(place, seed, 10, marks=SLOW) for place in ("folder", "s3") for seed in (1, 2)),
     ],
 )
 def test_with_mergers_and_erasers_killed_at_random_each_row_is_read_once_and_no_erased_one_returns(
