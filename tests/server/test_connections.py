@@ -14,6 +14,7 @@ from actserve.v1 import policy_pb2 as pb
 from actserve.v1.policy_pb2_grpc import PolicyServiceStub
 from actserve_client import AsyncClient, Client
 from actserve_policy import Store
+from actserve_server.process.addresses import Address, listening
 from tests.programs import program
 from tests.server.frames import Caller, framed
 from tests.server.load import Load, telltale_bundle
@@ -69,6 +70,14 @@ def test_an_old_connection_is_asked_to_go_while_its_stream_goes_on_and_no_call_o
         steps.put(None)
         assert replies.code() == grpc.StatusCode.OK
         assert len(server.log().splitlines()) == 3  # a load, a release and a start, and nothing for a renewal
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="needs Linux")
+def test_a_connection_gives_up_on_a_caller_that_acknowledges_nothing():
+    with listening(Address("127.0.0.1", 0), shared=False) as port, socket.create_connection(port.getsockname()):
+        accepted, _ = port.accept()
+        with accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 80_000
 
 
 def test_idle_connections_keep_no_probe_out(store):

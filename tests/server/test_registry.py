@@ -73,6 +73,21 @@ def test_a_broken_release_is_counted_once_and_picked_up_when_whole(store, regist
     assert live(registry) == 2
 
 
+def test_in_a_bucket_a_broken_release_is_not_looked_at_again_at_every_poll(store, registry, monkeypatch):
+    store.promote("p", add(store))
+    path = store.folder("p", 2) / "manifest.json"
+    whole = path.read_bytes()
+    path.write_bytes(b"")
+    assert live(registry) == 1
+    path.write_bytes(whole)
+    snapshot = registry.follower.poll()
+    monkeypatch.setattr(type(store.blobs), "remote", True)
+    for seconds, version in ((3600, 1), (0, 2)):
+        monkeypatch.setattr("actserve_server.core.registry.RETRY_SECONDS", seconds)
+        registry.refresh(snapshot)
+        assert registry.resolve("p", 0, "").version == version
+
+
 def test_a_release_that_arrives_before_its_bundle_waits_for_it(store, registry, tmp_path):
     store.promote("p", add(store))
     shutil.move(store.folder("p", 2), tmp_path / "on its way")
