@@ -26,7 +26,8 @@ def progress_display(name: str) -> Iterator[Callable[[Progress], None]]:
             line += "" if progress.training_return is None else f", training {progress.training_return:.4g}"
             line += "" if progress.best_return is None else f", best greedy {progress.best_return:.4g}"
             bar.update(task, completed=progress.share, description=line)
-            if bar.disable and (progress.share - logged_share >= 0.25 or time.monotonic() - logged >= 10):
+            has_advanced = progress.share - logged_share >= 0.25 or progress.share == 1 > logged_share
+            if bar.disable and (has_advanced or time.monotonic() - logged >= 10):
                 err.print(f"{name} {progress.share:4.0%} {line}{_pace(*first, progress)}")
                 logged, logged_share = time.monotonic(), progress.share
 
