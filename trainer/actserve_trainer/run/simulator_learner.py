@@ -67,7 +67,7 @@ class SimulatorLearner(NetworkLearner):
                 self._iterate = capture(self._play_and_learn, self._generator)
                 self.restore(start)
         self.engine = self._envs.engine
-        self._untrained = self.parameters()
+        self._untrained = {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
 
     @property
     def progress(self) -> float:
@@ -127,7 +127,7 @@ class SimulatorLearner(NetworkLearner):
             self.steps += data.rewards.numel()
 
     def untrained(self) -> Arrays:
-        return self._untrained
+        return save(self._untrained)
 
     def findings(self, parameters: Arrays) -> Findings:
         return Findings()
