@@ -118,7 +118,7 @@ class _EpisodeStream:
 
     def __init__(self, client: Client, codec: EpisodeCodec) -> None:
         self._endpoint = client._endpoint
-        self._channel = client._channel
+        self._method = client._stub.StreamActions
         self._codec = codec
         self._stream: Stream | None = None
 
@@ -138,9 +138,9 @@ class _EpisodeStream:
             self._stream = None
 
     def _exchange(self, request: pb.StreamActionsRequest, deadline: float) -> pb.StreamActionsResponse:
-        self._stream = self._stream or Stream(self._channel, self._endpoint, deadline)
+        self._stream = self._stream or Stream(self._method, self._endpoint, deadline)
         try:
-            return pb.StreamActionsResponse.FromString(self._stream.exchange(request.SerializeToString(), deadline))
+            return self._stream.exchange(request, deadline)
         except BaseException:
             self.close()
             raise

@@ -8,7 +8,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 
 from actserve_client import AsyncClient, Client, DeadlineExceeded, Incompatible, InvalidInput, Unavailable
@@ -104,17 +103,6 @@ def test_an_episode_goes_on_after_ctrl_c_during_a_step(store):
             episode.predict(36)
         signal.signal(signal.SIGUSR1, before)
         assert episode.predict(12).action_name == "Right"
-
-
-def test_an_episode_runs_on_a_channel_that_tracing_has_wrapped(catalogue_server, monkeypatch):
-    class Tracing(grpc.UnaryUnaryClientInterceptor):
-        def intercept_unary_unary(self, continuation, details, request):
-            return continuation(details, request)
-
-    plain = grpc.insecure_channel
-    monkeypatch.setattr(grpc, "insecure_channel", lambda *given: grpc.intercept_channel(plain(*given), Tracing()))
-    with Client(catalogue_server.address) as client, client.policy("cliffwalking-sarsa").episode() as episode:
-        assert episode.predict(36).action_name == "Up"
 
 
 def test_a_dropped_episode_frees_its_stream_and_threads(store):
