@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry, make_wsgi_app
 
 from actserve_cli.terminal import err
 from actserve_server.process.addresses import claimed
+from actserve_server.process.metrics_port import serving
 
 
 @contextlib.contextmanager
@@ -15,11 +16,6 @@ def exposed(address: str | None, registry: CollectorRegistry) -> Iterator[None]:
     if address is None:
         yield
         return
-    with claimed(address, "--metrics-address") as free:
-        server, _ = start_http_server(free.port, free.host, registry)
-    err.print(f"metrics are at http://{free}/metrics")
-    try:
+    with claimed(address, "--metrics-address") as free, serving(free, make_wsgi_app(registry)):
+        err.print(f"metrics are at http://{free}/metrics")
         yield
-    finally:
-        server.shutdown()
-        server.server_close()

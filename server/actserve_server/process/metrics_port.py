@@ -75,6 +75,13 @@ def exposed(address: Address, totals: Totals, refresh: Callable[[], None]) -> It
         start_response(status, [("Content-Type", "text/plain")])
         return [f"{status}\n".encode()]
 
+    with serving(address, application):
+        yield
+
+
+@contextlib.contextmanager
+def serving(address: Address, application: Callable[..., Any]) -> Iterator[None]:
+    """Runs a WSGI application at an address that was claimed."""
     with _Server(address, application) as server:
         threading.Thread(target=server.serve_forever, args=(0.25,), name="metrics", daemon=True).start()
         try:
