@@ -57,7 +57,7 @@ print(json.dumps({"baseline_mean": means[0][0], "candidate_mean": means[1][0]}))
 
 
 def verdicts():
-    """1,000 canaries of 4,000 episodes, each looked at 50 times."""
+    """300 canaries of 4,000 episodes, each looked at 50 times."""
     for name, traffic in TRAFFIC.items():
         equal = traffic.verdicts(0)
         worse = traffic.verdicts(2 * traffic.margin)

@@ -74,7 +74,7 @@ class Traffic:
         """A tenth of a deviation, or 2% of the mean if that is more."""
         return max(0.1 * self._usual_returns.std(), 0.02 * abs(self._usual_returns.mean()))
 
-    def verdicts(self, loss, canaries=1000, looks=50, count=4000, seed=0):
+    def verdicts(self, loss, canaries=300, looks=50, count=4000, seed=0):
         """For each canary, the verdict at each look. The margin is the default one, as estimated at that look."""
         rng = np.random.default_rng(seed)
         periods, verdicts = [Period(*period) for period in enumerate(self.percents)], []

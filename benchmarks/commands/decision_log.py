@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import subprocess
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from http.client import HTTPConnection
 
@@ -15,14 +17,15 @@ from benchmarks.commands.cases import Cases
 from benchmarks.traffic_learning import CASES as LEARNING
 from benchmarks.traffic_learning import follow, write_episodes
 from tests.bundles import table_bundle
+from tests.commands import ACTSERVE, environment
 from tests.logs import START, LogWriter
-from tests.servers import wait_until
+from tests.servers import running, wait_until
 
 CASES = Cases()
 STATES, ACTIONS, LENGTH, FILE_ROWS = 60, 5, 25, 700
 
 
-def canary_traffic(decisions):
+def canary_traffic(decisions, start=START):
     """Two tables of which the second is the canary, and a log of episodes in which they act at random."""
     store, rng = Store("models"), np.random.default_rng(0)
     for sign in (1, -1):
@@ -30,11 +33,12 @@ def canary_traffic(decisions):
     store.canary("p", 2, percent=30)
     digests = np.array([store.bundles("p").digest(version) for version in (1, 2)])
     writer = LogWriter("log", "p", (Discrete(STATES), Discrete(ACTIONS)))
-    for writer.now, first in enumerate(range(0, decisions, FILE_ROWS), 1):
+    for second, first in enumerate(range(0, decisions, FILE_ROWS), 1):
+        writer.now = (start - START).total_seconds() + second
         row = np.arange(first, min(first + FILE_ROWS, decisions))
         episode, step = np.divmod(row, LENGTH)
         canary, action = (episode % 10 < 3).astype(int), rng.integers(ACTIONS, size=len(row))
-        time = int(START.timestamp() * 1e6) + row * 10**6 // FILE_ROWS
+        time = int(start.timestamp() * 1e6) + row * 10**6 // FILE_ROWS
         both = {"time": time, "episode_id": [f"episode-{number}" for number in episode], "step": step}
         chosen = {"version": 1 + canary, "digest": digests[canary].tolist(), "chosen_by": "draw"}
         chosen |= {"release": 2, "live_version": 1, "canary_version": 2, "canary_percent": 30.0}
@@ -59,6 +63,19 @@ for line in [
 for line in "compare p@2 p@1", "compare p@2 p@1 --report out", "promote p@2":
     whole_log = f"--decisions log --since {START.date()}"  # it is dated before the canary's release
     CASES.command(f"{line} {whole_log}", 70_000, "decisions", canary_traffic, lambda n: f" {n // LENGTH:,} scored")
+
+CASES.command("rewards p --one-step --missing 0 --window 1h")
+
+
+@CASES.add("actserve watch p --decisions log, until its first verdict", 70_000, "decisions")
+def first_look(decisions):
+    def look():
+        command = [*ACTSERVE, "watch", "p", "--decisions", "log", "--json"]
+        with running(command, env=environment(), stdout=subprocess.PIPE) as watch:
+            assert json.loads(watch.stdout.readline())["comparison"]["episodes"] == decisions // LENGTH
+
+    canary_traffic(decisions, datetime.now(UTC) - timedelta(hours=1))
+    yield look
 
 
 @CASES.add("actserve train sarsa --follow --steps N", 70_000, "steps")

@@ -45,7 +45,7 @@ def test_rounding_does_not_make_one_of_two_equal_sides_better():
 @pytest.mark.parametrize("name", TRAFFIC)
 def test_a_canary_is_seldom_misjudged(name):
     assert ever(TRAFFIC[name].verdicts(0, canaries=60, looks=8), "better") <= 0.05
-    assert ever(TRAFFIC[name].verdicts(2 * TRAFFIC[name].tenth, canaries=60, looks=8), *PASSING) <= 0.01
+    assert ever(TRAFFIC[name].verdicts(2 * TRAFFIC[name].tenth, canaries=100, looks=8), *PASSING) <= 0.01
 
 
 @pytest.mark.parametrize("name", ["normal returns", "long and short episodes", "4 episodes to a key"])
