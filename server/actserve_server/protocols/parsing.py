@@ -13,7 +13,7 @@ from actserve_policy.errors import InvalidInput
 from actserve_server.core.memory import TINY_BYTES, Hold
 
 MAX_FIELDS = 50_000
-_UNCOUNTED_BYTES = 2**15
+_UNCOUNTED_BYTES = 2**12  # the worst case also overstates a call's time, so that fewer are merged
 _UNLIMITED_BYTES = 2**18  # up to this size, a request with many fields is taken for the worst, which is quicker
 _FEW_FIELDS = 64
 _WORST_GROWTH = 40
