@@ -16,7 +16,7 @@ ENVIRONMENTS = [
     ("popgym:popgym-RepeatFirstEasy-v0", {}),
     ("popgym:popgym-BattleshipEasy-v0", {}),
     ("Hopper-v5", {}),
-    ("highway_env:highway-fast-v0", {"max_episode_steps": 4}),
+    pytest.param("highway_env:highway-fast-v0", {"max_episode_steps": 4}, marks=pytest.mark.slow),
     pytest.param("highway_env:parking-v0", {"max_episode_steps": 10}, marks=pytest.mark.slow),
 ]
 

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.commands import ACTSERVE, ROOT, actserve, environment
 from tests.programs import isolated
 from tests.servers import wait_until
@@ -32,6 +34,7 @@ def sweep_on_two_nodes(folder):
     assert "has no GPU" in actserve("sweep", "gpu.toml", "--ray", cluster.address, cwd=project, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_node_gives_the_same_results_as_local_cores(tmp_path):
     local, project = write_project(tmp_path / "local"), write_project(tmp_path / "project")
     actserve("sweep", "sweep.toml", "--workers=1", cwd=local)
