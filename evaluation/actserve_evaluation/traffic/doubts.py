@@ -28,7 +28,7 @@ def side_misfit(trial: CanaryTrial, side: int) -> str | None:
 def uneven_endings(trial: CanaryTrial) -> str | None:
     """A version that crashes its callers leaves its worst episodes out of its mean, or has them cut short."""
     counted = trial.settled & (trial.states < EpisodeStatus.WAITING)
-    lost = ((trial.states != EpisodeStatus.SCORED) | trial.marked(Mark.SILENT))[counted]
+    lost = ((trial.states != EpisodeStatus.SCORED) | Mark.SILENT.held(trial.marks))[counted]
     shares = difference(lost, trial.cells[counted], trial.keys[counted]) if lost.any() else None
     if shares is None or abs(shares.estimate) <= _BEYOND_CHANCE * shares.error:
         return None
@@ -46,7 +46,7 @@ def stopped_rewards(trial: CanaryTrial) -> str | None:
     overdue = np.count_nonzero((trial.starts > trial.last_reward) & (trial.starts < due))
     if overdue and not trial.last_reward:
         return "no reward has come yet. Until one does, silence cannot be told from a feed that does not work"
-    rewarded = trial.marked(Mark.REWARDED)[trial.starts <= trial.last_reward]
+    rewarded = Mark.REWARDED.held(trial.marks)[trial.starts <= trial.last_reward]
     if overdue * (rewarded.mean() if len(rewarded) else 1) < _MOST_OVERDUE:
         return None
     return (

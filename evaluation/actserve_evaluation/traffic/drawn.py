@@ -37,8 +37,8 @@ class DrawnEpisodes:
         kept = {name: array.array(code) for name, code in _TYPE_CODES.items()}  # they grow in place, unlike numpy's
         durations = array.array("f")
         for part in parts:
-            self.rewarded += int(np.count_nonzero(part.marks & np.uint8(Mark.REWARDED)))
-            self._revised |= bool((part.marks & np.uint8(Mark.REVISED)).any())
+            self.rewarded += int(np.count_nonzero(Mark.REWARDED.held(part.marks)))
+            self._revised |= bool(Mark.REVISED.held(part.marks).any())
             self._last_record = max(self._last_record, part.latest.max(initial=0) / 1e6)
             self._slowest_reward = max(self._slowest_reward, part.delays.max(initial=0) / 1e6)
             columns = _columns(part)

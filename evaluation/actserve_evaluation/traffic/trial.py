@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actserve_policy.decisions.episodes import Mark
 from actserve_policy.decisions.fit import Tally
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
@@ -69,9 +68,6 @@ class CanaryTrial:
     """Where the rules are kept."""
     conditions: dict[str, Any] = field(default_factory=dict)
     """Where the episodes came from, in enough detail to get them again."""
-
-    def marked(self, mark: Mark) -> Array:
-        return (self.marks & np.uint8(mark)) > 0
 
     def tally(self, chosen: Array) -> Tally:
         """Of the settled episodes among these, which one version answered."""

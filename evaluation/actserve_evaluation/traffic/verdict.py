@@ -141,8 +141,8 @@ def _counts(trial: CanaryTrial, side: int, keys: int) -> EpisodeCounts:
         mixed=by_status[EpisodeStatus.MIXED],
         waiting=by_status[EpisodeStatus.WAITING],
         keys=keys,
-        silent=int(np.count_nonzero(own & trial.scored & trial.marked(Mark.SILENT))),
-        late=int(np.count_nonzero(own & trial.scored & trial.marked(Mark.LATE))),
+        silent=int(np.count_nonzero(own & trial.scored & Mark.SILENT.held(trial.marks))),
+        late=int(np.count_nonzero(own & trial.scored & Mark.LATE.held(trial.marks))),
     )
 
 

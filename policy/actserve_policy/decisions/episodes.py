@@ -44,6 +44,10 @@ class Mark(IntFlag):
     """Another episode had the same id."""
     SEVERAL_STEPS = 128
 
+    def held(self, marks: Array) -> Array:
+        """For each episode's marks, whether this is among them."""
+        return (marks & np.uint8(self)) > 0
+
 
 class LoggedEpisodes(NamedTuple):
     """An entry in each array for every episode that has a decision, in the order of `ids`."""

@@ -57,26 +57,23 @@ class Tally:
 
     @classmethod
     def of_columns(cls, states: Array, marks: Array, returns: Array, ignored: Array, slowest: float) -> "Tally":
-        def has(mark: Mark) -> Array:
-            return (marks & np.uint8(mark)) > 0
-
         def count(held: Array) -> int:
             return int(np.count_nonzero(held))
 
         unfinished = states == EpisodeState.UNFINISHED
-        gaps = (states == EpisodeState.GAP) & ~has(Mark.REUSED)
+        gaps = (states == EpisodeState.GAP) & ~Mark.REUSED.held(marks)
         return cls(
             settled=len(states),
             unfinished=count(unfinished),
-            never_rewarded=count(unfinished & ~has(Mark.REWARDED)),
-            unrewarded=count(gaps & has(Mark.UNREWARDED)),
-            reused=count(~unfinished & has(Mark.REUSED)),
-            gaps=count(gaps & ~has(Mark.UNREWARDED)),
-            several_steps=count(has(Mark.SEVERAL_STEPS)),
-            rewarded=count(has(Mark.REWARDED)),
-            only_late=count(has(Mark.LATE) & ~has(Mark.REWARDED)),
-            revised=count((ignored > 0) & ~has(Mark.OVERRUN)),
-            overrun=count(has(Mark.OVERRUN)),
+            never_rewarded=count(unfinished & ~Mark.REWARDED.held(marks)),
+            unrewarded=count(gaps & Mark.UNREWARDED.held(marks)),
+            reused=count(~unfinished & Mark.REUSED.held(marks)),
+            gaps=count(gaps & ~Mark.UNREWARDED.held(marks)),
+            several_steps=count(Mark.SEVERAL_STEPS.held(marks)),
+            rewarded=count(Mark.REWARDED.held(marks)),
+            only_late=count(Mark.LATE.held(marks) & ~Mark.REWARDED.held(marks)),
+            revised=count((ignored > 0) & ~Mark.OVERRUN.held(marks)),
+            overrun=count(Mark.OVERRUN.held(marks)),
             earned=float(np.abs(returns).sum()),
             ignored=float(ignored.sum()),
             slowest=float(slowest),

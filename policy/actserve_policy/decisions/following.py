@@ -262,7 +262,7 @@ class EpisodeFollower:
         too_long = rows * (decisions.table.nbytes / len(owners)) > self._most_episode_bytes
         episodes.states[too_long & (episodes.states == EpisodeState.PENDING)] = EpisodeState.UNFINISHED
         whole = episodes.states == EpisodeState.WHOLE
-        reused = (episodes.marks & np.uint8(Mark.REUSED)) > 0
+        reused = Mark.REUSED.held(episodes.marks)
         earlier = self._done_before_restart(episodes, decisions, rewards)
         final = (stamps <= cutoff) if self._window else whole | reused
         closed = final | too_long | earlier | (stamps <= cutoff)

@@ -46,10 +46,9 @@ class SettledEpisodes:
         self.add(decisions, rewards)
 
         def gained(mark: Mark) -> Array:
-            gains: Array = (after.marks & ~before.marks & np.uint8(mark)) > 0
-            return gains
+            return mark.held(after.marks & ~before.marks)
 
-        reused = (after.marks & np.uint8(Mark.REUSED)) > 0
+        reused = Mark.REUSED.held(after.marks)
         begun_again = np.zeros(len(ids), int)
         if decisions:
             firsts = decisions.ids[decisions.table["step"].to_numpy() == 0]
@@ -59,7 +58,7 @@ class SettledEpisodes:
         missed = np.maximum(after.ignored - before.ignored, 0 if windowed else np.abs(after.returns - before.returns))
         served = after.first["label"] == 0
         own = served & ~reused
-        unrewarded = (after.marks & np.uint8(Mark.REWARDED)) == 0
+        unrewarded = ~Mark.REWARDED.held(after.marks)
         return Tally(
             settled=int(others[served].sum()),
             reused=int(others[served].sum()),
