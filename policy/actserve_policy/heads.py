@@ -11,12 +11,15 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from actserve_policy import noise
+from actserve_policy.actions import same_actions
 from actserve_policy.description import Description
 from actserve_policy.query import Details
 from actserve_policy.spaces import Array, Box, Discrete, MultiBinary, MultiDiscrete, choices
 
 Epsilon: TypeAlias = float | Array | None
 """One for all rows, one for each, or the policy's own."""
+
+_NEARLY_ONE = 1 - 2.0**-25  # beyond it, a float32 is rounded to 1
 
 
 class Draw(NamedTuple):
@@ -33,6 +36,10 @@ class Head(ABC):
     @abstractmethod
     def sample(self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: Epsilon) -> Draw:
         """A drawn action for each row."""
+
+    @abstractmethod
+    def log_probs(self, outputs: list[Array], masks: Array | None, actions: list[Array], epsilon: Epsilon) -> Array:
+        """What `sample` would report, had it drawn the actions with these leaves. -inf where it never would."""
 
     def details(self, outputs: list[Array], masks: Array | None, epsilon: Epsilon) -> Details:
         return Details()
@@ -70,6 +77,15 @@ class _DiscreteHead(Head):
             picks.append((cumulative < u[:, i, None] * cumulative[:, -1:]).sum(axis=1))
             log_probs += np.log(probabilities[rows, picks[-1]])
         return Draw(self._actions(picks), log_probs)
+
+    def log_probs(self, outputs: list[Array], masks: Array | None, actions: list[Array], epsilon: Epsilon) -> Array:
+        picks = actions[0].reshape(len(actions[0]), -1) - self._starts
+        log_probs = np.zeros(len(picks))
+        for i, probabilities in enumerate(self._by_part(outputs[0], masks, epsilon)):
+            picked = np.arange(probabilities.shape[1]) == picks[:, i, None]
+            with np.errstate(divide="ignore"):
+                log_probs += np.log(probabilities.sum(axis=1, where=picked))
+        return log_probs
 
     def details(self, outputs: list[Array], masks: Array | None, epsilon: Epsilon) -> Details:
         return Details(probabilities=np.hstack(self._by_part(outputs[0], masks, epsilon)))
@@ -124,21 +140,46 @@ class Deterministic(Head):
     def sample(self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: Epsilon) -> Draw:
         return Draw(self.greedy(outputs, masks))
 
+    def log_probs(self, outputs: list[Array], masks: Array | None, actions: list[Array], epsilon: Epsilon) -> Array:
+        return certainty([self.greedy(outputs, masks)], actions)
+
     def _shaped(self, rows: Array) -> Array:
         return rows.reshape(-1, *self._space.shape)
+
+
+def certainty(chosen: list[Array], actions: list[Array]) -> Array:
+    """The log-probabilities of actions under a policy that always takes the chosen ones."""
+    return np.where(same_actions(chosen, actions), 0.0, -np.inf)
+
+
+def _log_density(z: Array, log_std: Array) -> Array:
+    """Of each element of x = mean + σ z."""
+    log_density: Array = -0.5 * z**2 - log_std - 0.5 * math.log(2 * math.pi)
+    return log_density
+
+
+def _log_density_at(x: Array, mean: Array, log_std: Array) -> Array:
+    log_std = log_std.astype(np.float64)
+    return _log_density((x - mean) / np.exp(log_std), log_std)
 
 
 def _draw_gaussian(mean: Array, log_std: Array, seeds: Array, steps: Array) -> tuple[Array, Array]:
     """Draws x = mean + σ z, and gives each element's log-density."""
     z = noise.normal(seeds, steps, mean.shape[1])
     log_std = log_std.astype(np.float64)
-    return mean + np.exp(log_std) * z, -0.5 * z**2 - log_std - 0.5 * math.log(2 * math.pi)
+    return mean + np.exp(log_std) * z, _log_density(z, log_std)
 
 
 class ClippedGaussian(Deterministic):
     def sample(self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: Epsilon) -> Draw:
         x, log_density = _draw_gaussian(outputs[0], outputs[1], seeds, steps)
         return Draw(self.greedy([x], None), log_density.sum(axis=1), self._shaped(x))
+
+    def log_probs(self, outputs: list[Array], masks: Array | None, actions: list[Array], epsilon: Epsilon) -> Array:
+        """Of unclipped draws."""
+        x = actions[0].reshape(outputs[0].shape).astype(np.float64)
+        log_probs: Array = _log_density_at(x, outputs[0], outputs[1]).sum(axis=1)
+        return log_probs
 
 
 class SquashedGaussian(Deterministic):
@@ -150,9 +191,19 @@ class SquashedGaussian(Deterministic):
 
     def sample(self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: Epsilon) -> Draw:
         x, log_density = _draw_gaussian(outputs[0], outputs[1], seeds, steps)
-        # ln da/dx, with ln(1 - tanh² x) in a form that stays finite for large x
-        log_derivative = 2 * (math.log(2) - x - np.logaddexp(0, -2 * x)) + np.log((self._high - self._low) / 2)
-        return Draw(self.greedy([x], None), (log_density - log_derivative).sum(axis=1))
+        return Draw(self.greedy([x], None), (log_density - self._log_derivative(x)).sum(axis=1))
+
+    def log_probs(self, outputs: list[Array], masks: Array | None, actions: list[Array], epsilon: Epsilon) -> Array:
+        squashed = 2 * (actions[0].reshape(outputs[0].shape) - self._low) / (self._high - self._low) - 1
+        x = np.arctanh(squashed.clip(-_NEARLY_ONE, _NEARLY_ONE))
+        log_density = _log_density_at(x, outputs[0], outputs[1]) - self._log_derivative(x)
+        log_probs: Array = np.where(np.abs(squashed) <= 1, log_density, -np.inf).sum(axis=1)
+        return log_probs
+
+    def _log_derivative(self, x: Array) -> Array:
+        """ln da/dx, with ln(1 - tanh² x) in a form that stays finite for large x."""
+        log_derivative: Array = 2 * (math.log(2) - x - np.logaddexp(0, -2 * x)) + np.log((self._high - self._low) / 2)
+        return log_derivative
 
 
 def head_for(description: Description) -> Head:

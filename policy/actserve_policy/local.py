@@ -8,12 +8,12 @@ import numpy as np
 from actserve_policy import noise
 from actserve_policy.episode import Episode, EpisodeProgress
 from actserve_policy.errors import NoDecisionLog
-from actserve_policy.heads import head_for
+from actserve_policy.heads import certainty, head_for
 from actserve_policy.inputs import Inputs
 from actserve_policy.interface import Policy
 from actserve_policy.query import Decisions, Query
 from actserve_policy.rewards import Reward
-from actserve_policy.spaces import Array, Discrete
+from actserve_policy.spaces import Array, Discrete, flatten
 from actserve_policy.states import StateCodec
 
 if TYPE_CHECKING:
@@ -63,6 +63,18 @@ class LocalPolicy(Policy):
             if "value" in self.model.names:
                 decisions.details.value = outputs[self.model.names.index("value")].astype(np.float64)
         return decisions
+
+    def log_probs(self, query: Query, actions: list[Array], *, sampled: bool) -> Array:
+        """The [N] log-probabilities of given actions, as leaves, under the query's masks, epsilon and states.
+
+        Greedy play gives 0 or -inf. Continuous draws have a density, which for a clipped Gaussian is that of the
+        unclipped action.
+        """
+        state = self.states.decode(query.states, query.single) if self._state_count else []
+        outputs = self.model(query.observations + state, query.abandoned)
+        if sampled:
+            return self._head.log_probs(outputs, query.masks, actions, query.epsilon)
+        return certainty(flatten(self.manifest.action_space, self._head.greedy(outputs, query.masks)), actions)
 
     def report(self, reward: Reward, durable: bool) -> None:
         raise NoDecisionLog("a policy in this process keeps no decision log: rewards need `actserve serve --decisions`")

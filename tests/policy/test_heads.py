@@ -116,3 +116,43 @@ def test_unseeded_draws_are_independent():
     policy = table_bundle([[0] * 10], epsilon=1).open("demo", 1)
     assert len({policy.sample(0).action for _ in range(100)}) > 5
     assert len(set(policy.sample_batch([0] * 100).actions)) > 5
+
+
+def given(policy, actions, masks=None, sampled=True, epsilon=None):
+    """The probabilities of these actions, for the policy's example observation."""
+    query = policy.inputs.batch([policy.info.example.observation] * len(actions), masks, False)
+    query.epsilon = epsilon
+    return np.exp(policy.log_probs(query, [np.array(actions)], sampled=sampled))
+
+
+def test_the_probability_of_a_given_action_follows_mask_and_epsilon():
+    policy = table_bundle([[9, 1, 2, 0]], action_space=spaces.Discrete(4, start=1), epsilon=0.3).open("demo", 1)
+    actions = [0, 1, 2, 3, 4, 5]
+    masks = [[0, 1, 1, 1]] * 6
+    assert given(policy, actions, masks) == pytest.approx([0, 0, 0.1, 0.8, 0.1, 0])
+    assert given(policy, actions, masks, epsilon=0.6) == pytest.approx([0, 0, 0.2, 0.6, 0.2, 0])
+    assert given(policy, actions, masks, sampled=False).tolist() == [0, 0, 0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(("output", "sampled"), [("action", True), ("gaussian", False)])
+def test_a_policy_that_draws_nothing_is_sure_of_its_continuous_action(output, sampled):
+    policy = network_bundle(action_space=spaces.Box.of(-9, 9, [2]), output=output).open("demo", 1)
+    own = policy.predict(policy.info.example.observation).action
+    assert given(policy, [own, own + np.array([0, 0.01])], sampled=sampled).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("action_space", "output"),
+    [
+        (spaces.MultiDiscrete.of([[2, 3]], [[5, -1]]), "logits"),
+        (spaces.Box.of(-1, 1, [2, 2]), "gaussian"),
+        (spaces.Box.of(2, 8, [2], np.float64), "squashed_gaussian"),
+    ],
+)
+def test_a_given_action_has_the_log_probability_of_its_draw(action_space, output):
+    policy = network_bundle(action_space=action_space, output=output).open("demo", 1)
+    observations = np.random.default_rng(0).normal(size=(50, 4)) / 2
+    drawn = policy.sample_batch(observations, seeds=range(50))
+    actions = drawn.actions if drawn.unclipped_actions is None else drawn.unclipped_actions
+    query = policy.inputs.batch(observations, None, False)
+    assert policy.log_probs(query, [actions], sampled=True) == pytest.approx(drawn.log_probs)
