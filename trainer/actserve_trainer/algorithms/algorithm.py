@@ -1,14 +1,19 @@
 """What a run needs from an algorithm for networks."""
 
+import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from actserve_trainer.algorithms.needs import Needs
 from actserve_trainer.data.trajectory import Trajectory
 from actserve_trainer.envs.task import Spaces
 from actserve_trainer.networks.policy import PolicyNetwork
+
+_UPDATES_ON_A_LOG = 40
+_MOST_PASSES = 8
 
 
 class Setup(NamedTuple):
@@ -20,13 +25,20 @@ class Setup(NamedTuple):
     """For every draw in an update, so that a run can be repeated and resumed."""
     slots: int
     """How many slots go on from one trajectory to the next. 0 for a log."""
+    source: Literal["simulator", "fixed log", "growing log"] = "simulator"
 
 
 class Algorithm(nn.Module, ABC):
     """Made as `NAME(setup, settings)`. Its `state_dict` is its checkpoint."""
 
+    needs: ClassVar[Needs] = Needs()
     policy: PolicyNetwork
     """What acts, and what is exported."""
+    steps_remembered = 0
+    """How many of the newest steps `remember` keeps. A follower that restarts reads so many from its log again."""
+
+    def remember(self, data: Trajectory) -> None:
+        """Sees each step once, before any update on it. It sees the whole of a fixed log before the first update."""
 
     @abstractmethod
     def update(self, data: Trajectory, progress: Tensor) -> dict[str, Tensor]:
@@ -35,6 +47,10 @@ class Algorithm(nn.Module, ABC):
         `progress` is the share of the run that is done. It is a tensor because a CUDA graph replays this method without
         its Python. For the same reason, change whatever outlives the call in place, and read no tensor's value.
         """
+
+    def passes(self, updates_in_a_pass: float) -> float:
+        """How often `update` goes through a fixed log, unless the user says. It need not be a whole number."""
+        return min(math.ceil(_UPDATES_ON_A_LOG / updates_in_a_pass), _MOST_PASSES)
 
     def calibrate(self, data: Trajectory) -> None:
         """Sees the first data after `policy` has taken the weights of an earlier version."""

@@ -186,6 +186,7 @@ class SimulatorLearner(NetworkLearner):
     def _play_and_learn(self) -> Tensor:
         """The scalars of one update, as one tensor. Where a CUDA graph replays this, their names stay as noted."""
         data = self.collector.next(self.policy)
+        self.algorithm.remember(data)
         scalars = self.algorithm.update(data, self._progress)
         with self._acting():
             scalars |= self._totals(data)
