@@ -1,6 +1,6 @@
 """A2C's speed beside Stable-Baselines3's, on one thread each, and its memory in a longer run.
 
-    python -m benchmarks.a2c_speed [rate] [lander] [cartpole] [acrobot] [released] [rejax] [memory]    default: all
+    python -m benchmarks.a2c_speed [rate] [lander] [cartpole] [acrobot] [rejax] [memory]    default: all
 
 Only training is timed, on both sides, with no imports, set-up or evaluations. `rejax` times whole commands too.
 """
@@ -25,7 +25,6 @@ from benchmarks.figures import report
 from benchmarks.learners import seconds_to_threshold, timed
 from benchmarks.memory import report_longer_training
 from tests.commands import ACTSERVE, ROOT, environment
-from tests.released import released
 
 # RL Baselines3 Zoo's hyperparams/a2c.yml. What it does not name is Stable-Baselines3's default.
 ZOO = {
@@ -90,20 +89,6 @@ def sooner(env, every):
     report(f"{env} to {threshold:g}", figure)
 
 
-def beside_the_first_release():
-    """Each side in processes of its own, by turns, with the same settings."""
-    for envs, steps, width in (64, 12, 32), (8, 5, 64), (256, 16, 64), (16, 16, 64):
-        settings = {"envs": envs, "rollout_steps": steps, "hidden": (width, width), "steps": 300 * envs * steps}
-        command = [sys.executable, ROOT / "benchmarks" / "a2c_rate.py", json.dumps(settings)]
-        rounds = [
-            [float(subprocess.check_output(command, env=environment(**side))) for side in ({}, released())]
-            for _ in range(5)
-        ]
-        ours, before = map(statistics.median, zip(*rounds, strict=True))
-        figure = f"{ours:,.0f} steps/s, {ours / before:.0%} of {before:,.0f}"
-        report(f"CartPole, {envs} x {steps}, {width}-{width}, beside 0.1.0", figure)
-
-
 def beside_rejax():
     """Whole commands, from a cold start. Ours must score 475; rejax's time counts whatever it scores."""
 
@@ -140,7 +125,6 @@ PARTS = {
     "lander": lander,
     "cartpole": partial(sooner, "CartPole-v1", 2048),
     "acrobot": partial(sooner, "Acrobot-v1", 4096),
-    "released": beside_the_first_release,
     "rejax": beside_rejax,
     "memory": memory,
 }

@@ -1,13 +1,12 @@
-"""The pool on slow simulators, CartPole beside 0.1.0, the cost of the check, and policies against themselves.
+"""The pool on slow simulators, the cost of the check, and policies against themselves.
 
-Run as `python -m benchmarks.environments [waiting | computing | cartpole | checking | ties]...`. With no part named,
+Run as `python -m benchmarks.environments [waiting | computing | checking | ties]...`. With no part named,
 it runs them all.
 """
 
 import itertools
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,11 +19,10 @@ from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.tasks import Variant
 from actserve_policy import Store
 from benchmarks.figures import report
-from tests.bundles import cartpole_bundle, table_bundle
-from tests.commands import actserve, environment
+from tests.bundles import table_bundle
+from tests.commands import actserve
 from tests.evaluation.simulators import FILE
 from tests.known_tasks import better_rate, failing
-from tests.released import released
 
 SIMULATOR = """
 import time
@@ -49,35 +47,6 @@ class Simulator(gymnasium.Env):
             pass
         reward, self.cell, self.left = action == self.cell % 2, int(self.np_random.integers(10)), self.left - 1
         return self.cell, float(reward), not self.left, False, {}
-"""
-
-# Uses only what the docs of the release have, and prints the least of several timings of each job.
-CARTPOLE = """
-import json, sys, tempfile, time
-from actserve_evaluation.comparison import compare
-from actserve_evaluation.environments import EnvMaker
-from actserve_evaluation.scoring import evaluate
-from actserve_policy import load
-from actserve_trainer import train
-
-def a2c(**settings):
-    with tempfile.TemporaryDirectory() as models:
-        train("a2c", "CartPole-v1", models=models, device="cpu", target_return=None, **settings)
-
-wobbly, steady = load(sys.argv[1] + "/wobbly"), load(sys.argv[1] + "/steady")
-jobs = {
-    "evaluate, 100 episodes of 86 steps": lambda: evaluate(wobbly, EnvMaker("CartPole-v1"), range(100)),
-    "evaluate, 100 episodes of 500 steps": lambda: evaluate(steady, EnvMaker("CartPole-v1"), range(100)),
-    "evaluate, 1,000 episodes of 86 steps": lambda: evaluate(wobbly, EnvMaker("CartPole-v1"), range(1000)),
-    "compare": lambda: compare(steady, wobbly),
-    "train a2c on gymnasium, 30,000 steps": lambda: a2c(steps=30_000, evaluations=2, tensor_env="off"),
-    "train a2c on tensors, 100,000 steps": lambda: a2c(steps=100_000, evaluations=8),
-}
-def seconds(job):
-    began = time.perf_counter()
-    job()
-    return time.perf_counter() - began
-print(json.dumps({name: min(seconds(job) for _ in range(3)) for name, job in jobs.items()}))
 """
 
 
@@ -120,22 +89,6 @@ def computing():
     _speedups("computes 1 ms a step", {"compute": 0.001}, 16, jobs)
 
 
-def cartpole():
-    with tempfile.TemporaryDirectory() as folder:
-        store = Store(Path(folder, "models"))
-        store.publish("wobbly", cartpole_bundle((0, 0, 1, 0.01)))
-        store.publish("steady", cartpole_bundle())
-
-        def timings(variables):
-            command = [sys.executable, "-c", CARTPOLE, store.root]
-            return json.loads(subprocess.check_output(command, cwd=folder, env=environment(**variables)))
-
-        runs = [(timings(released()), timings({})) for _ in range(2)]
-    for job in runs[0][0]:
-        before, now = (min(run[side][job] for run in runs) for side in (0, 1))
-        report(f"CartPole, {job}", f"{now:.3f} s, and {before:.3f} s in 0.1.0")
-
-
 def checking():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "simulator.py").write_text(SIMULATOR)
@@ -175,6 +128,6 @@ def ties(trials=200):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (waiting, computing, cartpole, checking, ties)}
+    parts = {part.__name__: part for part in (waiting, computing, checking, ties)}
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -1,4 +1,4 @@
-"""Measures one worker beside Triton and the last release. It needs Linux on x86-64, and `make bench-tools`.
+"""Measures one worker beside Triton. It needs Linux on x86-64, and `make bench-tools`.
 
 python -m benchmarks.serving [PART...]    the default is all of them
 """

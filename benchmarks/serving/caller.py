@@ -1,4 +1,4 @@
-"""Times one call after another, in a process of its own, so that it can also be the released client.
+"""Times one call after another, in a process of its own.
 
 python caller.py WAY ADDRESS POLICY ARRAYS.npz SECONDS    prints the median and the 99th percentile, in microseconds
 """

@@ -1,4 +1,4 @@
-"""Starts the servers that are measured: actserve, its last release, and Triton."""
+"""Starts the servers that are measured: actserve and Triton."""
 
 import contextlib
 import os
@@ -11,7 +11,6 @@ import grpc
 
 from actserve_policy import load
 from tests.commands import ROOT
-from tests.released import released
 from tests.servers import ANY_PORT, Server, free_address, wait_until
 
 TRITON = ROOT / ".tools" / "triton"
@@ -29,11 +28,6 @@ parameters {{ key: "network" value: {{ string_value: "{network}" }} }}
 
 def actserve(models, *options):
     return Server(models, *_OPTIONS, "--http-address", ANY_PORT, *options)
-
-
-def last_release(models):
-    # The load generator does not reconnect.
-    return Server(models, *_OPTIONS, "--max-connection-age", 3600, env=released())
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
-"""Throughput and latency, beside Triton and the last release."""
+"""Throughput and latency, beside Triton."""
 
 import contextlib
-import os
 import statistics
 import subprocess
 import sys
@@ -18,15 +17,14 @@ from benchmarks.figures import medians, report
 from benchmarks.serving import peers
 from benchmarks.serving.cases import grpc_case, http_case, inference_case
 from tests.bundles import random_observations
-from tests.released import released
 
 ROWS = 1024
 
 
 @contextlib.contextmanager
 def _servers(folder, models):
-    with peers.actserve(models) as ours, peers.last_release(models) as old, peers.triton(folder, models) as triton:
-        yield ours, old.address, triton
+    with peers.actserve(models) as ours, peers.triton(folder, models) as triton:
+        yield ours, triton
 
 
 def _timer(folder, policy, rows=1):
@@ -36,7 +34,7 @@ def _timer(folder, policy, rows=1):
     arrays = folder / f"{name}-{rows}.npz"
     np.savez(arrays, observations=observations, actions=[policy.predict_batch(batch).actions for batch in observations])
 
-    def measure(way, address, env=None, seconds=1):
+    def measure(way, address, seconds=1):
         command = [
             sys.executable,
             "-P",
@@ -47,7 +45,7 @@ def _timer(folder, policy, rows=1):
             arrays,
             str(seconds),
         ]
-        return tuple(map(float, subprocess.check_output(command, env=os.environ | (env or {})).split()))
+        return tuple(map(float, subprocess.check_output(command).split()))
 
     return measure
 
@@ -64,11 +62,10 @@ def calls(folder, models):
         "12 continuous actions, drawn": grpc_case(continuous, draw=True),
         "64 streams": grpc_case(vector, stream=True),
     }
-    with _servers(folder, models) as (ours, old, triton):
+    with _servers(folder, models) as (ours, triton):
         rate = medians(
             raw=partial(inference_case(vector).rate, triton),
             typed=partial(inference_case(vector, raw=False).rate, triton),
-            old=partial(grpc_case(vector).rate, old),
             PredictAction=partial(grpc_case(vector).rate, ours.address),
             SampleAction=partial(grpc_case(vector, draw=True).rate, ours.address),
             ModelInfer=partial(inference_case(vector).rate, ours.address),
@@ -78,7 +75,6 @@ def calls(folder, models):
     best = max(rate["raw"], rate["typed"])
     for method in ("PredictAction", "SampleAction"):
         report(f"{method} calls/s", rate[method], "Triton", best)
-    report("PredictAction calls/s", rate["PredictAction"], "the last release", rate["old"])
     report("ModelInfer calls/s", rate["ModelInfer"], "Triton", best)
     for name in (*others, "HTTP"):
         report(f"calls/s, {name}", rate[name], "PredictAction", rate["PredictAction"])
@@ -87,36 +83,30 @@ def calls(folder, models):
 def steps(folder, models):
     """One caller, one observation at a time."""
     measure = _timer(folder, load(models / "vector"))
-    with _servers(folder, models) as (ours, old, triton):
+    with _servers(folder, models) as (ours, triton):
         took = medians(
             triton=lambda: measure("infer", triton)[0],
             stream=lambda: measure("stream", ours.address)[0],
             unary=lambda: measure("unary", ours.address)[0],
-            old_stream=lambda: measure("stream", old, released())[0],
-            old_unary=lambda: measure("unary", old, released())[0],
         )
     report("microseconds a step on a stream", took["stream"], "a call to Triton", took["triton"])
-    report("microseconds a step on a stream", took["stream"], "the last release", took["old_stream"])
-    report("microseconds a unary call", took["unary"], "the last release", took["old_unary"])
+    report("microseconds a unary call", took["unary"], "a call to Triton", took["triton"])
 
 
 def large(folder, models):
     """Batches and images, from one caller and 64 at a time."""
-    with _servers(folder, models) as (ours, old, triton):
+    with _servers(folder, models) as (ours, triton):
         for what, name, rows in (("batches of 1,024", "vector", ROWS), ("84x84x4 images", "image", None)):
             policy, way = load(models / name), "batch" if rows else "unary"
             measure, case = _timer(folder, policy, rows or 1), grpc_case(policy, rows=rows)
             rate = medians(
                 ours=partial(case.rate, ours.address),
-                old=partial(case.rate, old),
                 triton=partial(inference_case(policy, rows=rows).rate, triton),
                 ours_alone=lambda measure=measure, way=way: 1e6 / measure(way, ours.address)[0],
-                old_alone=lambda measure=measure, way=way: 1e6 / measure(way, old, released())[0],
                 triton_alone=lambda measure=measure: 1e6 / measure("infer", triton)[0],
             )
             for callers, suffix in (("64 at a time", ""), ("one caller", "_alone")):
-                for peer, key in (("Triton", "triton"), ("the last release", "old")):
-                    report(f"{what} a second, {callers}", rate["ours" + suffix], peer, rate[key + suffix])
+                report(f"{what} a second, {callers}", rate["ours" + suffix], "Triton", rate["triton" + suffix])
 
 
 def mixed(folder, models):

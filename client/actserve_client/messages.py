@@ -151,7 +151,7 @@ class PolicyCodec:
             decisions.log_probs = _tensor(reply, "log_probs")
             decisions.unclipped_actions = _tensor(reply, "unclipped_actions")
         if query.states:
-            decisions.states = reply.states[:] or [b""] * len(actions)  # a server of 0.1.0 knows of no states
+            decisions.states = reply.states[:]
         return decisions
 
     def _checked(self, given: Array) -> Array:

@@ -1,14 +1,15 @@
-"""The client of 0.1.0 with today's server, and today's client with the server of 0.1.0."""
+"""The client of the last release, taken from git, with today's server."""
 
+import os
 import subprocess
 import sys
 
-from tests.commands import environment
-from tests.released import released
-from tests.servers import Server
+from tests.commands import ROOT, environment
 
+RELEASE = "bd315f3"
+PACKAGES = "proto", "policy", "client"
 PROGRAM = """
-import asyncio, sys
+import asyncio, inspect, sys
 from actserve_client import AsyncClient, Client, InvalidInput
 from actserve_policy.spaces import stack
 
@@ -20,6 +21,7 @@ def show(result):
     fields = "action actions version action_name log_prob log_probs unclipped_action unclipped_actions details"
     print([getattr(result, field, None) for field in fields.split()])
 
+print(inspect.getfile(Client))
 with Client(sys.argv[1]) as client:
     for info in client.list_policies():
         policy, (observation, mask) = client.policy(info.name), (info.example.observation, info.example.mask)
@@ -30,7 +32,7 @@ with Client(sys.argv[1]) as client:
         show(policy.predict_batch(*batch))
         show(policy.sample_batch(*batch, seeds=[1, 2], details=True))
     policy = client.policy("cliffwalking-sarsa")
-    for seed in range(250):  # the released client resets each stream, and so has its connection closed on the way
+    for seed in range(250):
         with policy.episode(seed=seed) as episode:
             show(episode.sample(36, epsilon=1))
     try:
@@ -45,12 +47,11 @@ def output(address, **variables):
     return subprocess.check_output([sys.executable, "-Pc", PROGRAM, address], env=environment(**variables), text=True)
 
 
-def test_either_client_gets_the_same_from_either_server(catalogue_server, catalogue_store):
-    where = [sys.executable, "-Pc", "import actserve_client; print(actserve_client.__file__)"]
-    assert released()["PYTHONPATH"].split("/proto")[0] in subprocess.check_output(where, env=released(), text=True)
-    with Server(catalogue_store.root, env=released()) as old:
-        expected = output(old.address, **released())
-        assert len(expected.splitlines()) > 300
-        assert output(old.address) == expected
-    assert output(catalogue_server.address, **released()) == expected
-    assert output(catalogue_server.address) == expected
+def test_it_gets_the_same_as_todays_client(catalogue_server, tmp_path):
+    archive = subprocess.check_output(["git", "archive", RELEASE, *PACKAGES], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive, check=True)
+    path = os.pathsep.join(str(tmp_path / name) for name in PACKAGES)
+    where, *answers = output(catalogue_server.address, PYTHONPATH=path).splitlines()
+    assert where.startswith(str(tmp_path))
+    assert len(answers) > 300
+    assert output(catalogue_server.address).splitlines()[1:] == answers
