@@ -39,7 +39,7 @@ def convert_for_raw_observations(convert: Callable[[ImportOptions], Converted], 
 def _with_normalizer(network: bytes, space: Box, statistics: Statistics) -> bytes:
     import onnx  # only now, since importing a table does without it
 
-    from actserve_trainer.importing.networks.graphs import walk
+    from actserve_trainer.onnx.graphs import walk
     from actserve_trainer.onnx.nodes import Nodes, tensor_info
 
     model = onnx.load_model_from_string(network)

@@ -1,1 +1,1 @@
-"""Writing ONNX graphs."""
+"""Reading and writing ONNX graphs."""

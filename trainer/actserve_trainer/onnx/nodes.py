@@ -1,6 +1,6 @@
 """ONNX nodes, written one by one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,15 @@ class Nodes:
         """[N, elements] whole numbers as [N, sum(counts)] booleans."""
         repeated = self("Gather", self.cast(tensor, np.int64), np.repeat(range(len(counts)), counts), axis=1)
         return self("Equal", repeated, one_hot_columns(counts, starts))
+
+    def either(self, condition: str, then: Callable[["Nodes"], str], otherwise: Callable[["Nodes"], str]) -> str:
+        """One of two results. Each function adds the nodes of its own, and only those of the chosen one run."""
+        branches = {}
+        for name, build in (("then_branch", then), ("else_branch", otherwise)):
+            inner = Nodes(f"{self._prefix}{name}_{len(self.nodes)}/")
+            result = onnx.ValueInfoProto(name=inner("Identity", build(inner)))
+            branches[name] = helper.make_graph(inner.nodes, name, [], [result], inner.constants)
+        return self("If", condition, **branches)
 
     def _constant(self, value: Any) -> str:
         name = f"{self._prefix}constant_{len(self.constants)}"

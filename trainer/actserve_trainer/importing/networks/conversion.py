@@ -15,12 +15,12 @@ from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array, Space
 from actserve_trainer.importing.conversion import Converted, ImportOptions, explaining
 from actserve_trainer.importing.networks.feeds import Feed, GraphInput
-from actserve_trainer.importing.networks.graphs import RANDOM, needed, serialised, walk
 from actserve_trainer.importing.networks.masks import check_mask
 from actserve_trainer.importing.networks.meanings import find_meaning
 from actserve_trainer.importing.networks.memories import Memory
 from actserve_trainer.importing.networks.rewriting import Rewriting
 from actserve_trainer.importing.sequences import first_difference, sample_steps, served_outputs
+from actserve_trainer.onnx.graphs import RANDOM, needed, serialised, walk
 
 GraphRunner: TypeAlias = Callable[[dict[str, Array]], Mapping[str, Array]]
 """Runs the source on the inputs for one observation."""

@@ -10,8 +10,8 @@ from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import ActionSpace, Box, Discrete, MultiDiscrete, choices
 from actserve_trainer.importing.conversion import CERTAIN, ImportOptions, OutputKind
 from actserve_trainer.importing.given_spaces import mismatch
-from actserve_trainer.importing.networks.graphs import attribute, clip_bounds, origin, scalar
 from actserve_trainer.importing.networks.onnx_files import OnnxFile
+from actserve_trainer.onnx.graphs import attribute, clip_bounds, origin, scalar
 from actserve_trainer.onnx.nodes import Nodes
 
 _UNIT = (-1,), (1,)

@@ -8,9 +8,9 @@ from actserve_policy.spaces import Array, Space
 from actserve_trainer.importing.conversion import Ambiguous, ImportOptions
 from actserve_trainer.importing.given_spaces import random_leaves
 from actserve_trainer.importing.networks.feeds import Feed
-from actserve_trainer.importing.networks.graphs import attribute, needed, origin, scalar, walk
 from actserve_trainer.importing.networks.memories import Memory
 from actserve_trainer.importing.networks.onnx_files import OnnxFile
+from actserve_trainer.onnx.graphs import attribute, needed, origin, scalar, walk
 from actserve_trainer.onnx.nodes import Nodes, tensor_info
 
 # How many states each operator has. They are its inputs from the sixth on, and its outputs from the second on.

@@ -12,7 +12,7 @@ from actserve_policy.description import OUTPUT_NAMES, Output
 from actserve_policy.errors import InvalidInput, brief, listed
 from actserve_policy.spaces import ActionSpace, Array, Box, Discrete, choices, mask_size
 from actserve_trainer.importing.conversion import GAUSSIANS, Ambiguous, ImportOptions, OutputKind
-from actserve_trainer.importing.networks.graphs import clip_bounds, origin
+from actserve_trainer.onnx.graphs import clip_bounds, origin
 from actserve_trainer.onnx.nodes import Nodes, one_hot_columns
 
 _TINY = np.float32(1e-30)  # stands in for 0 under a logarithm

@@ -14,8 +14,8 @@ from actserve_policy.spaces import Array
 from actserve_trainer.importing.conversion import explaining, summary
 from actserve_trainer.importing.lfs import refuse_lfs_pointer
 from actserve_trainer.importing.networks.feeds import GraphInput
-from actserve_trainer.importing.networks.graphs import serialised, walk
 from actserve_trainer.importing.networks.opsets import with_supported_opset
+from actserve_trainer.onnx.graphs import serialised, walk
 from actserve_trainer.onnx.nodes import Nodes
 
 

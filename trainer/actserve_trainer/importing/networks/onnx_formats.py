@@ -13,13 +13,13 @@ from actserve_trainer.importing.networks.conversion import SourceNetwork, conver
 from actserve_trainer.importing.networks.draws import DiscreteDraw, find_draw
 from actserve_trainer.importing.networks.feeds import GraphInput, entry_names, plan_feeds, takes_whole
 from actserve_trainer.importing.networks.godot import godot_options, is_godot
-from actserve_trainer.importing.networks.graphs import needed
 from actserve_trainer.importing.networks.lost_state import restore_lost_state
 from actserve_trainer.importing.networks.masks import is_mask
 from actserve_trainer.importing.networks.memories import pair_memories
 from actserve_trainer.importing.networks.onnx_files import OnnxFile
 from actserve_trainer.importing.networks.robots import is_robot, robot_options, with_metadata
 from actserve_trainer.importing.networks.unity import is_unity, unity_options
+from actserve_trainer.onnx.graphs import needed
 
 _FORMATS = (
     ("ml-agents", is_unity, unity_options),

@@ -10,9 +10,9 @@ from onnx import helper
 from actserve_policy.description import OUTPUT_NAMES
 from actserve_policy.spaces import Space, leaves
 from actserve_trainer.importing.networks.feeds import Feed, GraphInput
-from actserve_trainer.importing.networks.graphs import constants, needed
 from actserve_trainer.importing.networks.meanings import Meaning
 from actserve_trainer.importing.networks.memories import Memory
+from actserve_trainer.onnx.graphs import constants, needed
 from actserve_trainer.onnx.nodes import Nodes, tensor_info
 
 _SOURCE = "source/"  # keeps the source's names apart from the new ones

@@ -14,7 +14,6 @@ from actserve_policy.heads import head_for
 from actserve_policy.spaces import ActionSpace, Array, Box, Space, choices, element_count, leaves
 from actserve_trainer.importing.conversion import Ambiguous, Converted, ImportOptions, explaining
 from actserve_trainer.importing.given_spaces import mismatch, spelling
-from actserve_trainer.importing.networks.graphs import serialised
 from actserve_trainer.importing.networks.torch_export import export, frozen_copy
 from actserve_trainer.importing.sb3.actor import ExportedActor
 from actserve_trainer.importing.sb3.algorithms import name_of
@@ -24,6 +23,7 @@ from actserve_trainer.importing.sb3.frames import find_frames
 from actserve_trainer.importing.sb3.observations import Preparation
 from actserve_trainer.importing.sb3.vec_normalize import find_statistics
 from actserve_trainer.importing.sequences import sample_steps
+from actserve_trainer.onnx.graphs import serialised
 
 
 def convert_agent(agent: SavedAgent, given: ImportOptions) -> Converted:

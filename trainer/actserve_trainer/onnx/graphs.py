@@ -1,11 +1,12 @@
-"""Reading ONNX graphs that were made elsewhere."""
+"""Reading ONNX graphs, and saving them for any supported onnxruntime."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx.inliner
 from onnx import helper, numpy_helper
 
 from actserve_policy.bundle import MAX_MODEL_BYTES
@@ -13,6 +14,9 @@ from actserve_policy.errors import InvalidInput
 
 IR_VERSION = 10
 """Exporters stamp their own newest, which the oldest supported onnxruntime would refuse."""
+
+NEWEST_OPSET = 21
+"""The newest that the oldest supported onnxruntime, 1.22, runs whole. Of 22 it lacks a few operators."""
 
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 _RESHAPING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Cast", "Expand")
@@ -73,13 +77,24 @@ def clip_bounds(graph: onnx.GraphProto, clip: onnx.NodeProto) -> tuple[float, fl
     return None if low is None or high is None else (low, high)
 
 
-def serialised(model: onnx.ModelProto) -> bytes:
+def opset_of(model: onnx.ModelProto) -> int | None:
+    """The version of its standard operators."""
+    return max((opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), default=None)
+
+
+def in_opset(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
+    """The converter would leave functions as they are, so they are inlined."""
+    return onnx.version_converter.convert_version(onnx.inliner.inline_local_functions(model), version)
+
+
+def serialised(model: onnx.ModelProto, metadata: Mapping[str, str] | None = None) -> bytes:
     """One file, without the exporter's notes: they quote source code and the paths of the machine that it ran on."""
     graph = model.graph
     nodes = [*graph.node, *(node for function in model.functions for node in function.node)]
     for part in (model, graph, *walk(nodes), *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         part.ClearField("doc_string")
         part.ClearField("metadata_props")
+    helper.set_model_props(model, dict(metadata or {}))
     model.ir_version = IR_VERSION
     if model.ByteSize() >= MAX_MODEL_BYTES:
         raise InvalidInput(f"the network is larger than the limit of {MAX_MODEL_BYTES // 2**30} GiB")
