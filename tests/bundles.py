@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from actserve_policy import spaces
 from actserve_policy.bundle import NETWORK, TABLE, Bundle, make_probes
-from actserve_policy.description import OUTPUT_NAMES, Description, EnvSpec
+from actserve_policy.description import Description, EnvSpec
 from actserve_policy.inputs import Inputs
 from actserve_policy.models import table
 
@@ -38,7 +38,7 @@ def _bundle(description, model, forward, **extra):
     space = description.observation_space
     observations = random_observations(space, 4)
     outputs = forward(Inputs("test", description).observations(spaces.stack(space, observations)))
-    masks = np.ones((4, description.output_width), bool) if description.needs_mask else None
+    masks = np.ones((4, spaces.mask_size(description.action_space)), bool) if description.needs_mask else None
     return Bundle.build(description, model, make_probes(description, observations, masks, outputs), **extra)
 
 
@@ -86,7 +86,7 @@ def network_bundle(
     leaves = spaces.leaves(observation_space)
     rng = np.random.default_rng(seed)
     widths = [sum(math.prod(leaf.shape) for _, leaf in leaves), *hidden]
-    heads = dict.fromkeys(OUTPUT_NAMES[output], description.output_width) | ({"value": 1} if value else {})
+    heads = description.output_widths | ({"value": 1} if value else {})
     shapes = [*zip(widths, hidden, strict=False), *((widths[-1], width) for width in heads.values())]
     matrices = [np.float32(m) for m in weights or [rng.normal(size=shape) / math.sqrt(shape[0]) for shape in shapes]]
 

@@ -1,11 +1,111 @@
-"""Actions as leaves, each an [N, ...] array."""
+"""An action is a tree of leaves, as an observation is. A batch of them is that tree with an [N, ...] array at each."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from actserve_policy.spaces import Array
+from actserve_policy.spaces import (
+    BRANCHES,
+    Array,
+    Box,
+    Dict,
+    Discrete,
+    Leaf,
+    Space,
+    Tuple,
+    choices,
+    flatten,
+    leaves,
+    mask_size,
+    unflatten,
+    with_leaves,
+)
 
 _TOLERANCE = 1e-4
 """Continuous actions that differ by less than this, in all or as a share of their size, are the same."""
+
+
+class ActionPart(NamedTuple):
+    path: str
+    leaf: Leaf
+    columns: slice
+    """A discrete leaf's in the logits and the mask, or a Box's in the continuous outputs."""
+
+
+def action_parts(space: Space) -> list[ActionPart]:
+    parts = []
+    ends = {True: 0, False: 0}
+    for path, leaf in leaves(space, "action"):
+        continuous = isinstance(leaf, Box)
+        start = ends[continuous]
+        ends[continuous] += mask_size(leaf) or math.prod(leaf.shape)
+        parts.append(ActionPart(path, leaf, slice(start, ends[continuous])))
+    return parts
+
+
+def boxes(space: Space) -> list[Box]:
+    """The continuous leaves."""
+    return [leaf for _, leaf in leaves(space) if isinstance(leaf, Box)]
+
+
+def continuous_size(space: Space) -> int:
+    return sum(math.prod(box.shape) for box in boxes(space))
+
+
+def unclipped_space(space: Space) -> Space:
+    """Where a Gaussian's draws lie before they are clipped. Discrete leaves stay as they are."""
+
+    def unclipped(leaf: Leaf) -> Leaf:
+        return Box.of(-np.inf, np.inf, leaf.shape, np.float64) if isinstance(leaf, Box) else leaf
+
+    return with_leaves(space, (unclipped(leaf) for _, leaf in leaves(space)))
+
+
+def limits(leaf: Leaf) -> tuple[Array, Array]:
+    """The lowest and the highest value of each element, in the leaf's shape."""
+    if isinstance(leaf, Box):
+        return leaf.bounds()
+    counts, starts = choices(leaf)
+    low = np.reshape(starts, leaf.shape)
+    return low, low + np.reshape(counts, leaf.shape) - 1
+
+
+def action_at(space: Space, actions: Any, row: int) -> Any:
+    """One action of a batch, as `env.step` takes it."""
+    if type(space) is Discrete:
+        return actions.item(row)
+    if type(space) is Dict:
+        return {name: action_at(entry, actions[name], row) for name, entry in space.entries.items()}
+    if type(space) is Tuple:
+        return tuple(action_at(item, part, row) for item, part in zip(space.items, actions, strict=True))
+    return actions[row, ...]
+
+
+def concatenated(space: Space, batches: Sequence[Any]) -> list[Array]:
+    """The leaves of several batches, with their rows end to end."""
+    if not isinstance(space, BRANCHES):
+        return [np.concatenate(batches)]
+    columns = zip(*(flatten(space, batch) for batch in batches), strict=True)
+    return [np.concatenate(column) for column in columns]
+
+
+def packed(parts: Sequence[Array]) -> Array:
+    """The leaves of a batch as one array: a lone leaf as it is, or else all elements end to end, as float64."""
+    if len(parts) == 1:
+        return parts[0]
+    return np.hstack([part.reshape(len(part), -1) for part in parts], dtype=np.float64)
+
+
+def unpacked(space: Space, rows: Array) -> Any:
+    """The batch that was `packed`, in the leaves' dtypes."""
+    parts = [leaf for _, leaf in leaves(space)]
+    ends = list(accumulate(math.prod(leaf.shape) for leaf in parts))
+    columns = np.split(rows.reshape(len(rows), -1), ends[:-1], axis=1)
+    pairs = zip(parts, columns, strict=True)
+    return unflatten(space, (column.reshape(-1, *leaf.shape).astype(leaf.dtype) for leaf, column in pairs))
 
 
 def same_actions(first: list[Array], second: list[Array]) -> Array:

@@ -2,16 +2,27 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias, cast
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, ValidationError, model_validator
 
+from actserve_policy.actions import boxes, continuous_size
 from actserve_policy.errors import InvalidInput, brief, first_problem, listed
-from actserve_policy.spaces import ActionSpace, Box, Discrete, Space, element_count, mask_size
+from actserve_policy.spaces import Box, Discrete, Leaf, Space, element_count, mask_size
 from actserve_policy.wire_spaces import DTYPES, space_from_json, space_to_json
 
-Output: TypeAlias = Literal["q_values", "logits", "gaussian", "squashed_gaussian", "action"]
+Output: TypeAlias = Literal[
+    "q_values",
+    "logits",
+    "gaussian",
+    "squashed_gaussian",
+    "action",
+    "logits+gaussian",
+    "logits+squashed_gaussian",
+    "logits+action",
+]
+"""What a model's outputs mean. An action with both discrete and continuous leaves has a meaning for each kind."""
 
 OUTPUT_NAMES: dict[Output, tuple[str, ...]] = {
     "q_values": ("q_values",),
@@ -19,8 +30,15 @@ OUTPUT_NAMES: dict[Output, tuple[str, ...]] = {
     "gaussian": ("mean", "log_std"),
     "squashed_gaussian": ("mean", "log_std"),
     "action": ("action",),
+    "logits+gaussian": ("logits", "mean", "log_std"),
+    "logits+squashed_gaussian": ("logits", "mean", "log_std"),
+    "logits+action": ("logits", "action"),
 }
-"""The [N, width] arrays that a model gives. A network may add `value`, of shape [N] and in reward units."""
+"""The [N, width] arrays that a model gives, each with the leaves of its kind end to end.
+
+A network may add `value`, of shape [N] and in reward units.
+"""
+_DISCRETE_OUTPUTS = "q_values", "logits"
 
 MAX_STATE_BYTES = 2**24
 
@@ -32,6 +50,13 @@ _GYMNASIUMS_OWN = re.compile(
     r"|HalfCheetah|Hopper|Humanoid(Standup)?|Inverted(Double)?Pendulum|LunarLander(Continuous)?"
     r"|MountainCar(Continuous)?|Pendulum|Pusher|Reacher|Swimmer|Taxi|Walker2d)(-v[0-9]+)?"
 )
+
+
+def output_for(space: Space, continuous: Literal["gaussian", "squashed_gaussian", "action"] = "gaussian") -> Output:
+    """That of a network which gives logits for the discrete leaves of these actions."""
+    if not boxes(space):
+        return "logits"
+    return cast(Output, f"logits+{continuous}") if mask_size(space) else continuous
 
 
 def _space(value: Any) -> Space:
@@ -112,7 +137,7 @@ class Description(Record):
     algorithm: str
     env: EnvSpec | None = None
     observation_space: Annotated[Space, *_AS_SPACE]
-    action_space: Annotated[ActionSpace, *_AS_SPACE]
+    action_space: Annotated[Space, *_AS_SPACE]
     needs_mask: bool = False
     action_names: tuple[str, ...] = ()
     observation_names: tuple[str, ...] = ()
@@ -124,20 +149,30 @@ class Description(Record):
 
     @property
     def output_width(self) -> int:
-        return mask_size(self.action_space) or math.prod(self.action_space.shape)
+        """A value for each discrete choice and each continuous element."""
+        return mask_size(self.action_space) + continuous_size(self.action_space)
+
+    @property
+    def output_widths(self) -> dict[str, int]:
+        discrete = mask_size(self.action_space)
+        continuous = continuous_size(self.action_space)
+        return {name: discrete if name in _DISCRETE_OUTPUTS else continuous for name in OUTPUT_NAMES[self.output]}
+
+    def output_of(self, leaf: Leaf) -> Output:
+        """What the outputs mean for one leaf of the action."""
+        return cast(Output, self.output.split("+")[-1 if isinstance(leaf, Box) else 0])
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         space = self.action_space
-        fitting: dict[str, Any] = {"q_values": Discrete, "logits": ActionSpace}
-        discrete = self.output in fitting
-        if discrete == isinstance(space, Box) or not isinstance(space, fitting.get(self.output, Box)):
+        fitting = {output_for(space, kind) for kind in ("gaussian", "squashed_gaussian", "action")}
+        if self.output not in fitting and not (self.output == "q_values" and isinstance(space, Discrete)):
             raise ValueError(f"an output of {self.output} does not fit the action space ({space})")
-        if isinstance(space, Box):
-            if self.needs_mask:
-                raise ValueError("Box actions have no masks")
-            low, high = space.bounds()
-            if self.output == "squashed_gaussian" and not all(0 < span < math.inf for span in (high - low).flat):
+        if self.needs_mask and not mask_size(space):
+            raise ValueError("Box actions have no masks")
+        for box in boxes(space):
+            low, high = box.bounds()
+            if self.output_of(box) == "squashed_gaussian" and not all(0 < s < math.inf for s in (high - low).flat):
                 raise ValueError("a squashed Gaussian needs finite action bounds with room between them")
         if (self.epsilon is None) == (self.output == "q_values"):
             raise ValueError("epsilon is needed for Q-values, and only for them")

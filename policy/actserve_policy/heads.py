@@ -1,20 +1,22 @@
 """How a model's outputs become actions: one head for each meaning that an output can have.
 
 Outputs are [N, width] arrays, and masks are [N, actions] booleans or None. Every row is decided on its own.
+A Dict or Tuple action has a head for each leaf.
 """
 
 import math
 from abc import ABC, abstractmethod
+from functools import reduce
 from itertools import accumulate, pairwise
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from actserve_policy import noise
-from actserve_policy.actions import same_actions
-from actserve_policy.description import Description
+from actserve_policy.actions import ActionPart, action_parts, same_actions
+from actserve_policy.description import OUTPUT_NAMES, Description
 from actserve_policy.query import Details
-from actserve_policy.spaces import Array, Box, Discrete, MultiBinary, MultiDiscrete, choices
+from actserve_policy.spaces import BRANCHES, Array, Box, Discrete, Leaf, MultiBinary, MultiDiscrete, choices, unflatten
 
 Epsilon: TypeAlias = float | Array | None
 """One for all rows, one for each, or the policy's own."""
@@ -23,14 +25,18 @@ _NEARLY_ONE = 1 - 2.0**-25  # beyond it, a float32 is rounded to 1
 
 
 class Draw(NamedTuple):
-    actions: Array
+    actions: Any
     log_probs: Array | None = None
-    unclipped: Array | None = None
+    unclipped: Any = None
 
 
 class Head(ABC):
+    first_uniform = 0
+    uniforms = 0
+    """How many of a draw's uniform numbers it uses, from the `first_uniform` on."""
+
     @abstractmethod
-    def greedy(self, outputs: list[Array], masks: Array | None) -> Array:
+    def greedy(self, outputs: list[Array], masks: Array | None) -> Any:
         """The best action of each row."""
 
     @abstractmethod
@@ -58,6 +64,7 @@ class _DiscreteHead(Head):
         self._starts = np.array(starts)
         self._parts = [slice(a, b) for a, b in pairwise(accumulate(counts, initial=0))]
         self._start = space.start if isinstance(space, Discrete) else None
+        self.uniforms = len(counts)
 
     @abstractmethod
     def _probabilities(self, scores: Array, masks: Array | None, epsilon: Epsilon) -> Array:
@@ -68,7 +75,7 @@ class _DiscreteHead(Head):
         return self._actions([scores[:, part].argmax(axis=1) for part in self._parts])
 
     def sample(self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: Epsilon) -> Draw:
-        u = noise.uniform(seeds, steps, len(self._parts))
+        u = noise.uniform(seeds, steps, self.uniforms, self.first_uniform)
         rows = np.arange(len(u))
         picks, log_probs = [], np.zeros(len(u))
         for i, probabilities in enumerate(self._by_part(outputs[0], masks, epsilon)):
@@ -163,16 +170,21 @@ def _log_density_at(x: Array, mean: Array, log_std: Array) -> Array:
     return _log_density((x - mean) / np.exp(log_std), log_std)
 
 
-def _draw_gaussian(mean: Array, log_std: Array, seeds: Array, steps: Array) -> tuple[Array, Array]:
-    """Draws x = mean + σ z, and gives each element's log-density."""
-    z = noise.normal(seeds, steps, mean.shape[1])
-    log_std = log_std.astype(np.float64)
-    return mean + np.exp(log_std) * z, _log_density(z, log_std)
+class _Gaussian(Deterministic):
+    def __init__(self, space: Box) -> None:
+        super().__init__(space)
+        self.uniforms = 2 * math.prod(space.shape)
+
+    def _draw(self, mean: Array, log_std: Array, seeds: Array, steps: Array) -> tuple[Array, Array]:
+        """Draws x = mean + σ z, and gives each element's log-density."""
+        z = noise.normal(seeds, steps, mean.shape[1], self.first_uniform)
+        log_std = log_std.astype(np.float64)
+        return mean + np.exp(log_std) * z, _log_density(z, log_std)
 
 
-class ClippedGaussian(Deterministic):
+class ClippedGaussian(_Gaussian):
     def sample(self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: Epsilon) -> Draw:
-        x, log_density = _draw_gaussian(outputs[0], outputs[1], seeds, steps)
+        x, log_density = self._draw(outputs[0], outputs[1], seeds, steps)
         return Draw(self.greedy([x], None), log_density.sum(axis=1), self._shaped(x))
 
     def log_probs(self, outputs: list[Array], masks: Array | None, actions: list[Array], epsilon: Epsilon) -> Array:
@@ -182,7 +194,7 @@ class ClippedGaussian(Deterministic):
         return log_probs
 
 
-class SquashedGaussian(Deterministic):
+class SquashedGaussian(_Gaussian):
     """a = low + (tanh x + 1) (high - low) / 2, with x Gaussian."""
 
     def greedy(self, outputs: list[Array], masks: Array | None) -> Array:
@@ -190,7 +202,7 @@ class SquashedGaussian(Deterministic):
         return super().greedy([self._low + (squashed + 1) * (self._high - self._low) / 2], masks)
 
     def sample(self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: Epsilon) -> Draw:
-        x, log_density = _draw_gaussian(outputs[0], outputs[1], seeds, steps)
+        x, log_density = self._draw(outputs[0], outputs[1], seeds, steps)
         return Draw(self.greedy([x], None), (log_density - self._log_derivative(x)).sum(axis=1))
 
     def log_probs(self, outputs: list[Array], masks: Array | None, actions: list[Array], epsilon: Epsilon) -> Array:
@@ -206,9 +218,63 @@ class SquashedGaussian(Deterministic):
         return log_derivative
 
 
+class _LeafHead(NamedTuple):
+    head: Head
+    part: ActionPart
+    outputs: list[int]
+    """Which of the model's outputs it reads."""
+
+    def own(self, outputs: list[Array], masks: Array | None) -> tuple[list[Array], Array | None]:
+        columns = self.part.columns
+        own_masks = None if masks is None or isinstance(self.part.leaf, Box) else masks[:, columns]
+        return [outputs[i][:, columns] for i in self.outputs], own_masks
+
+
+class Composite(Head):
+    """Dict and Tuple actions. The leaves are drawn independently, so their log-probabilities add up."""
+
+    def __init__(self, description: Description) -> None:
+        self._space = description.action_space
+        self._leaves: list[_LeafHead] = []
+        names = OUTPUT_NAMES[description.output]
+        for part in action_parts(self._space):
+            head = _head_of_leaf(description, part.leaf)
+            head.first_uniform = self.uniforms
+            self.uniforms += head.uniforms
+            own_names = OUTPUT_NAMES[description.output_of(part.leaf)]
+            self._leaves.append(_LeafHead(head, part, [names.index(name) for name in own_names]))
+
+    def greedy(self, outputs: list[Array], masks: Array | None) -> Any:
+        return unflatten(self._space, (leaf.head.greedy(*leaf.own(outputs, masks)) for leaf in self._leaves))
+
+    def sample(self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: Epsilon) -> Draw:
+        draws = [leaf.head.sample(*leaf.own(outputs, masks), seeds, steps, epsilon) for leaf in self._leaves]
+        log_probs = [draw.log_probs for draw in draws if draw.log_probs is not None]
+        unclipped = None
+        if any(draw.unclipped is not None for draw in draws):
+            parts = (draw.actions.copy() if draw.unclipped is None else draw.unclipped for draw in draws)
+            unclipped = unflatten(self._space, parts)
+        actions = unflatten(self._space, (draw.actions for draw in draws))
+        return Draw(actions, reduce(np.add, log_probs) if log_probs else None, unclipped)
+
+    def log_probs(self, outputs: list[Array], masks: Array | None, actions: list[Array], epsilon: Epsilon) -> Array:
+        pairs = zip(self._leaves, actions, strict=True)
+        parts = [leaf.head.log_probs(*leaf.own(outputs, masks), [action], epsilon) for leaf, action in pairs]
+        return reduce(np.add, parts)
+
+    def details(self, outputs: list[Array], masks: Array | None, epsilon: Epsilon) -> Details:
+        parts = (leaf.head.details(*leaf.own(outputs, masks), epsilon).probabilities for leaf in self._leaves)
+        probabilities = [part for part in parts if part is not None]
+        return Details(probabilities=np.hstack(probabilities) if probabilities else None)
+
+
+def _head_of_leaf(description: Description, leaf: Leaf) -> Head:
+    if isinstance(leaf, Box):
+        continuous = {"gaussian": ClippedGaussian, "squashed_gaussian": SquashedGaussian, "action": Deterministic}
+        return continuous[description.output_of(leaf)](leaf)
+    return Categorical(leaf) if description.epsilon is None else EpsilonGreedy(leaf, description.epsilon)
+
+
 def head_for(description: Description) -> Head:
     space = description.action_space
-    if isinstance(space, Box):
-        continuous = {"gaussian": ClippedGaussian, "squashed_gaussian": SquashedGaussian, "action": Deterministic}
-        return continuous[description.output](space)
-    return Categorical(space) if description.epsilon is None else EpsilonGreedy(space, description.epsilon)
+    return Composite(description) if isinstance(space, BRANCHES) else _head_of_leaf(description, space)

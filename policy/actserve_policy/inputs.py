@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from actserve_policy.actions import action_parts
 from actserve_policy.description import Description
 from actserve_policy.episode_ids import identified
 from actserve_policy.errors import InvalidInput, brief, listed
 from actserve_policy.leaf_reader import LeafReader
+from actserve_policy.masks import flat_mask
 from actserve_policy.noise import episode_seed
-from actserve_policy.numbers import counter, counters, first_misfit, numbers
+from actserve_policy.numbers import counter, counters, first_misfit
 from actserve_policy.query import Query
-from actserve_policy.spaces import MASK_ENTRY, Array, Dict, Space, Tuple, choices, leaves
+from actserve_policy.spaces import BRANCHES, MASK_ENTRY, Array, Dict, Space, Tuple, choices, leaves, unflatten
 
-_BRANCHES = Tuple, Dict
+_MASK_PATH = f"observation.{MASK_ENTRY}"
 
 
 class Inputs:
@@ -37,7 +39,7 @@ class Inputs:
         self._parts = choices(description.action_space)[0]
         self._mask_size = sum(self._parts)
         self._part_starts = np.cumsum((0, *self._parts[:-1]))
-        self._mask_leaves = [i for i, (path, _) in enumerate(paths) if is_mask_path(path)]
+        self._mask_leaves = mask_leaves(self._space, self.action_space)
 
     def single(self, observation: Any, mask: Any, details: bool, state: Any = None) -> Query:
         """Asks for the greedy action of one observation."""
@@ -91,16 +93,13 @@ class Inputs:
         """The mask of one observation as [1, actions] booleans, or None if all are allowed."""
         if mask is None:
             return self._implied_masks(observation, "mask") if self._needs_mask else None
-        if isinstance(mask, tuple) and len(mask) == len(self._parts) and not np.isscalar(mask[0]):
-            # gymnasium's form for MultiDiscrete: one array per part
-            mask = np.concatenate([numbers(part, "mask").ravel() for part in mask])
-        return self._checked_masks(numbers(mask, "mask"), (), "mask")[None]
+        return self._checked_masks(mask, (), "mask")[None]
 
     def masks(self, masks: Any, observations: list[Array]) -> Array | None:
         """The masks of a batch as [N, actions] booleans, or None if all are allowed."""
         if masks is None:
             return self._implied_masks(observations, "masks") if self._needs_mask else None
-        return self._checked_masks(numbers(masks, "masks"), (len(observations[0]),), "masks")
+        return self._checked_masks(masks, (len(observations[0]),), "masks")
 
     def _epsilon(self, epsilon: Any) -> float:
         if not self._takes_epsilon:
@@ -110,7 +109,7 @@ class Inputs:
         return float(epsilon)
 
     def _split(self, space: Space, value: Any, field: str) -> list[Any]:
-        if not isinstance(space, _BRANCHES):
+        if not isinstance(space, BRANCHES):
             return [value]
         if value is None:
             raise InvalidInput(f"{field} is missing")
@@ -133,12 +132,16 @@ class Inputs:
                 " per observation, true where an action is allowed"
             )
         rows = len(observations[0])
-        masks = np.hstack([observations[i].reshape(rows, -1) for i in self._mask_leaves])
-        return self._checked_masks(masks, (rows,), f"observation.{MASK_ENTRY}")
+        if isinstance(self.action_space, BRANCHES):
+            masks = unflatten(self._space, iter(observations))[MASK_ENTRY]
+        else:
+            masks = np.hstack([observations[i].reshape(rows, -1) for i in self._mask_leaves])
+        return self._checked_masks(masks, (rows,), _MASK_PATH)
 
-    def _checked_masks(self, masks: Array, rows: tuple[int, ...], field: str) -> Array:
+    def _checked_masks(self, given: Any, rows: tuple[int, ...], field: str) -> Array:
         if not self._parts:
             raise InvalidInput(f"{field} is for discrete actions, but those of {self._name} are continuous")
+        masks = flat_mask(self.action_space, given, rows, field)
         if masks.shape != (*rows, self._mask_size):
             raise InvalidInput(
                 f"{field} has shape {list(masks.shape)}, but {self._name} takes {[*rows, self._mask_size]},"
@@ -152,9 +155,14 @@ class Inputs:
         some = np.logical_or.reduceat(allowed, self._part_starts, axis=-1)
         if np.count_nonzero(some) < some.size:
             *row, part = np.argwhere(~some)[0].tolist()
-            where = f" for part {part} of the action" if len(self._parts) > 1 else ""
-            raise InvalidInput(f"{field}{row or ''} allows no action{where}")
+            raise InvalidInput(f"{field}{row or ''} allows no action{self._where(part)}")
         return allowed
+
+    def _where(self, element: int) -> str:
+        if isinstance(self.action_space, BRANCHES):
+            paths = [part.path for part in action_parts(self.action_space) for _ in choices(part.leaf)[0]]
+            return f" for {paths[element]}"
+        return f" for part {element} of the action" if len(self._parts) > 1 else ""
 
 
 def _state(value: Any, field: str) -> bytes:
@@ -171,5 +179,12 @@ def _states(values: Any, rows: int) -> list[bytes]:
 
 
 def is_mask_path(path: str) -> bool:
-    """Whether a leaf of an observation is its action mask, or a part of it."""
-    return path == f"observation.{MASK_ENTRY}" or path.startswith(f"observation.{MASK_ENTRY}[")
+    """Whether a leaf of an observation is its action mask, or an item of it."""
+    return path == _MASK_PATH or path.startswith(f"{_MASK_PATH}[")
+
+
+def mask_leaves(observation_space: Space, action_space: Space) -> list[int]:
+    """The leaves of an observation that hold the mask. For Dict actions, it may be a Dict too."""
+    by_name = isinstance(action_space, Dict)
+    paths = enumerate(path for path, _ in leaves(observation_space))
+    return [i for i, path in paths if is_mask_path(path) or (by_name and path.startswith(f"{_MASK_PATH}."))]

@@ -31,13 +31,13 @@ def splitmix64(x: Any) -> Any:
     return x ^ (x >> c)
 
 
-def uniform(seeds: Array, steps: Array, count: int) -> Array:
-    """[N, count] numbers strictly between 0 and 1, from [N] uint64 seeds and steps."""
+def uniform(seeds: Array, steps: Array, count: int, first: int = 0) -> Array:
+    """[N, count] numbers strictly between 0 and 1, from u_first on, for [N] uint64 seeds and steps."""
     if len(seeds) == 1 and count <= _FEW:
         key = splitmix64(splitmix64(seeds.item()) + steps.item())
-        return np.array([[_fraction(key + i) for i in range(count)]])
+        return np.array([[_fraction(key + i) for i in range(first, first + count)]])
     keys = splitmix64(splitmix64(seeds) + steps)
-    numbers: Array = _fraction(keys[:, None] + np.arange(count, dtype=np.uint64))
+    numbers: Array = _fraction(keys[:, None] + np.arange(first, first + count, dtype=np.uint64))
     return numbers
 
 
@@ -45,9 +45,9 @@ def _fraction(counter: Any) -> Any:
     return ((splitmix64(counter) >> 12) + 0.5) * 2.0**-52
 
 
-def normal(seeds: Array, steps: Array, count: int) -> Array:
-    """[N, count] standard normal numbers: z_i = sqrt(-2 ln u_2i) cos(2 pi u_2i+1)."""
-    u = uniform(seeds, steps, 2 * count)
+def normal(seeds: Array, steps: Array, count: int, first: int = 0) -> Array:
+    """[N, count] standard normal numbers: z_i = sqrt(-2 ln u_2i) cos(2 pi u_2i+1), counting from u_first."""
+    u = uniform(seeds, steps, 2 * count, first)
     z: Array = np.sqrt(-2 * np.log(u[:, 0::2].copy())) * np.cos(2 * np.pi * u[:, 1::2])
     return z
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from actserve_policy.spaces import ActionSpace, Array, Discrete
+from actserve_policy.actions import action_at
+from actserve_policy.spaces import Array, Discrete, Space
 
 
 @dataclass(slots=True)
@@ -108,13 +109,13 @@ class Details:
 @dataclass(slots=True)
 class Decision:
     action: Any
-    """An int for Discrete actions, otherwise an array: what `env.step` takes."""
+    """What `env.step` takes: an int for Discrete actions, an array, or a dict or tuple of those."""
     version: int
     action_name: str | None = None
     log_prob: float | None = None
     """Of a sampled action, after masking. None from `predict` and from a deterministic policy."""
-    unclipped_action: Array | None = None
-    """The draw of a clipped Gaussian, which `log_prob` is the density of."""
+    unclipped_action: Any = None
+    """The draw of a clipped Gaussian, which `log_prob` is the density of. It has all the parts of `action`."""
     details: Details | None = None
     state: bytes | None = field(default=None, repr=False)
     """What the next call must carry, if this one carried a state. It is empty for a policy without memory."""
@@ -124,10 +125,11 @@ class Decision:
 class Decisions:
     """A `Decision` for each row of a batch, all from one version."""
 
-    actions: Array
+    actions: Any
+    """An [N, ...] array, or for Dict and Tuple actions a dict or tuple with one at each leaf."""
     version: int
     log_probs: Array | None = None
-    unclipped_actions: Array | None = None
+    unclipped_actions: Any = None
     details: Details | None = None
     names: Mapping[int, str] | None = field(default=None, repr=False)
     """For a `single` query: the names of its Discrete actions, if they have any."""
@@ -135,7 +137,7 @@ class Decisions:
 
     def rows(self, index: slice) -> "Decisions":
         return Decisions(
-            self.actions[index],
+            _rows(self.actions, index),
             self.version,
             _rows(self.log_probs, index),
             _rows(self.unclipped_actions, index),
@@ -144,14 +146,14 @@ class Decisions:
             self.states and self.states[index],
         )
 
-    def row(self, index: int, space: ActionSpace) -> Decision:
-        action: Any = self.actions.item(index) if type(space) is Discrete else self.actions[index, ...]
+    def row(self, index: int, space: Space) -> Decision:
+        action = self.actions.item(index) if type(space) is Discrete else action_at(space, self.actions, index)
         return Decision(
             action,
             self.version,
             self.names[action] if self.names else None,
             None if self.log_probs is None else self.log_probs.item(index),
-            None if self.unclipped_actions is None else self.unclipped_actions[index, ...],
+            None if self.unclipped_actions is None else action_at(space, self.unclipped_actions, index),
             self.details and self.details.rows(index),
             self.states[index] if self.states else None,
         )
@@ -161,5 +163,9 @@ def _joined(counters: list[Any]) -> Any:
     return [*chain.from_iterable(counters)] if type(counters[0]) is list else np.concatenate(counters)
 
 
-def _rows(array: Array | None, index: int | slice) -> Any:
-    return None if array is None else array[index]
+def _rows(batch: Any, index: int | slice) -> Any:
+    if type(batch) is dict:
+        return {name: _rows(part, index) for name, part in batch.items()}
+    if type(batch) is tuple:
+        return tuple(_rows(part, index) for part in batch)
+    return None if batch is None else batch[index]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from actserve_policy.description import Description
-from actserve_policy.inputs import is_mask_path
+from actserve_policy.inputs import mask_leaves
 from actserve_policy.spaces import Space, leaves
 from actserve_policy.wire_spaces import told_apart
 
@@ -19,17 +19,17 @@ class Signature:
 
     @classmethod
     def of(cls, policy: Description) -> "Signature":
-        holds_mask = any(is_mask_path(path) for path, _ in leaves(policy.observation_space))
+        holds_mask = bool(mask_leaves(policy.observation_space, policy.action_space))
         needs_mask = policy.needs_mask and not holds_mask
         takes_epsilon = policy.output == "q_values"
         return cls(policy.observation_space, policy.action_space, needs_mask, takes_epsilon, bool(policy.state))
 
     def other_spaces(self, observation_space: Space, action_space: Space) -> list[str]:
-        pairs = {
-            "observation": (self.observation_space, observation_space),
-            "action": (self.action_space, action_space),
-        }
-        differing = {kind: told_apart(own, other) for kind, (own, other) in pairs.items() if own != other}
+        differing = {}
+        if self.observation_space != observation_space:
+            differing["observation"] = told_apart(self.observation_space, observation_space)
+        if leaves(self.action_space) != leaves(action_space):  # their order is that of a mask
+            differing["action"] = told_apart(self.action_space, action_space)
         return [f"the {kind} space ({own}), but this policy has ({other})" for kind, (own, other) in differing.items()]
 
     def broken_by(self, new: "Signature") -> list[str]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -162,7 +163,7 @@ class Tuple:
 
 @dataclass(frozen=True)
 class Dict:
-    """Values go by name. The order of `entries` is only the order in which a model takes them."""
+    """Values go by name. The order of `entries` is that in which a model takes or gives them, and that of a mask."""
 
     entries: dict[str, "Space"]
 
@@ -177,6 +178,7 @@ class Dict:
 Leaf: TypeAlias = Discrete | Box | MultiDiscrete | MultiBinary
 Space: TypeAlias = Leaf | Tuple | Dict
 ActionSpace: TypeAlias = Leaf
+BRANCHES = Tuple, Dict
 
 
 def leaves(space: Space, path: str = "observation") -> list[tuple[str, Leaf]]:
@@ -186,6 +188,15 @@ def leaves(space: Space, path: str = "observation") -> list[tuple[str, Leaf]]:
     if isinstance(space, Dict):
         return [leaf for name, entry in space.entries.items() for leaf in leaves(entry, f"{path}.{name}")]
     return [(path, space)]
+
+
+def with_leaves(space: Space, new_leaves: Iterator[Leaf]) -> Space:
+    """The same tree with other leaves."""
+    if isinstance(space, Tuple):
+        return Tuple(tuple(with_leaves(item, new_leaves) for item in space.items))
+    if isinstance(space, Dict):
+        return Dict({name: with_leaves(entry, new_leaves) for name, entry in space.entries.items()})
+    return next(new_leaves)
 
 
 def element_count(space: Space) -> int:
@@ -229,8 +240,11 @@ def plain(space: Space, value: Any) -> Any:
     return unflatten(space, (np.asarray(part).tolist() for part in flatten(space, value)))
 
 
-def choices(space: Leaf) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """How many values each element of a leaf has, and its lowest one. Both are empty for a Box."""
+def choices(space: Space) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """How many values each discrete element has, and its lowest one. A Box has no such elements."""
+    if isinstance(space, BRANCHES):
+        counts, starts = zip(*(choices(leaf) for _, leaf in leaves(space)), strict=True)
+        return tuple(chain.from_iterable(counts)), tuple(chain.from_iterable(starts))
     if isinstance(space, Discrete):
         return (space.n,), (space.start,)
     if isinstance(space, MultiDiscrete):
@@ -239,6 +253,6 @@ def choices(space: Leaf) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (2,) * size, (0,) * size
 
 
-def mask_size(space: ActionSpace) -> int:
+def mask_size(space: Space) -> int:
     """The length of a mask: one entry per action, with the parts end to end, of which a bit has two. 0 for a Box."""
     return sum(choices(space)[0])

@@ -69,6 +69,11 @@ def assert_same(given, expected):
     if dataclasses.is_dataclass(given):
         for field in dataclasses.fields(given):
             assert_same(getattr(given, field.name), getattr(expected, field.name))
+    elif isinstance(given, dict):
+        assert_same(tuple(given.items()), tuple(expected.items()))
+    elif isinstance(given, tuple):
+        for ours, theirs in zip(given, expected, strict=True):
+            assert_same(ours, theirs)
     elif isinstance(given, np.ndarray):
         np.testing.assert_array_equal(given, expected, strict=True)
         assert given.flags.writeable

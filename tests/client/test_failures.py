@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from actserve_client import AsyncClient, Client, DeadlineExceeded, Incompatible, InvalidInput, Unavailable
-from actserve_policy.spaces import Box, Discrete
+from actserve_policy.spaces import Box, Dict, Discrete
 from tests.bundles import cliff_bundle, network_bundle
 from tests.server.load import checked_version, telltale_bundle
 from tests.servers import ANY_PORT, Server, free_address, frozen, wait_until
@@ -123,6 +123,8 @@ def test_a_policy_that_is_made_again_with_other_actions_is_an_error_and_no_wrong
         bundle(Box.of(0, 1, [1]), "action", 1),
         bundle(Box.of(0, 9, [1]), "action", 5),
         bundle(Box.of(0, 9, [2]), "action", 1, 1),
+        bundle(Dict({"a": Discrete(2)}), "logits", 0, 1),
+        bundle(Dict({"b": Discrete(2)}), "logits", 0, 1),
         bundle(Discrete(2), "logits", 1, 0),
     ]
     store.publish("q", remakes[0])

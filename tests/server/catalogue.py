@@ -10,6 +10,7 @@ from tests.bundles import cartpole_bundle, cliff_bundle, network_bundle, table_b
 STOCK = Dict({"stock": Box.of(0, 100, [1]), "day": Discrete(7)})
 NESTED = Tuple((Discrete(3, start=-1), Dict({"flags": MultiBinary((3,)), "dice": MultiDiscrete.of([[2, 3], [4, 5]])})))
 UNEVEN = Box.of([-1, 0], [0.5, 3], [2])
+MIXED = Dict({"move": Discrete(3, start=-1), "hand": Tuple((UNEVEN, MultiDiscrete.of([2, 2])))})
 
 
 def bundles():
@@ -28,6 +29,7 @@ def bundles():
         "nested": network_bundle(NESTED, MultiDiscrete.of([2, 3], start=1)),
         "image": network_bundle(Box.of(0, 255, [12, 12, 3], np.uint8)),
         "clipped": network_bundle(Box.of(-1, 1, [2, 2], np.float64), UNEVEN, "gaussian", value=True),
+        "mixed": network_bundle(action_space=MIXED, output="logits+gaussian", value=True),
         "squashed": network_bundle(action_space=UNEVEN, output="squashed_gaussian"),
         "steady": network_bundle(Box.of(-1, 1, []), Box.of(-1, 1, [9, 9]), "action"),
     }

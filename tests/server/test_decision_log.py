@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from actserve_client import AsyncClient, Client
+from actserve_policy.actions import concatenated, unclipped_space
 from actserve_policy.decisions.columns import from_column, masks_from_column
 from actserve_policy.decisions.keys import LogFile
 from actserve_policy.spaces import flatten, mask_size, stack, unflatten
@@ -42,7 +43,7 @@ def test_merged_calls_and_batches_are_logged_as_answered_and_can_be_replayed(log
             ids, steps = [f"e{i}" for i in range(12)], range(12, 24)
             batch = policy.sample_batch(stack(space, seen), masks if size else None, episode_ids=ids, steps=steps)
             *singles, batched = await asyncio.gather(*draws, batch)
-            return np.array([*(decision.action for decision in singles), *batched.actions])
+            return concatenated(actions, [stack(actions, [decision.action for decision in singles]), batched.actions])
 
     began, answered = datetime.now(UTC), asyncio.run(ask())
     awaited(24, server.folder, copy, policy=copy, version=1, digest=local.digest, sampled=True, evaluation=False)
@@ -50,17 +51,21 @@ def test_merged_calls_and_batches_are_logged_as_answered_and_can_be_replayed(log
     assert table["episode_id"].to_pylist() == [None] * 12 + [f"e{i}" for i in range(12)]
     assert table["epsilon"].to_pylist() == epsilons + [local.info.epsilon] * 12
     assert began <= min(table["time"].to_pylist()) <= datetime.now(UTC)
-    np.testing.assert_array_equal(from_column(actions, table["action"])[0], answered)
+    np.testing.assert_equal(from_column(actions, table["action"]), answered)
     leaves = from_column(space, table["observation"])
     for leaf, given in zip(leaves, flatten(space, stack(space, seen * 2)), strict=True):
         np.testing.assert_array_equal(leaf, given)
     for i, row in enumerate(table.to_pylist()):
         observation = unflatten(space, (leaf[i] for leaf in leaves))
         again = local.sample(observation, row["mask"], seed=row["seed"], step=row["step"], epsilon=row["epsilon"])
-        np.testing.assert_allclose(again.action, answered[i], atol=1e-5)
+        for ours, theirs in zip(flatten(actions, again.action), answered, strict=True):
+            np.testing.assert_allclose(ours, theirs[i], atol=1e-5)
         assert (row["log_prob"], row["action_name"]) == (pytest.approx(again.log_prob, abs=1e-4), again.action_name)
-        unclipped = None if again.unclipped_action is None else again.unclipped_action.tolist()
-        assert row["unclipped_action"] == pytest.approx(unclipped, abs=1e-5)
+        assert (row["unclipped_action"] is None) == (again.unclipped_action is None)
+        if again.unclipped_action is not None:
+            unclipped = from_column(unclipped_space(actions), table["unclipped_action"])
+            for ours, theirs in zip(flatten(actions, again.unclipped_action), unclipped, strict=True):
+                np.testing.assert_allclose(ours, theirs[i], atol=1e-5)
     if size:
         np.testing.assert_array_equal(masks_from_column(table["mask"]), masks * 2)
 

@@ -1,6 +1,6 @@
 import gzip
+import json
 
-import numpy as np
 import pytest
 
 from actserve_policy.spaces import plain
@@ -44,13 +44,14 @@ def test_a_body_may_be_compressed(catalogue_server):
 def test_every_space_answers_as_in_process(catalogue_server, catalogue_store, name):
     local = catalogue_store.load(name)
     space = local.info.observation_space
+    actions = local.info.action_space
     body = {"observation": plain(space, *random_observations(space, 1)), "mask": local.info.example.mask}
     draw = {"seed": 2**64 - 1, "step": 3, "details": True}
     _, greedy = http(catalogue_server, f"/v1/policies/{name}@1/predict", body)
     _, drawn = http(catalogue_server, f"/v1/policies/{name}/sample", body | draw)
     expected = local.sample(**body, **draw)
-    assert greedy["action"] == np.asarray(local.predict(**body).action).tolist()
-    assert drawn["action"] == np.asarray(expected.action).tolist()
+    assert json.dumps(greedy["action"]) == json.dumps(plain(actions, local.predict(**body).action))
+    assert json.dumps(drawn["action"]) == json.dumps(plain(actions, expected.action))
     assert (drawn.get("log_prob"), drawn.get("value")) == (expected.log_prob, expected.details.value)
 
 

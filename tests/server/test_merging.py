@@ -116,7 +116,7 @@ def test_mixed_calls_sent_at_once(server, models, name):
     assert server.metric("merged_calls_sum", policy=name) > 1.2 * server.metric("merged_calls_count", policy=name)
 
 
-@pytest.mark.parametrize("name", ["nested", "stock", "image", "clipped", "masked", "steady"])
+@pytest.mark.parametrize("name", ["nested", "stock", "image", "clipped", "masked", "steady", "mixed"])
 @pytest.mark.parametrize("method", ["PredictAction", "SampleAction", "ModelInfer", "ModelInfer, typed"])
 def test_requests_that_are_read_by_column_get_the_replies_that_they_get_alone(catalogue_store, name, method):
     policy = catalogue_store.load(name)

@@ -8,9 +8,9 @@ from pydantic import Field, model_validator
 
 from actserve_policy.description import Description, Example, PolicyInfo, Record
 from actserve_policy.inputs import is_mask_path
-from actserve_policy.spaces import Box, leaves
+from actserve_policy.spaces import BRANCHES, Box, leaves
 
-FORMAT = 2
+FORMAT = 3
 """The newest bundle format. Raise it when an older release would misread a new bundle, or fail on it."""
 
 MAX_PROBES, MAX_EARLIER_STEPS = 1024, 64
@@ -100,6 +100,8 @@ class Manifest(Description):
     def lowest_format(self) -> int:
         """What a bundle is written in, so that older servers go on opening all that they can."""
         actions = self.action_space
+        if isinstance(actions, BRANCHES):
+            return 3
         new_actions = actions.dtype.kind != "f" if isinstance(actions, Box) else actions.dtype.name != "int64"
         boxes = any(isinstance(leaf, Box) and not is_mask_path(path) for path, leaf in leaves(self.observation_space))
         new_actions |= isinstance(actions, Box) and bool(self.action_names)

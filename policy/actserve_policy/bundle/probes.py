@@ -95,7 +95,7 @@ def _run(policy: LocalPolicy, batch: list[Array]) -> dict[str, Array]:
         if tensor := tensors.get(name):
             shape, kind, typed = tensor.shape, tensor.dtype, output.dtype == tensor.dtype
         else:
-            shape = () if name == "value" else (policy.manifest.output_width,)
+            shape = () if name == "value" else (policy.manifest.output_widths[name],)
             kind, typed = "floats", output.dtype.kind == "f"
         if not typed or output.shape != (len(batch[0]), *shape):
             raise BrokenBundle(

@@ -13,7 +13,7 @@ from actserve_policy.decisions.keys import Kind, LogFile
 from actserve_policy.decisions.records import ADDED_COLUMNS, METADATA, SOURCES, spaces_of, with_integer_seeds
 from actserve_policy.decisions.sources import Seen, Sources
 from actserve_policy.errors import BrokenBundle, NotFound, listed
-from actserve_policy.spaces import ActionSpace, Space
+from actserve_policy.spaces import Space
 from actserve_policy.store.blobs import Blobs
 
 MAX_FILE_BYTES = 2**30
@@ -24,7 +24,7 @@ TEXTS: dict[Kind, set[str]] = {
 """The columns that are far quicker to read as dictionary arrays."""
 _USUAL_FOOTER_BYTES = 2**16
 
-Spaces: TypeAlias = tuple[Space, ActionSpace]
+Spaces: TypeAlias = tuple[Space, Space]
 
 
 class Piece(NamedTuple):

@@ -12,10 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from actserve_policy.actions import unclipped_space
 from actserve_policy.decisions.columns import MASK_TYPE, column_type
 from actserve_policy.decisions.keys import Kind, LogFile
 from actserve_policy.errors import BrokenBundle, TooNew
-from actserve_policy.spaces import ActionSpace, Box, Space
+from actserve_policy.spaces import Space
 from actserve_policy.wire_spaces import space_from_json, space_to_json
 
 FORMAT = 2
@@ -32,7 +33,7 @@ _DEFAULTS = dict.fromkeys(_ZEROS, 0) | dict.fromkeys(("sampled", "evaluation", "
 """Where they do not apply, these are not null: pandas would read such integers as floats, and round the seeds."""
 
 
-def decision_schema(observation_space: Space, action_space: ActionSpace) -> pa.Schema:
+def decision_schema(observation_space: Space, action_space: Space) -> pa.Schema:
     columns = {
         "time": TIME_TYPE,
         "policy": pa.string(),
@@ -45,7 +46,7 @@ def decision_schema(observation_space: Space, action_space: ActionSpace) -> pa.S
         "action": column_type(action_space),
         "action_name": pa.string(),
         "log_prob": pa.float64(),
-        "unclipped_action": column_type(action_space, np.float64 if isinstance(action_space, Box) else None),
+        "unclipped_action": column_type(unclipped_space(action_space)),
         "sampled": pa.bool_(),
         "seed": pa.uint64(),
         "epsilon": pa.float64(),
@@ -61,7 +62,7 @@ def decision_schema(observation_space: Space, action_space: ActionSpace) -> pa.S
     return _schema(columns, observation_space, action_space)
 
 
-def reward_schema(observation_space: Space, action_space: ActionSpace) -> pa.Schema:
+def reward_schema(observation_space: Space, action_space: Space) -> pa.Schema:
     columns = {
         "time": TIME_TYPE,
         "policy": pa.string(),
@@ -76,17 +77,17 @@ def reward_schema(observation_space: Space, action_space: ActionSpace) -> pa.Sch
     return _schema(columns, observation_space, action_space)
 
 
-def _schema(columns: dict[str, pa.DataType], observation_space: Space, action_space: ActionSpace) -> pa.Schema:
+def _schema(columns: dict[str, pa.DataType], observation_space: Space, action_space: Space) -> pa.Schema:
     fields = [pa.field(name, kind, nullable=name not in _DEFAULTS) for name, kind in columns.items()]
     return pa.schema(fields, metadata_of(observation_space, action_space))
 
 
-def metadata_of(observation_space: Space, action_space: ActionSpace) -> dict[bytes, bytes]:
+def metadata_of(observation_space: Space, action_space: Space) -> dict[bytes, bytes]:
     spaces = {"observation_space": space_to_json(observation_space), "action_space": space_to_json(action_space)}
     return {METADATA: json.dumps({"format": FORMAT} | spaces, separators=(",", ":")).encode()}
 
 
-def spaces_of(name: str, metadata: Mapping[bytes, bytes] | None) -> tuple[Space, Any]:
+def spaces_of(name: str, metadata: Mapping[bytes, bytes] | None) -> tuple[Space, Space]:
     """The observation and action spaces in a file's key-value metadata, after a check of its format."""
     try:
         fields = json.loads((metadata or {})[METADATA])

@@ -127,7 +127,8 @@ class PredictActionRequest(google.protobuf.message.Message):
 
     @property
     def mask(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]:
-        """True where an action is allowed: one entry per action, and for MultiDiscrete actions the parts end to end.
+        """True where an action is allowed: one entry per action. For MultiDiscrete, Tuple and Dict actions, the discrete
+        parts are end to end in the order of the space, and a Box has no entries.
         Default: all are allowed. Required if the policy was trained with masks.
         """
 
@@ -292,7 +293,7 @@ class SampleActionResponse(google.protobuf.message.Message):
     """The version that answered, from 1."""
     log_prob: builtins.float
     """The natural logarithm of the draw's probability after masking, or of its density for continuous actions.
-    Absent for a deterministic policy.
+    For Tuple and Dict actions, the sum over the parts that were drawn. Absent for a deterministic policy.
     """
     state: builtins.bytes
     """As in PredictActionResponse."""
@@ -306,7 +307,9 @@ class SampleActionResponse(google.protobuf.message.Message):
 
     @property
     def unclipped_action(self) -> global___Value:
-        """For a clipped Gaussian, the draw before clipping, which `log_prob` is the density of. Absent otherwise."""
+        """For a clipped Gaussian, the draw before clipping, which `log_prob` is the density of. Absent otherwise.
+        It has all the parts of `action`.
+        """
 
     def __init__(
         self,
@@ -437,11 +440,12 @@ class PredictActionBatchResponse(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     DETAILS_FIELD_NUMBER: builtins.int
     STATES_FIELD_NUMBER: builtins.int
+    NESTED_ACTIONS_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The version that answered, from 1."""
     @property
     def actions(self) -> global___Tensor:
-        """Shape [N, ...], in the action space's dtype."""
+        """Shape [N, ...], in the action space's dtype. Absent for Tuple and Dict actions."""
 
     @property
     def details(self) -> global___BatchDetails:
@@ -451,6 +455,10 @@ class PredictActionBatchResponse(google.protobuf.message.Message):
     def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """One per row, as PredictActionResponse's `state`, if the request had states."""
 
+    @property
+    def nested_actions(self) -> global___Value:
+        """For Tuple and Dict actions: their tuples and dicts, with a tensor of shape [N, ...] at each leaf."""
+
     def __init__(
         self,
         *,
@@ -458,9 +466,10 @@ class PredictActionBatchResponse(google.protobuf.message.Message):
         version: builtins.int = ...,
         details: global___BatchDetails | None = ...,
         states: collections.abc.Iterable[builtins.bytes] | None = ...,
+        nested_actions: global___Value | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["actions", b"actions", "details", b"details"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actions", b"actions", "details", b"details", "states", b"states", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["actions", b"actions", "details", b"details", "nested_actions", b"nested_actions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actions", b"actions", "details", b"details", "nested_actions", b"nested_actions", "states", b"states", "version", b"version"]) -> None: ...
 
 global___PredictActionBatchResponse = PredictActionBatchResponse
 
@@ -552,11 +561,13 @@ class SampleActionBatchResponse(google.protobuf.message.Message):
     LOG_PROBS_FIELD_NUMBER: builtins.int
     UNCLIPPED_ACTIONS_FIELD_NUMBER: builtins.int
     STATES_FIELD_NUMBER: builtins.int
+    NESTED_ACTIONS_FIELD_NUMBER: builtins.int
+    NESTED_UNCLIPPED_ACTIONS_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The version that answered, from 1."""
     @property
     def actions(self) -> global___Tensor:
-        """Shape [N, ...], in the action space's dtype."""
+        """As in PredictActionBatchResponse."""
 
     @property
     def details(self) -> global___BatchDetails:
@@ -568,11 +579,19 @@ class SampleActionBatchResponse(google.protobuf.message.Message):
 
     @property
     def unclipped_actions(self) -> global___Tensor:
-        """Shape [N, ...], as SampleActionResponse's `unclipped_action`."""
+        """Shape [N, ...], as SampleActionResponse's `unclipped_action`. Absent for Tuple and Dict actions."""
 
     @property
     def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """As in PredictActionBatchResponse."""
+
+    @property
+    def nested_actions(self) -> global___Value:
+        """As in PredictActionBatchResponse."""
+
+    @property
+    def nested_unclipped_actions(self) -> global___Value:
+        """What `unclipped_actions` is to `actions`."""
 
     def __init__(
         self,
@@ -583,9 +602,11 @@ class SampleActionBatchResponse(google.protobuf.message.Message):
         log_probs: global___Tensor | None = ...,
         unclipped_actions: global___Tensor | None = ...,
         states: collections.abc.Iterable[builtins.bytes] | None = ...,
+        nested_actions: global___Value | None = ...,
+        nested_unclipped_actions: global___Value | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["actions", b"actions", "details", b"details", "log_probs", b"log_probs", "unclipped_actions", b"unclipped_actions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actions", b"actions", "details", b"details", "log_probs", b"log_probs", "states", b"states", "unclipped_actions", b"unclipped_actions", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["actions", b"actions", "details", b"details", "log_probs", b"log_probs", "nested_actions", b"nested_actions", "nested_unclipped_actions", b"nested_unclipped_actions", "unclipped_actions", b"unclipped_actions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actions", b"actions", "details", b"details", "log_probs", b"log_probs", "nested_actions", b"nested_actions", "nested_unclipped_actions", b"nested_unclipped_actions", "states", b"states", "unclipped_actions", b"unclipped_actions", "version", b"version"]) -> None: ...
 
 global___SampleActionBatchResponse = SampleActionBatchResponse
 
@@ -940,7 +961,9 @@ class PolicyInfo(google.protobuf.message.Message):
     needs_mask: builtins.bool
     """Whether a call must carry a mask."""
     output: builtins.str
-    """What the model computes: "q_values", "logits", "gaussian", "squashed_gaussian" or "action"."""
+    """What the model computes: "q_values", "logits", "gaussian", "squashed_gaussian" or "action". For actions with
+    both discrete and continuous parts, "logits+" and one of the last three.
+    """
     epsilon: builtins.float
     """The default epsilon of SampleAction, from 0 to 1. Absent unless `output` is "q_values"."""
     @property
@@ -1280,11 +1303,11 @@ class Space(google.protobuf.message.Message):
 
     @property
     def tuple(self) -> global___TupleSpace:
-        """Parts by position. For observations only."""
+        """Parts by position."""
 
     @property
     def dict(self) -> global___DictSpace:
-        """Parts by name. For observations only."""
+        """Parts by name."""
 
     def __init__(
         self,
@@ -1445,7 +1468,7 @@ class DictSpace(google.protobuf.message.Message):
     ENTRIES_FIELD_NUMBER: builtins.int
     @property
     def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedSpace]:
-        """At least one part, in the order in which the model takes them."""
+        """At least one part, in the order in which the model takes or gives them. For actions, that is the order of a mask."""
 
     def __init__(
         self,

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from actserve_policy.actions import boxes
 from actserve_policy.errors import InvalidInput
 from actserve_policy.local import LocalPolicy
 from actserve_policy.query import Query
-from actserve_policy.spaces import Box, byte_count, stack
+from actserve_policy.spaces import byte_count, leaves, stack
 from actserve_policy.wire import encode_info
 from actserve_server.metrics.counters import Counters
 
@@ -30,6 +31,7 @@ class Served:
         self.inputs = policy.inputs
         self.space = policy.info.observation_space
         self.action_space = policy.info.action_space
+        self.action_paths = [path for path, _ in leaves(self.action_space, "action")]
         self.version = policy.info.version
         self.info = encode_info(policy.info)
         self.info_bytes = self.info.ByteSize()
@@ -41,7 +43,7 @@ class Served:
 
         row_bytes = _ROW_BYTES + _OBSERVATION_COPIES * byte_count(self.space) + _STATE_COPIES * state_size
         self._row_bytes = row_bytes + _VALUE_BYTES * width
-        discrete = not isinstance(self.action_space, Box)
+        discrete = not boxes(self.action_space)
         self._greedy_row_bytes = row_bytes + _GREEDY_VALUE_BYTES * width if discrete else self._row_bytes
 
         self.base_seconds = self._time(1)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from actserve_policy.actions import concatenated, continuous_size, limits
 from actserve_policy.local import LocalPolicy
-from actserve_policy.spaces import Array, choices, element_count, leaves
+from actserve_policy.spaces import Array, Box, Space, element_count, flatten, leaves, mask_size
 
 BUCKETS: dict[str, Sequence[float]] = {
     "call_seconds": (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5),
@@ -83,7 +84,7 @@ class VersionCounters:
         self._counters, self._policy, self._version = counters, info.name, str(info.version)
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
         """How long each answered call took, by method. Only the event loop touches it."""
-        self._kept: deque[tuple[list[Array], Array]] = deque()
+        self._kept: deque[tuple[list[Array], Any]] = deque()
         self._observed: dict[str, deque[int]] = {"batch_rows": deque(), "merged_calls": deque()}
         parts = leaves(info.observation_space)
         self._most_kept_rows = _MAX_KEPT_ELEMENTS // (element_count(info.observation_space) + info.output_width)
@@ -95,21 +96,20 @@ class VersionCounters:
         ]
         for _, path, _, _ in self._seen:
             self.add("observations_outside", (path,), 0)
-        counts, self._starts = choices(info.action_space)
-        self._counts_actions = (sum(counts) or 3 * info.output_width) <= _MAX_ACTION_SERIES
-        bounds = getattr(info.action_space, "bounds", None)
-        self._bounds = [bound.ravel() for bound in bounds()] if bounds else None
+        self._action_space = info.action_space
+        series = mask_size(info.action_space) + 3 * continuous_size(info.action_space)
+        self._elements = _elements_of(info.action_space) if series <= _MAX_ACTION_SERIES else []
 
     def add(self, metric: str, labels: tuple[str, ...] = (), amount: float = 1) -> None:
         self._counters.add(Series(metric, self._policy, self._version, labels), amount)
 
-    def decided(self, observations: list[Array], actions: Array, calls: int) -> None:
+    def decided(self, observations: list[Array], actions: Any, calls: int) -> None:
         """One run of the model, for this many calls."""
         self._observed["merged_calls"].append(calls)
-        if len(actions) <= self._most_kept_rows:
+        if len(observations[0]) <= self._most_kept_rows:
             self._kept.append((observations, actions))
         else:
-            self._count(observations, actions)
+            self._count(observations, flatten(self._action_space, actions))
 
     def batches(self, rows_of_calls: list[int]) -> None:
         self._observed["batch_rows"].extend(rows_of_calls)
@@ -124,15 +124,16 @@ class VersionCounters:
                 self._observe(histogram, (), _drained(values))
         if self._kept:
             observations, actions = zip(*_drained(self._kept), strict=True)
-            self._count([np.concatenate(leaf) for leaf in zip(*observations, strict=True)], np.concatenate(actions))
+            joined = [np.concatenate(leaf) for leaf in zip(*observations, strict=True)]
+            self._count(joined, concatenated(self._action_space, actions))
 
     def _observe(self, metric: str, labels: tuple[str, ...], values: Sequence[float]) -> None:
         self.add(metric, (*labels, SUM), sum(values))
         for bucket, count in _occurrences(np.searchsorted(BUCKETS[metric], values)):
             self.add(metric, (*labels, str(bucket)), count)
 
-    def _count(self, observations: list[Array], actions: Array) -> None:
-        rows = len(actions)
+    def _count(self, observations: list[Array], actions: list[Array]) -> None:
+        rows = len(actions[0])
         self.add("observations", (), rows)
         for i, path, low, high in self._seen:
             flat = observations[i].reshape(rows, -1)
@@ -140,16 +141,35 @@ class VersionCounters:
                 flat = np.asfortranarray(flat)  # numpy is slow along a short axis
             outside = (flat < low) | (flat > high)
             self.add("observations_outside", (path,), int(outside.any(axis=1).sum()) if outside.any() else 0)
-        if not self._counts_actions:
-            return
-        for part, column in enumerate(actions.reshape(rows, -1).T):
-            if self._bounds:
-                low, high = (bound[part] for bound in self._bounds)
-                for place, count in _occurrences((column > low) * (1 + (column >= high))):
-                    self.add("actions", (str(part), ("low", "inside", "high")[place]), count)
+        columns = (column for leaf in actions for column in leaf.reshape(rows, -1).T)
+        for element, column in zip(self._elements, columns, strict=False):
+            if element.continuous:
+                for place, count in _occurrences((column > element.low) * (1 + (column >= element.high))):
+                    self.add("actions", (element.label, ("low", "inside", "high")[place]), count)
             else:
-                for offset, count in _occurrences(column - self._starts[part]):
-                    self.add("actions", (str(part), str(offset + self._starts[part])), count)
+                for offset, count in _occurrences(column - element.low):
+                    self.add("actions", (element.label, str(offset + element.low)), count)
+
+
+class _Element(NamedTuple):
+    """One number of an action."""
+
+    label: str
+    continuous: bool
+    low: Any
+    high: Any
+
+
+def _elements_of(space: Space) -> list[_Element]:
+    """Labelled by their index, which in a Dict or a Tuple follows the leaf's path, as in `aim[1]`."""
+    elements = []
+    for path, leaf in leaves(space, ""):
+        low, high = limits(leaf)
+        name = path.removeprefix(".")
+        for i in range(low.size):
+            label = str(i) if leaf is space else f"{name}[{i}]" if leaf.shape else name
+            elements.append(_Element(label, isinstance(leaf, Box), low.flat[i], high.flat[i]))
+    return elements
 
 
 def _drained(values: deque[Any]) -> list[Any]:

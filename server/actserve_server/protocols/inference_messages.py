@@ -11,9 +11,9 @@ import numpy as np
 from actserve.v1 import open_inference_pb2 as pb
 from actserve_policy.episode_ids import identified
 from actserve_policy.errors import InvalidInput, brief, listed
-from actserve_policy.inputs import is_mask_path
+from actserve_policy.inputs import mask_leaves
 from actserve_policy.query import Decisions, Query
-from actserve_policy.spaces import Array, leaves, mask_size, unflatten
+from actserve_policy.spaces import Array, flatten, leaves, mask_size, unflatten
 from actserve_policy.wire import MAX_AXES, read_numbers, unpack
 from actserve_server.core.codecs import ONE_ROW, Codec, Extent, same
 from actserve_server.core.served import Served
@@ -46,7 +46,7 @@ def metadata(served: Served, versions: tuple[int, ...]) -> pb.ModelMetadataRespo
 
     parts, actions = leaves(served.space), served.action_space
     inputs = [tensor(path, leaf.dtype, leaf.shape) for path, leaf in parts]
-    if served.info.needs_mask and not any(is_mask_path(path) for path, _ in parts):
+    if served.info.needs_mask and not mask_leaves(served.space, actions):
         inputs.append(tensor("mask", _DTYPES["BOOL"], (mask_size(actions),)))
     state = pb.ModelMetadataResponse.TensorMetadata(name="state", datatype="BYTES", shape=[-1])
     states = [state] if served.policy.info.state else []
@@ -55,7 +55,7 @@ def metadata(served: Served, versions: tuple[int, ...]) -> pb.ModelMetadataRespo
         versions=map(str, versions),
         platform=PLATFORM,
         inputs=[*inputs, *states],
-        outputs=[tensor("action", actions.dtype, actions.shape), *states],
+        outputs=[*(tensor(path, leaf.dtype, leaf.shape) for path, leaf in leaves(actions, "action")), *states],
     )
 
 
@@ -86,11 +86,12 @@ class _Options(NamedTuple):
 _DEFAULTS = _Options()
 
 
-def _options(request: pb.ModelInferRequest) -> _Options:
+def _options(served: Served, request: pb.ModelInferRequest) -> _Options:
     if not request.outputs and not request.parameters:
         return _DEFAULTS
-    if len(request.outputs) > 7:
-        raise InvalidInput(f"{len(request.outputs)} outputs are asked for, but there are 7 at most")
+    most = 2 * len(served.action_paths) + len(_DETAILS) + 2  # with log_prob and state
+    if len(request.outputs) > most:
+        raise InvalidInput(f"{len(request.outputs)} outputs are asked for, but there are {most} at most")
     given = parameters(request)
     if given.keys() & _ROW_INPUTS:
         raise InvalidInput("seed, step and episode_id are inputs with one value per row, not parameters")
@@ -98,8 +99,8 @@ def _options(request: pb.ModelInferRequest) -> _Options:
     return _Options(outputs=outputs, sample=flag(given, "sample"), epsilon=_number(given.get("epsilon")))
 
 
-def _extent(_: Served, request: pb.ModelInferRequest) -> Extent:
-    options = _options(request)
+def _extent(served: Served, request: pb.ModelInferRequest) -> Extent:
+    options = _options(served, request)
     greedy = options is _DEFAULTS or not (options.sample or options.details)
     rows = 0
     for tensor in request.inputs[:]:
@@ -114,7 +115,7 @@ def _query(served: Served, requests: list[pb.ModelInferRequest]) -> Query:
     inputs = _inputs(requests, list(parts), served.max_rows)
     observations = unflatten(served.space, (_rows(inputs[path], leaf.shape) for path, leaf in parts.items()))
     mask, seeds, steps, states, ids = (inputs.get(name) for name in _OPTIONAL_INPUTS)
-    options = same(map(_options, requests))
+    options = same([_options(served, request) for request in requests])
     query = served.batch(observations, mask, options.details, states)
     seeds = None if seeds is None else _rows(seeds, ())
     steps = None if steps is None else _rows(steps, ())
@@ -218,25 +219,29 @@ def _read(name: str, column: list[pb.ModelInferRequest.InferInputTensor], raws: 
     return values.reshape(shape)
 
 
-def _outputs(request: pb.ModelInferRequest, decisions: Decisions) -> list[tuple[str, Any]]:
+def _outputs(served: Served, request: pb.ModelInferRequest, decisions: Decisions) -> list[tuple[str, Any]]:
+    """Each leaf of an action is an output, named by its path."""
     wanted = [output.name for output in request.outputs]
-    arrays: dict[str, Any] = {
-        "action": decisions.actions,
-        "log_prob": decisions.log_probs,
-        "unclipped_action": decisions.unclipped_actions,
-        "state": decisions.states,
-    } | {name: getattr(decisions.details, name, None) for name in _DETAILS}
-    given = {name: array for name, array in arrays.items() if array is not None}
+    given: dict[str, Any] = dict(zip(served.action_paths, flatten(served.action_space, decisions.actions), strict=True))
+    if decisions.log_probs is not None:
+        given["log_prob"] = decisions.log_probs
+    if decisions.unclipped_actions is not None:
+        unclipped = flatten(served.action_space, decisions.unclipped_actions)
+        given |= {f"unclipped_{path}": leaf for path, leaf in zip(served.action_paths, unclipped, strict=True)}
+    if decisions.states is not None:
+        given["state"] = decisions.states
+    if details := decisions.details:
+        given |= {name: array for name in _DETAILS if (array := getattr(details, name)) is not None}
     if missing := [name for name in wanted if name not in given]:
         raise InvalidInput(f"there is no output {brief(missing[0])}; this call can give {listed([*given])}")
     return [(name, given[name]) for name in wanted or given]
 
 
-def _replies(_: Served, requests: list[pb.ModelInferRequest], decisions: Decisions) -> list[bytes]:
+def _replies(served: Served, requests: list[pb.ModelInferRequest], decisions: Decisions) -> list[bytes]:
     """The replies differ only in their id and their contents, so the rest is written once."""
     first = requests[0]
-    outputs = _outputs(first, decisions)
-    rows = len(decisions.actions) // len(requests)
+    outputs = _outputs(served, first, decisions)
+    rows = len(outputs[0][1]) // len(requests)
     raw = bool(first.raw_input_contents) or any(
         name != "state" and array.dtype == np.float16 for name, array in outputs
     )

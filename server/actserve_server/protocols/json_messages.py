@@ -130,18 +130,26 @@ def _extent(_: Served, body: PredictBody) -> Extent:
     return ONE_ROW[type(body) is PredictBody and not body.details]
 
 
+def _plain(action: Any) -> Any:
+    """As `spaces.plain`, but quick for a lone leaf."""
+    if type(action) is int:
+        return action
+    if type(action) is dict:
+        return {name: _plain(part) for name, part in action.items()}
+    return list(map(_plain, action)) if type(action) is tuple else action.tolist()
+
+
 def _replies(served: Served, _: list[Any], decisions: Decisions) -> list[bytes]:
     """What does not apply is left out."""
     decision = decisions.row(0, served.action_space)
-    action = decision.action
-    fields: dict[str, Any] = {"action": action if type(action) is int else action.tolist()}
+    fields: dict[str, Any] = {"action": _plain(decision.action)}
     if decision.action_name is not None:
         fields["action_name"] = decision.action_name
     fields["version"] = decision.version
     if decision.log_prob is not None:
         fields["log_prob"] = decision.log_prob
     if decision.unclipped_action is not None:
-        fields["unclipped_action"] = decision.unclipped_action.tolist()
+        fields["unclipped_action"] = _plain(decision.unclipped_action)
     if decision.state is not None:
         fields["state"] = base64.b64encode(decision.state).decode()
     if details := decision.details:

@@ -10,7 +10,7 @@ import numpy as np
 from actserve.v1 import policy_pb2 as pb
 from actserve_policy.episode_ids import identified
 from actserve_policy.query import Decisions, Details, Query
-from actserve_policy.spaces import Array, Discrete, Space
+from actserve_policy.spaces import BRANCHES, Array, Discrete, Space, flatten
 from actserve_policy.wire import count_rows, read_column, read_tensor, read_value, write_tensor, write_value
 from actserve_server.core.codecs import ONE_ROW, Codec, Extent, same
 from actserve_server.core.served import Served
@@ -118,13 +118,13 @@ def _decisions(served: Served, _: list[Any], decisions: Decisions) -> list[bytes
         names = decisions.names or {}
         fields = [[_discrete(action, names.get(action), version) for action in decisions.actions.tolist()]]
     else:
-        fields = [_arrays("action", space, decisions.actions, version)]
+        fields = [_values("action", space, decisions.actions, version)]
     if details := decisions.details:
-        fields.append([_details(details.rows(row)) for row in range(len(decisions.actions))])
+        fields.append([_details(details.rows(row)) for row in range(len(fields[0]))])
     if decisions.log_probs is not None:
         fields.append([_LOG_PROB.pack(_LOG_PROB_TAG, log_prob) for log_prob in decisions.log_probs.tolist()])
     if decisions.unclipped_actions is not None:
-        fields.append(_arrays("unclipped_action", space, decisions.unclipped_actions))
+        fields.append(_values("unclipped_action", space, decisions.unclipped_actions))
     if decisions.states:
         fields.append([pb.SampleActionResponse(state=state).SerializeToString() for state in decisions.states])
     return fields[0] if len(fields) == 1 else list(map(b"".join, zip(*fields, strict=True)))
@@ -145,21 +145,29 @@ def _discrete(action: int, name: str | None, version: int) -> bytes:
     return reply.SerializeToString()
 
 
-def _arrays(field: str, space: Space, rows: Array, version: int = 0) -> list[bytes]:
+def _values(field: str, space: Space, batch: Any, version: int = 0) -> list[bytes]:
     replies = []
-    for row in range(len(rows)):
+    parts = flatten(space, batch)
+    for row in range(len(parts[0])):
         reply = pb.SampleActionResponse(version=version)
-        write_value(getattr(reply, field), space, iter((rows[row, ...],)))
+        write_value(getattr(reply, field), space, iter([part[row, ...] for part in parts]))
         replies.append(reply.SerializeToString())
     return replies
 
 
-def _batch_decisions(_: Served, __: list[Any], decisions: Decisions) -> list[bytes]:
+def _batch_decisions(served: Served, _: list[Any], decisions: Decisions) -> list[bytes]:
     """A SampleActionBatchResponse, which for greedy actions is also a PredictActionBatchResponse."""
     reply = pb.SampleActionBatchResponse(version=decisions.version, states=decisions.states)
-    _write_present(
-        reply, actions=decisions.actions, log_probs=decisions.log_probs, unclipped_actions=decisions.unclipped_actions
-    )
+    space = served.action_space
+    if isinstance(space, BRANCHES):
+        write_value(reply.nested_actions, space, iter(flatten(space, decisions.actions)), batch=True)
+        if decisions.unclipped_actions is not None:
+            unclipped = flatten(space, decisions.unclipped_actions)
+            write_value(reply.nested_unclipped_actions, space, iter(unclipped), batch=True)
+    else:
+        _write_present(reply, actions=decisions.actions, unclipped_actions=decisions.unclipped_actions)
+    if decisions.log_probs is not None:
+        write_tensor(reply.log_probs, decisions.log_probs)
     if details := decisions.details:
         reply.details.SetInParent()
         _write_present(

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from actserve_policy.actions import concatenated, unclipped_space
 from actserve_policy.decisions.chosen_by import ChosenBy
 from actserve_policy.decisions.columns import masks_to_column, to_column
 from actserve_policy.decisions.records import decision_schema, table_of
 from actserve_policy.description import PolicyInfo
 from actserve_policy.local import LocalPolicy
 from actserve_policy.query import Decisions, Query
-from actserve_policy.spaces import Array, Discrete
+from actserve_policy.spaces import Array, Discrete, flatten
 from actserve_policy.store.blobs import Blobs
 from actserve_server.core.recent import Recent
 from actserve_server.core.registry import InForce
@@ -41,9 +42,9 @@ class _ModelRun(NamedTuple):
     info: PolicyInfo
     digest: str
     query: Query
-    actions: Array
+    actions: Any
     log_probs: Array | None
-    unclipped_actions: Array | None
+    unclipped_actions: Any
     origins: list[Origin | None]
     rows_of_calls: list[int] | None
     kept: list[bool] | None
@@ -66,7 +67,9 @@ class DecisionRecorder:
         """From any thread. A call that got an error has no origin. Without `rows_of_calls`, each has one row."""
         info = policy.info
         rows = len(query)
-        size = _RUN_BYTES + rows * (_ROW_BYTES + policy.states.size) + 3 * decisions.actions.nbytes
+        size = _RUN_BYTES + rows * (_ROW_BYTES + policy.states.size)
+        for leaf in flatten(info.action_space, decisions.actions):
+            size += 3 * leaf.nbytes
         size += sum([leaf.nbytes for leaf in query.observations]) + (0 if query.masks is None else query.masks.nbytes)
         size += sum([len(origin[0]) for origin in origins if origin])
         if query.episode_ids:
@@ -104,8 +107,11 @@ def _table(info: PolicyInfo, runs: list[_ModelRun]) -> pa.Table:
 
 
 def _table_of_one_form(schema: pa.Schema, runs: list[_ModelRun]) -> pa.Table:
-    info, query, sizes = runs[0].info, Query.merged([run.query for run in runs]), [len(run.actions) for run in runs]
-    actions, space = np.concatenate([run.actions for run in runs]), info.action_space
+    info = runs[0].info
+    space = info.action_space
+    query = Query.merged([run.query for run in runs])
+    sizes = [len(run.query.observations[0]) for run in runs]
+    actions = concatenated(space, [run.actions for run in runs])
     columns: dict[str, Any] = {
         "time": np.repeat([run.microseconds for run in runs], sizes),
         "policy": info.name,
@@ -113,13 +119,13 @@ def _table_of_one_form(schema: pa.Schema, runs: list[_ModelRun]) -> pa.Table:
         "digest": runs[0].digest,
         "episode_id": query.episode_ids,
         "observation": to_column(info.observation_space, query.observations),
-        "action": to_column(space, [actions]),
+        "action": to_column(space, actions),
         "state": query.states if info.state else None,
     }
     if query.masks is not None:
         columns["mask"] = masks_to_column(query.masks)
     if info.action_names and isinstance(space, Discrete):
-        columns["action_name"] = pa.array(info.action_names).take(actions - space.start)
+        columns["action_name"] = pa.array(info.action_names).take(actions[0] - space.start)
     if (steps := query.episode_steps if query.steps is None else query.steps) is not None:
         columns["step"] = np.asarray(steps, np.uint64).view(np.int64)
     if query.steps is not None:
@@ -128,11 +134,11 @@ def _table_of_one_form(schema: pa.Schema, runs: list[_ModelRun]) -> pa.Table:
     if runs[0].log_probs is not None:
         columns["log_prob"] = np.concatenate([run.log_probs for run in runs])
     if runs[0].unclipped_actions is not None:
-        unclipped = np.concatenate([run.unclipped_actions for run in runs])
-        columns["unclipped_action"] = to_column(space, [unclipped], np.float64)
+        unclipped = concatenated(space, [run.unclipped_actions for run in runs])
+        columns["unclipped_action"] = to_column(unclipped_space(space), unclipped)
     table = table_of(schema, len(query), **columns, **_origin_columns(schema, runs))
     if any(run.kept for run in runs):
-        table = table.filter([*chain.from_iterable(run.kept or [True] * len(run.actions) for run in runs)])
+        table = table.filter([*chain.from_iterable(run.kept or [True] * len(run.query) for run in runs)])
     return table
 
 
