@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 from actserve_policy.cores import usable_cores
-from actserve_trainer.run.loop import fit
+from actserve_trainer.run.simulator_run import fit
 from actserve_trainer.settings.resolving import resolve_settings
 from benchmarks.figures import report
 

@@ -19,7 +19,7 @@ import numpy as np
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.store import Store
 from actserve_trainer.importing.given_spaces import read_space
-from actserve_trainer.run.loop import fit
+from actserve_trainer.run.simulator_run import fit
 from actserve_trainer.settings.resolving import resolve_settings
 from benchmarks.figures import report
 from tests.commands import ACTSERVE, environment

@@ -10,7 +10,7 @@ from actserve_cli.extras import needs
 from actserve_cli.options import DEFAULT_MODELS
 from actserve_cli.publishing import version_fields
 from actserve_cli.results import result
-from actserve_cli.terminal import out, printable, show_logs
+from actserve_cli.terminal import err, out, printable, show_logs
 from actserve_policy.errors import InvalidInput
 from actserve_policy.signature import Signature
 from actserve_policy.store import Store
@@ -19,7 +19,7 @@ with needs("trainer"):
     import actserve_trainer
     from actserve_cli.progress import progress_display
     from actserve_evaluation.returns_file import read_episode_returns
-    from actserve_trainer import Learnt
+    from actserve_trainer import Interrupted, Learnt
 
 
 def train_on_traffic(
@@ -39,10 +39,17 @@ def train_on_traffic(
     store = Store(models)
     options["returns"] = read_episode_returns(returns).by_episode if returns else None
     with result(json) as fields:
-        with needs("trainer"), _listeners(algorithm, follow, metrics_address) as listeners:
-            learnt = actserve_trainer.train_on_traffic(
-                algorithm, decisions, models=models, follow=follow, **listeners, **options
-            )
+        try:
+            with needs("trainer"), _listeners(algorithm, follow, metrics_address) as listeners:
+                learnt = actserve_trainer.train_on_traffic(
+                    algorithm, decisions, models=models, follow=follow, **listeners, **options
+                )
+        except Interrupted as interruption:
+            published = interruption.published
+            err.print(f"stopped early, and published what it had learnt as {published.name}@{published.version}")
+            fields |= {"trained": True, "ending": published.ending}
+            fields |= version_fields(store, published.name, published.version)
+            return 1
         out.print(f"{learnt.name} learnt from {learnt.steps:,} steps in {learnt.episodes:,} episodes")
         out.print(f"  episodes left out: {learnt.left_out}")
         (_say_what_is_live if follow else _say_how_to_judge)(store, learnt)

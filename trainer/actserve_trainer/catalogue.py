@@ -3,42 +3,33 @@
 import pkgutil
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from actserve_policy.errors import InvalidInput, brief, listed
 from actserve_trainer.envs.task import Spaces, Task
-from actserve_trainer.run.learner import Learner
+from actserve_trainer.run.learner import EnvLearner, TrafficLearner
 from actserve_trainer.settings import networks
 from actserve_trainer.settings.run import RunSettings
 from actserve_trainer.tables.settings import TableSettings
-from actserve_trainer.traffic.settings import PPOTrafficSettings, TableTrafficSettings, TrafficSettings
-
-if TYPE_CHECKING:
-    from actserve_trainer.traffic.learner import TrafficLearner
-
-
-class OnTraffic(NamedTuple):
-    """An algorithm as it learns from a decision log."""
-
-    settings: type[TrafficSettings]
-    learner: Callable[[Spaces, Any], "TrafficLearner"]
+from actserve_trainer.traffic.settings import LogSettings, with_log_settings
 
 
 class Entry(NamedTuple):
     summary: str
     settings: type[RunSettings]
     presets: str | None
-    learner: Callable[[Task, Any], Learner]
-    on_traffic: OnTraffic | None = None
+    learner: Callable[[Task, Any], EnvLearner]
+    log_learner: Callable[[Spaces, Any, bool], TrafficLearner] | None
+    """From the spaces, the settings, and whether it follows a growing log."""
 
 
-def _table(rule: str, task: Task, settings: TableSettings) -> Learner:
+def _table(rule: str, task: Task, settings: TableSettings) -> EnvLearner:
     from actserve_trainer.tables.learner import TableLearner
 
     return TableLearner(rule, task, settings)
 
 
-def _in_simulator(algorithm: str, task: Task, settings: networks.NetworkSettings) -> Learner:
+def _in_simulator(algorithm: str, task: Task, settings: networks.NetworkSettings) -> EnvLearner:
     from actserve_trainer.run.simulator_learner import SimulatorLearner
 
     return SimulatorLearner(_algorithm_class(algorithm), task, settings)
@@ -48,38 +39,27 @@ def _algorithm_class(place: str) -> Any:
     return pkgutil.resolve_name(f"actserve_trainer.algorithms.{place}")
 
 
-def _table_on_traffic(rule: str, spaces: Spaces, settings: TableTrafficSettings) -> "TrafficLearner":
+def _table_on_log(rule: str, spaces: Spaces, settings: TableSettings, follows: bool) -> TrafficLearner:
     from actserve_trainer.traffic.tables import TableTrafficLearner
 
     return TableTrafficLearner(rule, spaces, settings)
 
 
-def _on_log(algorithm: str, spaces: Spaces, settings: PPOTrafficSettings) -> "TrafficLearner":
+def _on_log(algorithm: str, spaces: Spaces, settings: networks.NetworkSettings, follows: bool) -> TrafficLearner:
     from actserve_trainer.run.log_learner import LogLearner
 
-    return LogLearner(_algorithm_class(algorithm), spaces, settings)
+    return LogLearner(_algorithm_class(algorithm), spaces, settings, follows)
 
 
 def _network(
-    place: str,
-    settings: type[networks.NetworkSettings],
-    summary: str,
-    presets: str | None = None,
-    log_settings: type[PPOTrafficSettings] | None = None,
+    place: str, settings: type[networks.NetworkSettings], summary: str, presets: str | None = None, logs: bool = True
 ) -> Entry:
-    """`place` is the class in `algorithms/`, as FILE:NAME. With `log_settings`, it learns from logs too."""
-    from_log = OnTraffic(log_settings, partial(_on_log, place)) if log_settings else None
-    return Entry(summary, settings, presets, partial(_in_simulator, place), from_log)
+    """`place` is the class in `algorithms/`, as FILE:NAME. Without `logs`, it learns only from its own play."""
+    return Entry(summary, settings, presets, partial(_in_simulator, place), partial(_on_log, place) if logs else None)
 
 
 ALGORITHMS = {
-    rule: Entry(
-        summary,
-        TableSettings,
-        "tables.toml",
-        partial(_table, rule),
-        OnTraffic(TableTrafficSettings, partial(_table_on_traffic, rule)),
-    )
+    rule: Entry(summary, TableSettings, "tables.toml", partial(_table, rule), partial(_table_on_log, rule))
     for rule, summary in {
         "sarsa": "A Q-table that learns from the action it takes next.",
         "expected-sarsa": "A Q-table that learns from the mean over its next actions.",
@@ -87,14 +67,13 @@ ALGORITHMS = {
     }.items()
 } | {
     "a2c": _network(
-        "a2c:A2C", networks.A2CSettings, "An actor-critic network, quickest where steps are cheap.", "a2c.toml"
+        "a2c:A2C",
+        networks.A2CSettings,
+        "An actor-critic network, quickest where steps are cheap.",
+        "a2c.toml",
+        logs=False,
     ),
-    "ppo": _network(
-        "ppo:PPO",
-        networks.PPOSettings,
-        "An actor-critic network that learns more from each step.",
-        log_settings=PPOTrafficSettings,
-    ),
+    "ppo": _network("ppo:PPO", networks.PPOSettings, "An actor-critic network that learns more from each step."),
 }
 
 
@@ -104,7 +83,8 @@ def algorithm_named(name: str) -> Entry:
     return ALGORITHMS[name]
 
 
-def on_traffic(name: str) -> OnTraffic:
-    if (found := algorithm_named(name).on_traffic) is None:
+def settings_on_log(name: str) -> type[LogSettings]:
+    entry = algorithm_named(name)
+    if entry.log_learner is None:
         raise InvalidInput(f"{name} cannot learn from a log: use ppo, which can also go on from a network of {name}")
-    return found
+    return with_log_settings(entry.settings)

@@ -17,8 +17,9 @@ from actserve_policy.store import Store, check_name, parse_reference
 from actserve_trainer.run import checkpoints
 from actserve_trainer.run.checkpoints import Checkpoint, Job
 from actserve_trainer.run.folders import folder_to_resume, locked, new_run_folder, work_folder
-from actserve_trainer.run.loop import Progress, Run, Trained
+from actserve_trainer.run.loop import Progress, Trained
 from actserve_trainer.run.provenance import provenance_of
+from actserve_trainer.run.simulator_run import SimulatorRun
 from actserve_trainer.run.starting import Start
 from actserve_trainer.run.stopping import stop_on_signal
 from actserve_trainer.settings.resolving import given_settings, resolve_settings
@@ -76,7 +77,7 @@ def train(
             start = Start.load(store, resolved.start_from)
             with start.blamed():
                 resolved = resolve_settings(algorithm, source_id(env), chosen, start=start.bundle.manifest)
-        run = stack.enter_context(contextlib.closing(Run(algorithm, env, resolved, chosen)))
+        run = stack.enter_context(contextlib.closing(SimulatorRun(algorithm, env, resolved, chosen)))
         stop = stack.enter_context(stop_on_signal())
         store.check_publishable(name, run.task.observation_space, run.task.action_space)
         if folder:

@@ -16,13 +16,14 @@ from actserve_policy.errors import InvalidInput
 
 with needs("trainer"):
     from actserve_trainer.catalogue import ALGORITHMS, Entry
+    from actserve_trainer.traffic.settings import with_log_settings
 
 _SETTINGS = cyclopts.Group("Settings (an environment's preset replaces these defaults)")
 _TRAFFIC = cyclopts.Group("Learning from served traffic")
 
 
 def _command(algorithm: str) -> Callable[..., int]:
-    on_traffic = Parameter(group=_TRAFFIC, show=ALGORITHMS[algorithm].on_traffic is not None)
+    on_traffic = Parameter(group=_TRAFFIC, show=ALGORITHMS[algorithm].log_learner is not None)
 
     def command(
         env: str | None = None,
@@ -109,7 +110,7 @@ def _refuse(options: dict[str, Any], where: str) -> None:
 def _flags(algorithm: Entry) -> type:
     """The settings' fields with None for "not given". They are checked together with the preset and the file."""
     own, fields = algorithm.settings.model_fields, list[Any]()
-    on_traffic = algorithm.on_traffic.settings.model_fields if algorithm.on_traffic else {}
+    on_traffic = with_log_settings(algorithm.settings).model_fields if algorithm.log_learner else {}
     for name, field in (own | on_traffic | own).items():
         default = " ".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
         described = Parameter(

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from datetime import datetime
+from types import MappingProxyType
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +27,8 @@ from actserve_policy.decisions.sparseness import Sparseness
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
 
+WITHOUT_REWARDS: Mapping[str, float] = MappingProxyType({})
+"""As `returns`: each episode ends at its last decision, and earned what the rules give for a missing reward."""
 _PARTS = 64
 _PART_BYTES_IN_MEMORY = 2**19
 
@@ -81,7 +84,9 @@ class EpisodeScan:
             rows = decision_rows(table)
             self._annotate(table, rows)
             partitions.add(rows)
-            if len(listed):
+            if self._returns is WITHOUT_REWARDS:
+                self.horizon = int(rows["time"].max(initial=self.horizon))
+            elif len(listed):
                 self.horizon = int(rows["time"].max(where=places(listed, rows["episode"]) >= 0, initial=self.horizon))
 
     def _read_rewards(self, partitions: "Partitions") -> None:

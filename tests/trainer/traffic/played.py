@@ -18,6 +18,12 @@ def setup_for(algorithm, env, start=None, **settings):
     return LearnerSetup.new(spec, settings, start)
 
 
+def fit(learner, steps):
+    learner.take_log(steps, None)
+    while learner.progress < 1:
+        learner.advance(1)
+
+
 def served(setup, version=1):
     return setup.bundle(0, Curve()).open("learnt", version)
 

@@ -1,5 +1,6 @@
 """Learning from a log as it is."""
 
+import signal
 from datetime import UTC, datetime
 
 import numpy as np
@@ -9,7 +10,9 @@ from actserve_policy.errors import InvalidInput, NotFound
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Box, Discrete
 from actserve_policy.store import load
-from actserve_trainer import train_on_traffic
+from actserve_trainer import Interrupted, train_on_traffic
+from actserve_trainer.algorithms.needs import Needs
+from actserve_trainer.algorithms.ppo import PPO
 from actserve_trainer.traffic.exploration import explores
 from actserve_trainer.traffic.outcome import LeftOut
 from tests.bundles import cliff_bundle
@@ -114,6 +117,32 @@ def test_the_logs_returns_are_not_shown_as_the_new_versions(traffic):
     learnt = learn(traffic, on_progress=shown.append)
     assert {progress.training_return for progress in shown} == {None}
     assert traffic.store.bundle("shop", learnt.version).history().training.returns == []
+
+
+def test_a_signal_publishes_what_has_been_learnt(traffic):
+    traffic.play(100, version=1)
+    with pytest.raises(Interrupted) as stop:
+        learn(traffic, on_progress=lambda _: signal.raise_signal(signal.SIGTERM))
+    assert traffic.store.manifest("shop", 1).ending == "interrupted"
+    assert traffic.store.current("shop") is None
+    assert list(stop.value.published.run_folder.glob("events.out.tfevents.*"))
+
+
+@pytest.mark.parametrize(
+    ("needs", "steps"),
+    [(Needs(), 100), (Needs(probabilities=False), 103), (Needs(rewards=False, probabilities=False), 105)],
+)
+def test_an_algorithm_is_shown_once_each_step_that_has_what_it_needs(traffic, monkeypatch, needs, steps):
+    traffic.play(100, version=1)
+    traffic.play(3, version=1, log_prob=None)
+    traffic.decide("unrewarded", 0)
+    traffic.decide("unrewarded", 1)
+    traffic.flush()
+    shown = []
+    monkeypatch.setattr(PPO, "needs", needs)
+    monkeypatch.setattr(PPO, "remember", lambda _, data: shown.append(int(data.valid.sum())))
+    monkeypatch.setattr(PPO, "update", lambda *_: {})
+    assert learn(traffic, "ppo").steps == sum(shown) == steps
 
 
 @pytest.mark.parametrize("unmasked", [0, 1])

@@ -12,7 +12,7 @@ from actserve_trainer.sources.logged_steps import trajectory_of
 from actserve_trainer.traffic.learner_setup import LearnerSetup
 from actserve_trainer.traffic.policy_spec import PolicySpec
 from tests.trainer.deep.tasks import Cue, Lock, Tank, Tolls
-from tests.trainer.traffic.played import episodes_of, followed, greedy_return, play, served, setup_for
+from tests.trainer.traffic.played import episodes_of, fit, followed, greedy_return, play, served, setup_for
 
 SMALL = {"envs": 8, "rollout_steps": 16, "epochs": 4, "minibatches": 2, "hidden": (16,), "learning_rate": 0.01}
 
@@ -63,7 +63,7 @@ def test_each_step_counts_by_the_probability_of_the_version_that_drew_it():
     good_days = [[(0, 0, 0.8, 3)]] * 400 + [[(0, 1, 0.2, 4)]] * 100
     bad_days = [[(0, 0, 0.2, 0)]] * 100 + [[(0, 1, 0.8, 1)]] * 400
     setup = LearnerSetup.new(PolicySpec("ppo", Discrete(1), Discrete(2)), SMALL | {"envs": 64}, None)
-    list(setup.learner.fit(episodes_of(good_days + bad_days)))
+    fit(setup.learner, episodes_of(good_days + bad_days))
     assert served(setup).predict(0, details=True).details.probabilities[1] > 0.7
 
 

@@ -7,14 +7,14 @@ import pytest
 from actserve_policy.spaces import Box, Discrete
 from actserve_trainer.traffic.learner_setup import LearnerSetup
 from actserve_trainer.traffic.policy_spec import PolicySpec
-from tests.trainer.traffic.played import cliff, episodes_of, followed, greedy_return, served, setup_for
+from tests.trainer.traffic.played import cliff, episodes_of, fit, followed, greedy_return, served, setup_for
 
 
 def fitted(algorithm, steps, **settings):
     learner = LearnerSetup.new(
         PolicySpec(algorithm, Discrete(3), Discrete(2)), {"discount": 0.5} | settings, None
     ).learner
-    list(learner.fit(steps))
+    fit(learner, steps)
     return learner.parameters()["q"]
 
 
@@ -42,7 +42,7 @@ def test_a_time_limit_bootstraps_and_termination_does_not(last, value):
 def test_a_last_observation_outside_the_table_counts_as_the_nearest_inside():
     steps = episodes_of([[([0], 0, 0.5, 1)], [([2], 0, 0.5, 10)]], cut_at={0: [7]})
     setup = LearnerSetup.new(PolicySpec("sarsa", Box.of(0, 2, [1], int), Discrete(1)), {"discount": 0.5}, None)
-    list(setup.learner.fit(steps))
+    fit(setup.learner, steps)
     assert served(setup).predict([0], details=True).details.value == pytest.approx(6)
 
 

@@ -47,6 +47,7 @@ class Arrivals:
         settings = setup.settings
         self._log = log
         self._spaces = setup.spec
+        self._needs = setup.learner.needs
         self._start = start
         self._max_lag = settings.max_lag
         self.rules = rules
@@ -82,10 +83,11 @@ class Arrivals:
         if not len(table):
             return None
         steps = Steps.of(table, self._spaces)
+        # By its last step: a long episode that moved on with the releases is as fresh as it can be.
+        old = steps.versions[steps.ends] < oldest_fresh(microseconds(table)[steps.ends], self._max_lag)
         unfit = {
-            "greedy": ~steps.sampled,
-            # By its last step: a long episode that moved on with the releases is as fresh as it can be.
-            "too_old": steps.versions[steps.ends] < oldest_fresh(microseconds(table)[steps.ends], self._max_lag),
+            "greedy": self._lack_probabilities(steps),
+            "too_old": old & self._needs.fresh,
             "wild": self.screen.wild(steps),
             "misfit": np.full(len(steps.ends), _is_unfair(self.follower.tally)),
         }
@@ -110,7 +112,7 @@ class Arrivals:
         cursor = start.cursor
         window = cursor.rules.window
         learnt_until = cursor.horizon - window * 1e6 if window else cursor.decisions_until
-        usable = steps.sampled & (microseconds(table)[steps.ends] <= learnt_until)
+        usable = ~self._lack_probabilities(steps) & (microseconds(table)[steps.ends] <= learnt_until)
         usable &= ~Screen(self._spaces.observation_space).wild(steps)
         return steps.episodes(usable) if usable.any() else None
 
@@ -125,6 +127,10 @@ class Arrivals:
             "an episode needs episode_id and step, a reward for every step, and terminated or truncated,"
             f" unless `actserve rewards {self._log.name}` sets other rules"
         )
+
+    def _lack_probabilities(self, steps: Steps) -> Array:
+        """For each episode, whether it has a greedy action that the learner cannot use."""
+        return ~steps.sampled & self._needs.probabilities
 
     def _count(self, reason: str, episodes: int) -> None:
         if episodes and reason == "greedy" and not self._left_out[reason]:

@@ -134,8 +134,9 @@ class Following:
         else:
             return
         self._prune()
-        figures = {"return/training": self._learning.mean_return} | self._learner.diagnostics()
-        scalars.add(self._learning.steps, figures)
+        reports = self._learner.take_reports()
+        latest = reports[-1].scalars if reports else {}
+        scalars.add(self._learning.steps, {"return/training": self._learning.mean_return} | latest)
 
     def _rules(self) -> RewardRules:
         return self._store.reward_rules(self._name).with_sparse_rewards(self._settings.sparse_rewards)

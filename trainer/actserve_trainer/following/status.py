@@ -37,11 +37,12 @@ def exploration(live: Manifest, latest: "Steps | None") -> str | None:
     """How much SampleAction explores. A network has no one number for that, so its latest draws stand in."""
     if live.epsilon is not None:
         return f"it draws {live.epsilon:.0%} of its actions at random"
-    if latest is None:
+    if latest is None or not latest.sampled.any():
         return None
+    log_probs = latest.log_probs[np.isfinite(latest.log_probs)]
     if not isinstance(live.action_space, Box):
-        return f"the latest actions were drawn with a mean probability of {np.exp(latest.log_probs).mean():.0%}"
+        return f"the latest actions were drawn with a mean probability of {np.exp(log_probs).mean():.0%}"
     # A Gaussian's entropy is log(deviation) + log(2 pi e) / 2 for each dimension.
-    entropy = -latest.log_probs.mean() / math.prod(live.action_space.shape)
+    entropy = -log_probs.mean() / math.prod(live.action_space.shape)
     deviation = np.exp(entropy - math.log(2 * math.pi * math.e) / 2)
     return f"the latest actions were drawn with a deviation of about {deviation:.2g}"

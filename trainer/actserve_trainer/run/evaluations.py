@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from actserve_policy.bundle.manifest import Curve
+from actserve_trainer.run.judge import UNKNOWN
 from actserve_trainer.run.learner import Arrays, Candidate
 from actserve_trainer.settings.run import RunSettings
 
@@ -24,7 +25,7 @@ class Evaluations:
 
     @property
     def best_return(self) -> float | None:
-        return self._best.mean_return if self._best else None
+        return self._best.mean_return if self._best and self._best.mean_return != UNKNOWN else None
 
     @property
     def preferred(self) -> Candidate | None:
@@ -47,7 +48,8 @@ class Evaluations:
         return max(last.parameters, best.parameters, key=play)
 
     def curve(self) -> Curve:
-        return Curve(steps=self.steps, returns=self.returns)
+        known = [index for index, mean_return in enumerate(self.returns) if mean_return != UNKNOWN]
+        return Curve(steps=[self.steps[index] for index in known], returns=[self.returns[index] for index in known])
 
     def state(self) -> tuple[Arrays, Arrays]:
         """The evaluations, and the best parameters."""

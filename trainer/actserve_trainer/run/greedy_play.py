@@ -5,17 +5,19 @@ Unless the user has asked for numbers of episodes, those take no more of the sim
 
 import math
 from collections.abc import Callable, Collection
-from typing import NamedTuple
 
 import numpy as np
 
+from actserve_evaluation.environments.instance import EnvFailed
+from actserve_evaluation.environments.pool import Stopped
 from actserve_evaluation.episodes import Actor, Player
-from actserve_policy.bundle.manifest import Probe
+from actserve_policy.bundle.manifest import History
 from actserve_policy.description import Description, Score
 from actserve_policy.spaces import Array
 from actserve_trainer.envs.seeds import scoring_seeds, selection_seeds
-from actserve_trainer.run.learner import Arrays, Learner
-from actserve_trainer.run.scoring import SamplingActor, greedy_actor
+from actserve_trainer.run.judge import Judged
+from actserve_trainer.run.learner import Arrays, EnvLearner
+from actserve_trainer.run.scoring import SamplingActor, greedy_actor, probes_of
 from actserve_trainer.settings.run import RunSettings
 
 _FEWEST_EPISODES = 3
@@ -27,15 +29,16 @@ _FIRST_LOOK = 10
 """So many episodes of the untrained policy mostly show that the trained one is better."""
 
 
-class Scored(NamedTuple):
-    score: Score
-    probes: list[Probe]
-    returns: Array
-
-
 class GreedyPlay:
+    """The `Judge` of a run in a simulator."""
+
     def __init__(
-        self, player: Player, description: Description, learner: Learner, settings: RunSettings, asked: Collection[str]
+        self,
+        player: Player,
+        description: Description,
+        learner: EnvLearner,
+        settings: RunSettings,
+        asked: Collection[str],
     ) -> None:
         """`asked` names the settings that the user gave."""
         self.steps = 0
@@ -68,15 +71,28 @@ class GreedyPlay:
         seeds = selection_seeds(settings.eval_episodes + settings.score_episodes)[settings.eval_episodes :]
         return self._contest(seeds, self._allowance_to_score(_FINALIST_SHARE))
 
-    def score(self, parameters: Arrays) -> Scored:
+    def scored(self, parameters: Arrays, history: History, in_a_hurry: Callable[[], bool]) -> Judged:
         actor = SamplingActor(self._description, self._learner.outputs(parameters))
         self._player.cut_off = 0
         seeds = scoring_seeds(self._settings.score_episodes)
         returns = self._returns(actor, seeds, self._allowance_to_score(_SCORE_SHARE))
         self._player.warn_of_default_limit(len(returns))
-        return Scored(Score(mean_return=float(returns.mean()), episodes=len(returns)), actor.probes(), returns)
+        score = Score(mean_return=float(returns.mean()), episodes=len(returns))
+        warning = None
+        try:
+            if not in_a_hurry():
+                warning = lack_of_progress(returns, self._untrained_returns(returns), history.training.returns)
+        except (Stopped, EnvFailed):
+            if not in_a_hurry():
+                raise
+        return Judged(self._description.model_copy(update={"score": score}), actor.probes(), warning)
 
-    def untrained_returns(self, trained_returns: Array) -> Array:
+    def unscored(self, parameters: Arrays) -> Judged:
+        example = self._player.env.example
+        outputs = self._learner.outputs(parameters)
+        return Judged(self._description, probes_of(self._description, outputs, [(example.observation, example.mask)]))
+
+    def _untrained_returns(self, trained_returns: Array) -> Array:
         """On the first of the score's seeds: on a few, and on more if those do not show it to be worse."""
         actor = self._actor(self._learner.untrained())
         seeds = scoring_seeds(len(trained_returns))

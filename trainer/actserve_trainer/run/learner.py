@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
 
 from actserve_policy.bundle import Bundle
 from actserve_policy.bundle.manifest import Range
@@ -10,7 +12,11 @@ from actserve_policy.bundle.probes import Outputs
 from actserve_policy.description import Output, StateTensor
 from actserve_policy.errors import ActserveError
 from actserve_policy.spaces import Array
+from actserve_trainer.algorithms.needs import Needs
 from actserve_trainer.run.devices import Device
+
+if TYPE_CHECKING:
+    from actserve_trainer.traffic.steps import Steps
 
 Arrays: TypeAlias = dict[str, Array]
 """Numeric arrays by name, which a checkpoint holds without a pickle."""
@@ -27,6 +33,10 @@ class EndedEpisodes(NamedTuple):
     """The run's step count at each point."""
     returns: Array
     lengths: Array
+
+
+FOR_LOGS = Device("cpu", "a log is learnt on the CPU")
+NO_EPISODES = EndedEpisodes(steps=np.zeros(0, np.int64), returns=np.zeros(0), lengths=np.zeros(0))
 
 
 class Report(NamedTuple):
@@ -89,12 +99,8 @@ class Learner(Exporter, Protocol):
     def device(self) -> Device: ...
 
     @property
-    def engine(self) -> str:
-        """What it steps, for a person to read: "the tensor environment", "gymnasium"."""
-
-    @property
     def steps(self) -> int:
-        """Environment steps so far."""
+        """Those that it has learnt from so far."""
 
     @property
     def progress(self) -> float:
@@ -119,13 +125,21 @@ class Learner(Exporter, Protocol):
     def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
         """The policy now, and its greedy return. This must not change what is learnt either.
 
-        `play` scores parameters on gymnasium's environment; a learner may know a quicker way.
+        `play` is the run's way to evaluate parameters; a learner may know a quicker way.
         """
+
+    def findings(self, parameters: Arrays) -> Findings: ...
+
+
+class EnvLearner(Learner, Protocol):
+    """One that plays a simulator."""
+
+    @property
+    def engine(self) -> str:
+        """What it steps, for a person to read: "the tensor environment", "gymnasium"."""
 
     def untrained(self) -> Arrays:
         """The parameters of a policy that has learnt nothing."""
-
-    def findings(self, parameters: Arrays) -> Findings: ...
 
     def state(self) -> Arrays:
         """All that a new learner needs, between two calls of `advance`, to go on exactly as this one would."""
@@ -136,3 +150,28 @@ class Learner(Exporter, Protocol):
         """A state, or a candidate's parameters, from a checkpoint of format 1 or 2."""
 
     def close(self) -> None: ...
+
+
+class TrafficLearner(Learner, Protocol):
+    """One that is given logged episodes: a fixed log's for `advance` to go through, or a follower's as they come."""
+
+    @property
+    def needs(self) -> Needs: ...
+
+    @property
+    def steps_remembered(self) -> int: ...
+
+    def take_log(self, steps: "Steps", passes: float | None) -> None:
+        """All of a fixed log, and how often to go through it if the user has said so."""
+
+    def recall(self, steps: "Steps") -> None:
+        """Takes a follower's episodes from before a restart, which `steps_remembered` asks for."""
+
+    def learn(self, steps: "Steps", total_steps: int, progress: float | None) -> bool:
+        """Takes a follower's new episodes, in a time that depends on them alone. False if the policy is as it was.
+
+        `total_steps` counts these too. `progress` is the share of the run's budget that is spent, if it has one.
+        """
+
+    def parameters(self) -> Arrays:
+        """A copy of the policy, to publish."""

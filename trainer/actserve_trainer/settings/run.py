@@ -27,6 +27,11 @@ class RunSettings(BaseModel):
     """The setting that says how long a run is."""
     AS_FIRST_RELEASED: ClassVar[dict[str, Any]] = {}
     """For settings that 0.1.0 did not have: the value that behaves as it did, where that is not the default."""
+    SIMULATOR_ONLY: ClassVar[set[str]] = {
+        *("env_kwargs", "masks", "leave_out", "tensor_env"),
+        *("evaluations", "eval_episodes", "score_episodes", "checkpoint_seconds"),
+    }
+    """The settings that have no use on a log."""
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The same seed gives the same policy on the same machine."""

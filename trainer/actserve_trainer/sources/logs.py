@@ -1,6 +1,5 @@
 """Decision logs as sources. Each trajectory holds whole episodes, and about as many steps as a rollout would."""
 
-import math
 from collections import deque
 from collections.abc import Iterator
 
@@ -13,35 +12,29 @@ from actserve_trainer.settings.networks import NetworkSettings
 from actserve_trainer.sources.logged_steps import trajectory_of
 from actserve_trainer.traffic.steps import Steps
 
-_UPDATES = 40
-_MOST_PASSES = 8
-
 
 class FixedLog:
     """Goes through the episodes several times, each time in another order."""
 
-    def __init__(self, steps: Steps, settings: NetworkSettings, passes: int | None) -> None:
-        """Without `passes`, it makes enough for 40 updates, but 8 at most."""
+    def __init__(self, steps: Steps, settings: NetworkSettings, passes: float) -> None:
         self._settings = settings
-        passes = passes or min(math.ceil(_UPDATES * _batch_steps(settings) / len(steps)), _MOST_PASSES)
-        self._batches = self._shuffled_batches(steps, passes)
+        self._batches = self._shuffled_batches(steps)
         self._total_steps = passes * len(steps)
         self._given_steps = 0
 
     @property
     def progress(self) -> float:
-        return self._given_steps / self._total_steps
+        """The share of its passes that are done."""
+        return min(1.0, self._given_steps / self._total_steps)
 
-    def next(self, policy: PolicyNetwork) -> Trajectory | None:
-        batch = next(self._batches, None)
-        if batch is None:
-            return None
+    def next(self, policy: PolicyNetwork) -> Trajectory:
+        batch = next(self._batches)
         self._given_steps += len(batch)
         return trajectory_of(batch, self._settings.rollout_steps, policy)
 
-    def _shuffled_batches(self, steps: Steps, passes: int) -> Iterator[Steps]:
+    def _shuffled_batches(self, steps: Steps) -> Iterator[Steps]:
         rng = np.random.default_rng(self._settings.seed)
-        for _ in range(passes):
+        while True:
             yield from _batches(steps, rng.permutation(len(steps.ends)), self._settings)
 
 
@@ -55,7 +48,7 @@ class GrowingLog:
 
     def add(self, steps: Steps) -> None:
         self._waiting.append(steps)
-        if sum(map(len, self._waiting)) >= _batch_steps(self._settings):
+        if sum(map(len, self._waiting)) >= batch_steps(self._settings):
             joined = Steps.joined(self._waiting)
             self._waiting = []
             self._ready.extend(_batches(joined, np.arange(len(joined.ends)), self._settings))
@@ -64,14 +57,20 @@ class GrowingLog:
         return trajectory_of(self._ready.popleft(), self._settings.rollout_steps, policy) if self._ready else None
 
 
-def _batch_steps(settings: NetworkSettings) -> int:
+def in_order(steps: Steps, settings: NetworkSettings, policy: PolicyNetwork) -> Iterator[Trajectory]:
+    """Each episode once, oldest first."""
+    for batch in _batches(steps, np.arange(len(steps.ends)), settings):
+        yield trajectory_of(batch, settings.rollout_steps, policy)
+
+
+def batch_steps(settings: NetworkSettings) -> int:
     return settings.envs * settings.rollout_steps
 
 
 def _batches(steps: Steps, episodes: Array, settings: NetworkSettings) -> Iterator[Steps]:
     """These episodes, in batches of about equal size that are seldom smaller than a rollout."""
     lengths = steps.lengths[episodes]
-    count = max(1, len(steps) // _batch_steps(settings))
+    count = max(1, len(steps) // batch_steps(settings))
     batch_of_episode = (lengths.cumsum() - lengths) * count // len(steps)
     for batch in np.split(episodes, np.flatnonzero(np.diff(batch_of_episode)) + 1):
         yield steps.episodes(batch)

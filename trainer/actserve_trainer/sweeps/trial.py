@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from actserve_evaluation.environments.user_code import running_user_code
 from actserve_policy.bundle import Bundle
 from actserve_policy.errors import ActserveError
-from actserve_trainer.run.loop import fit
+from actserve_trainer.run.simulator_run import fit
 from actserve_trainer.sweeps.plan import Trial
 
 

@@ -34,9 +34,6 @@ class QTableLearner:
         except InvalidInput as error:
             raise InvalidInput(f"{rule} does not fit {task_name}: {error}. Use a2c or ppo") from None
 
-    def diagnostics(self) -> dict[str, float]:
-        return {}
-
     def value_unit(self, parameters: Arrays) -> float:
         return 1
 

@@ -14,6 +14,14 @@ StepSize = Annotated[float, Field(gt=0, le=1)]
 
 class TableSettings(RunSettings):
     BUDGET = "episodes"
+    SIMULATOR_ONLY = RunSettings.SIMULATOR_ONLY | {
+        "engine",
+        "episodes",
+        "learners",
+        "envs",
+        "average_first",
+        "epsilon_end",
+    }
 
     episodes: Count | None = None
     """Episodes for each learner. Default: 500,000 on a transition table, and 20,000 through gymnasium."""

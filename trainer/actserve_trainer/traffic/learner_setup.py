@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from actserve_policy.bundle import Bundle
-from actserve_policy.bundle.manifest import Curve, Ending, Range
+from actserve_policy.bundle.manifest import Curve, Ending, History, Range
 from actserve_policy.errors import InvalidInput
-from actserve_trainer.catalogue import on_traffic
+from actserve_trainer.catalogue import algorithm_named, settings_on_log
+from actserve_trainer.run.bundling import bundle_of
+from actserve_trainer.run.learner import TrafficLearner
 from actserve_trainer.run.starting import Start
 from actserve_trainer.settings.resolving import validated
 from actserve_trainer.settings.run import FOLLOW
-from actserve_trainer.traffic.learner import TrafficLearner
 from actserve_trainer.traffic.policy_spec import PolicySpec
-from actserve_trainer.traffic.settings import TrafficSettings
+from actserve_trainer.traffic.settings import LogSettings
 
 _ENDS = {"steps", "max_seconds", "target_return", "keep"}
 _EXPLORATION = {"epsilon_start", "epsilon_decay", "epsilon_decay_steps"}
@@ -25,7 +26,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class LearnerSetup:
     spec: PolicySpec
-    settings: TrafficSettings
+    settings: LogSettings
     learner: TrafficLearner
     follows: bool
     earlier_steps: int
@@ -42,10 +43,10 @@ class LearnerSetup:
         inherited, steps = {}, 0
         if start:
             with start.blamed():
-                inherited = on_traffic(spec.algorithm).settings.continuing(start.bundle.manifest)
+                inherited = settings_on_log(spec.algorithm).continuing(start.bundle.manifest)
             steps = start.bundle.manifest.settings.get("steps_used", 0)
             logger.info("going on from %s", start)
-        return cls(spec, *_learner(spec, inherited | chosen, start), follows, steps, Curve())
+        return cls(spec, *_learner(spec, inherited | chosen, start, follows), follows, steps, Curve())
 
     @classmethod
     def resumed(cls, spec: PolicySpec, chosen: dict[str, Any], live: Start, steps: int) -> "LearnerSetup":
@@ -55,10 +56,10 @@ class LearnerSetup:
             raise InvalidInput(
                 f"{live.name} is being learnt by {manifest.algorithm}: resume that, or choose a new name"
             )
-        kind = on_traffic(spec.algorithm).settings
+        kind = settings_on_log(spec.algorithm)
         recorded = kind.AS_FIRST_RELEASED | manifest.settings
         kept = (recorded.keys() & kind.model_fields.keys()) - _ENDS - {"encoder"}  # a bundle never chooses code to run
-        made = _learner(spec, {name: recorded[name] for name in kept} | chosen, live, resumed=True)
+        made = _learner(spec, {name: recorded[name] for name in kept} | chosen, live, follows=True, resumed=True)
         return cls(spec, *made, True, manifest.settings["steps_used"] - steps, history.training if history else Curve())
 
     def for_trials(self, chosen: dict[str, Any]) -> "LearnerSetup":
@@ -66,6 +67,11 @@ class LearnerSetup:
         if chosen.keys() & _EXPLORATION:
             return self
         return replace(self, most_epsilon=getattr(self.settings, "sample_epsilon", 1))
+
+    def recorded(self, steps: int) -> dict[str, Any]:
+        """The settings that a version keeps, after so many steps of this run."""
+        settings = self.settings.model_dump(mode="json", exclude=self.settings.SIMULATOR_ONLY)
+        return settings | {"steps_used": self.earlier_steps + steps, FOLLOW: self.follows}
 
     def bundle(
         self,
@@ -77,25 +83,33 @@ class LearnerSetup:
         ranges: Mapping[str, Range] | None = None,
         needs_mask: bool | None = None,
     ) -> Bundle:
-        """The policy as it is now, after so many steps of this run. `recorded` is kept with its settings."""
-        settings = self.settings.model_dump(mode="json", exclude=self.settings.UNUSED)
-        settings |= {"steps_used": self.earlier_steps + steps, FOLLOW: self.follows, **(recorded or {})}
+        """A follower's policy as it is now, after so many steps. `recorded` is kept with its settings."""
         epsilon = self.learner.epsilon
         if epsilon is not None and steps:
             epsilon = min(epsilon, self.most_epsilon)
-        return self.spec.bundle(
-            self.learner, settings, curve, ending, epsilon=epsilon, ranges=ranges, needs_mask=needs_mask
+        parameters = self.learner.parameters()
+        described = self.spec.describe(self.learner, parameters, epsilon, needs_mask)
+        return bundle_of(
+            self.learner,
+            parameters,
+            described.description,
+            described.probes,
+            settings=self.recorded(steps) | dict(recorded or {}),
+            history=History(training=curve),
+            ending=ending,
+            ranges=ranges,
         )
 
 
 def _learner(
-    spec: PolicySpec, fields: dict[str, Any], start: Start | None, resumed: bool = False
-) -> tuple[TrafficSettings, TrafficLearner]:
-    algorithm = on_traffic(spec.algorithm)
-    settings = validated(algorithm.settings, fields)
+    spec: PolicySpec, fields: dict[str, Any], start: Start | None, follows: bool, resumed: bool = False
+) -> tuple[LogSettings, TrafficLearner]:
+    settings = validated(settings_on_log(spec.algorithm), fields)
     if resumed:  # the same command goes on, and must not put the noise back to where it began
         settings.model_fields_set.discard("initial_std")
-    learner = algorithm.learner(spec, settings)
+    make = algorithm_named(spec.algorithm).log_learner
+    assert make is not None
+    learner = make(spec, settings, follows)
     if start:
         with start.blamed():
             learner.start_from(start.bundle)

@@ -1,21 +1,20 @@
-"""The policy that is learnt: what it takes and gives, and each version of it as a bundle."""
+"""The policy that is learnt: what it takes and gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from actserve_policy.bundle import Bundle
-from actserve_policy.bundle.manifest import Curve, Ending, History, Manifest, Range
+from actserve_policy.bundle.manifest import Manifest
 from actserve_policy.description import Description
 from actserve_policy.errors import InvalidInput
 from actserve_policy.inputs import is_mask_path
 from actserve_policy.spaces import ActionSpace, Array, Dict, Space, Tuple, leaves, mask_size, unflatten
 from actserve_trainer.importing.given_spaces import random_leaves
-from actserve_trainer.run.bundling import bundle_of
+from actserve_trainer.run.judge import Judged
+from actserve_trainer.run.learner import Arrays, Exporter
 from actserve_trainer.run.scoring import probe_count, probes_of
-from actserve_trainer.traffic.learner import TrafficLearner
 
 _INHERITED = "env", "action_names", "observation_names"
 
@@ -42,19 +41,8 @@ class PolicySpec:
             )
         return cls(algorithm, observation_space, action_space)
 
-    def bundle(
-        self,
-        learner: TrafficLearner,
-        settings: dict[str, Any],
-        curve: Curve,
-        ending: Ending | None,
-        *,
-        epsilon: float | None,
-        ranges: Mapping[str, Range] | None,
-        needs_mask: bool | None,
-    ) -> Bundle:
-        """With None, `ranges` are the learner's and `needs_mask` is that of the earlier version."""
-        parameters = learner.parameters()
+    def describe(self, learner: Exporter, parameters: Arrays, epsilon: float | None, needs_mask: bool | None) -> Judged:
+        """With no score. With None, `needs_mask` is that of the earlier version."""
         space = self.observation_space
         inherited = {name: getattr(self.earlier, name) for name in _INHERITED} if self.earlier else {}
         if needs_mask is None:
@@ -69,11 +57,7 @@ class PolicySpec:
             epsilon=epsilon,
             state=learner.state_tensors,
         )
-        probes = probes_of(description, learner.outputs(parameters), self._examples())
-        history = History(training=curve)
-        return bundle_of(
-            learner, parameters, description, probes, settings=settings, history=history, ending=ending, ranges=ranges
-        )
+        return Judged(description, probes_of(description, learner.outputs(parameters), self._examples()))
 
     def _examples(self) -> Sequence[tuple[Any, Array]]:
         """Observations to probe with, and their masks. Never logged ones, since any caller can ask for an example."""

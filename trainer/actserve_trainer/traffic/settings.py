@@ -1,28 +1,21 @@
-"""The settings for learning from a log: an algorithm's own, less those that are about an environment."""
+"""The settings for learning from a log: an algorithm's own, less those that are about a simulator, and a few more."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from functools import cache
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from actserve_policy.errors import InvalidInput, listed
-from actserve_trainer.settings.networks import PPOSettings
 from actserve_trainer.settings.run import Count, RunSettings
-from actserve_trainer.tables.settings import TableSettings
 
-_ABOUT_AN_ENVIRONMENT = {
-    *("env_kwargs", "masks", "leave_out", "tensor_env", "engine"),
-    *("evaluations", "eval_episodes", "score_episodes", "checkpoint_seconds"),
-}
 ONLY_FOLLOWING = {
     *("max_lag", "episode_timeout", "max_episode_steps", "keep", "target_return"),
     *("epsilon_start", "epsilon_decay", "epsilon_decay_steps"),
 }
 
 
-class TrafficSettings(RunSettings):
-    UNUSED: ClassVar[set[str]] = _ABOUT_AN_ENVIRONMENT
-
+class LogSettings(RunSettings):
     steps: Count | None = None
     """With --follow, end after so many steps. Without, learn from the newest so many: by default 1,000,000."""
     sparse_rewards: bool = False
@@ -33,20 +26,18 @@ class TrafficSettings(RunSettings):
     """With --follow: leave out an episode whose version was more than this many releases behind the live one."""
     episode_timeout: Annotated[float, Field(gt=0, le=1e8)] = 3600
     """With --follow: give up on an episode after so many seconds without a step or a reward, if no window is set."""
-
-
-class TableTrafficSettings(TrafficSettings, TableSettings):
-    UNUSED = _ABOUT_AN_ENVIRONMENT | {"episodes", "learners", "envs", "average_first", "epsilon_end"}
-
-
-class PPOTrafficSettings(TrafficSettings, PPOSettings):  # type: ignore[misc]
     passes: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """Without --follow: how often to go through the log. Default: enough for 40 updates, but 8 at most."""
+    """Without --follow: how often a network goes through the log. By default, the log's size decides."""
 
 
-def check_used(settings: type[TrafficSettings], given: Mapping[str, Any], follow: bool, canary: bool) -> None:
+@cache
+def with_log_settings(own: type[RunSettings]) -> type[LogSettings]:
+    return type(f"{own.__name__}OnALog", (LogSettings, own), {"__module__": __name__})
+
+
+def check_used(settings: type[LogSettings], given: Mapping[str, Any], follow: bool, canary: bool) -> None:
     """A setting that would have no effect is probably a mistake."""
-    if unused := given.keys() & settings.UNUSED:
+    if unused := given.keys() & settings.SIMULATOR_ONLY:
         raise InvalidInput(f"{_arguments(unused)} has no use with `decisions=`, where no environment is played")
     if unused := given.keys() & ({"passes"} if follow else ONLY_FOLLOWING):
         raise InvalidInput(f"{_arguments(unused)} has no use {'with' if follow else 'without'} `follow=True`")

@@ -1,20 +1,31 @@
 """Q-tables on logged episodes. A step costs a caller far more than a replay, so each is replayed many times."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Callable
 
 import numpy as np
 
 from actserve_policy.bundle import TABLE, Bundle
 from actserve_policy.bundle.manifest import Range
+from actserve_policy.errors import InvalidInput
 from actserve_policy.models.table import QTable
-from actserve_policy.spaces import Box, choices, leaves
+from actserve_policy.spaces import Array, Box, choices, leaves
+from actserve_trainer.algorithms.needs import Needs
 from actserve_trainer.envs.task import Spaces
-from actserve_trainer.run.learner import Arrays, Diverged
+from actserve_trainer.run.learner import (
+    FOR_LOGS,
+    NO_EPISODES,
+    Arrays,
+    Candidate,
+    Diverged,
+    EndedEpisodes,
+    Findings,
+    Report,
+)
 from actserve_trainer.tables.q_tables import QTableLearner
 from actserve_trainer.tables.replay import NO_ACTION, LoggedTransitions, sweep
 from actserve_trainer.tables.rules import RULES
-from actserve_trainer.traffic.settings import TableTrafficSettings
+from actserve_trainer.tables.settings import TableSettings
 from actserve_trainer.traffic.steps import Steps
 
 _MOST_SWEEPS = 20_000
@@ -23,11 +34,16 @@ _LEAST_TRIES = 5
 
 
 class TableTrafficLearner(QTableLearner):
+    device = FOR_LOGS
+    needs = Needs()
     steps_remembered = 200_000
+    _replay: "_Replay"
 
-    def __init__(self, rule: str, spaces: Spaces, settings: TableTrafficSettings) -> None:
+    def __init__(self, rule: str, spaces: Spaces, settings: TableSettings) -> None:
         super().__init__(rule, spaces, "these spaces")
-        self._rule, self._settings, self._rng = RULES[rule], settings, np.random.default_rng(settings.seed)
+        self._rule = RULES[rule]
+        self._settings = settings
+        self._rng = np.random.default_rng(settings.seed)
         self.epsilon = settings.epsilon_start
         self._q = np.zeros((self._index.states, self._actions))
         self._offered = np.ones(self._q.shape, bool)
@@ -36,22 +52,51 @@ class TableTrafficLearner(QTableLearner):
         self._memory: list[LoggedTransitions] = []
         self._replay_due = False
         self._unrewarded_steps = 0
+        self._log_steps = 0
+        self._tried: Array | None = None
+        """For a fixed log, the entries that may be chosen."""
 
     def start_from(self, bundle: Bundle) -> None:
         self._q[:] = QTable(bundle.files[TABLE], bundle.manifest).q_values
 
-    def fit(self, steps: Steps) -> Generator[float, None, None]:
+    def take_log(self, steps: Steps, passes: float | None) -> None:
         """No later episode will correct a wrong guess, so only actions that the log has tried may be chosen."""
-        self.epsilon, logged = self._settings.sample_epsilon, self._transitions(steps)
+        if passes:
+            raise InvalidInput("`passes=` has no use for a table, which replays the log until its values settle")
+        self.epsilon = self._settings.sample_epsilon
+        logged = self._transitions(steps)
         tries = np.bincount(logged.entry, minlength=self._q.size).reshape(self._q.shape)
         tried = tries >= np.minimum(tries.max(axis=1, keepdims=True), _LEAST_TRIES)
         allowed = logged.next_allowed & tried[logged.next_row // self._actions]
         allowed = np.where(allowed.any(axis=1, keepdims=True), allowed, logged.next_allowed)
-        try:
-            yield from self._replay(logged._replace(next_allowed=allowed), _UPDATES_A_LOG)
-        finally:
-            worst = self._q.min(axis=1, keepdims=True, where=tried, initial=math.inf)
-            np.minimum(self._q, worst - 0.001 * (1 + np.abs(worst)), out=self._q, where=~tried)
+        self._replay = self._replay_of(logged._replace(next_allowed=allowed), _UPDATES_A_LOG)
+        self._tried = tried
+        self._log_steps = len(steps)
+
+    @property
+    def progress(self) -> float:
+        return self._replay.progress
+
+    @property
+    def steps(self) -> int:
+        return round(self.progress * self._log_steps)
+
+    def catch_up(self, progress: float) -> None:
+        self._replay.skip_to(progress)
+
+    def advance(self, until: float) -> EndedEpisodes:
+        self._replay.advance(self._q, until)
+        return NO_EPISODES
+
+    def take_reports(self) -> list[Report]:
+        return []
+
+    def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
+        parameters = self.parameters()
+        return Candidate(parameters, play(parameters))
+
+    def findings(self, parameters: Arrays) -> Findings:
+        return Findings()
 
     def recall(self, steps: Steps) -> None:
         self._memory.append(self._transitions(steps))
@@ -72,15 +117,19 @@ class TableTrafficLearner(QTableLearner):
         return True
 
     def parameters(self) -> Arrays:
-        q = self._q
-        if self._replay_due:
+        replays = self._replay_due
+        if replays:
             self._replay_due = False
-            for _ in self._replay(self._forget(), _UPDATES_A_VERSION):
-                pass
-            # A server breaks ties towards the first action, which would leave the others to chance alone.
-            q = self._q.copy()
+            replay = self._replay_of(self._forget(), _UPDATES_A_VERSION)
+            while replay.progress < 1:
+                replay.advance(self._q, until=1)
+        q = self._q.copy()
+        if replays:  # a server breaks ties towards the first action, which would leave the others to chance alone
             q[self._visited] += 1e-12 * self._rng.random((self._visited.sum(), self._actions))
-        return {"q": q.copy()}
+        if self._tried is not None:
+            worst = q.min(axis=1, keepdims=True, where=self._tried, initial=math.inf)
+            np.minimum(q, worst - 0.001 * (1 + np.abs(worst)), out=q, where=~self._tried)
+        return {"q": q}
 
     def observation_ranges(self) -> dict[str, Range]:
         return self._ranges_of(np.flatnonzero(self._visited))
@@ -108,23 +157,54 @@ class TableTrafficLearner(QTableLearner):
             entries, steps.rewards, steps.terminated, next_states * self._actions, next_allowed, next_actions, chances
         )
 
-    def _replay(self, logged: LoggedTransitions, updates: int) -> Generator[float, None, None]:
-        """Sweeps with a step size that falls, so that each value ends as a mean of many targets."""
-        settings = self._settings
-        q = self._q.ravel()
+    def _replay_of(self, logged: LoggedTransitions, updates: int) -> "_Replay":
+        return _Replay(self._rule, logged, updates, self._settings, self._rng)
+
+
+class _Replay:
+    """Sweeps with a step size that falls, so that each value ends as a mean of many targets."""
+
+    def __init__(
+        self, rule: int, logged: LoggedTransitions, updates: int, settings: TableSettings, rng: np.random.Generator
+    ) -> None:
+        self._rule = rule
+        self._settings = settings
+        self._rng = rng
         order = np.argsort(logged.entry, kind="stable")
         ordered = LoggedTransitions(*(array[order] for array in logged))
-        groups = np.flatnonzero(np.diff(ordered.entry, prepend=-1, append=-1))
+        self._groups = np.flatnonzero(np.diff(ordered.entry, prepend=-1, append=-1))
         # An entry's mean reward gives the same values with less noise, in which clicks at 5% and 6% would be lost.
-        counts = np.diff(groups)
-        means = np.add.reduceat(ordered.reward, groups[:-1]) / counts
-        arrays = tuple(ordered._replace(reward=np.repeat(means, counts)))
-        sweeps = min(max(updates // len(groups), 20), _MOST_SWEEPS)
-        sizes = np.geomspace(settings.learning_rate, min(settings.final_learning_rate, settings.learning_rate), sweeps)
-        at_once = max(1, 10 * _UPDATES_A_VERSION // len(groups))
-        for first in range(0, sweeps, at_once):
-            some, counter = sizes[first : first + at_once], self._rng.integers(2**64, dtype=np.uint64)
-            sweep(self._rule, q, arrays, groups, some, settings.discount, settings.sample_epsilon, counter)
-            if not np.isfinite(q).all():
-                raise Diverged("a Q-value is no longer finite: check the size of the rewards")
-            yield (first + len(some)) / sweeps
+        counts = np.diff(self._groups)
+        means = np.add.reduceat(ordered.reward, self._groups[:-1]) / counts
+        self._arrays = tuple(ordered._replace(reward=np.repeat(means, counts)))
+        sweeps = min(max(updates // len(self._groups), 20), _MOST_SWEEPS)
+        last_size = min(settings.final_learning_rate, settings.learning_rate)
+        self._sizes = np.geomspace(settings.learning_rate, last_size, sweeps)
+        self._done = 0
+
+    @property
+    def progress(self) -> float:
+        return self._done / len(self._sizes)
+
+    def skip_to(self, progress: float) -> None:
+        self._done = max(self._done, int(progress * len(self._sizes)))
+
+    def advance(self, q: Array, until: float) -> None:
+        """At least one sweep, and for about a second at most."""
+        settings = self._settings
+        wanted = math.ceil(until * len(self._sizes)) - self._done
+        sizes = self._sizes[self._done :][: max(1, min(wanted, 10 * _UPDATES_A_VERSION // len(self._groups)))]
+        counter = self._rng.integers(2**64, dtype=np.uint64)
+        sweep(
+            self._rule,
+            q.ravel(),
+            self._arrays,
+            self._groups,
+            sizes,
+            settings.discount,
+            settings.sample_epsilon,
+            counter,
+        )
+        self._done += len(sizes)
+        if not np.isfinite(q).all():
+            raise Diverged("a Q-value is no longer finite: check the size of the rewards")

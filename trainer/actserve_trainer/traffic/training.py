@@ -6,23 +6,25 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from actserve_policy.bundle.manifest import Curve, History
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.errors import InvalidInput
 from actserve_policy.store import Store, check_name, parse_reference
-from actserve_trainer.catalogue import on_traffic
+from actserve_trainer.catalogue import settings_on_log
 from actserve_trainer.following.starting import follow_log
 from actserve_trainer.following.status import FollowerStatus
 from actserve_trainer.importing.given_spaces import SpaceLike, read_space
-from actserve_trainer.run.folders import work_folder
-from actserve_trainer.run.loop import Progress
+from actserve_trainer.run.folders import locked, new_run_folder, work_folder
+from actserve_trainer.run.loop import Progress, Run
 from actserve_trainer.run.starting import Start
+from actserve_trainer.run.stopping import stop_on_signal
 from actserve_trainer.settings.resolving import given_settings
-from actserve_trainer.traffic.fixed import fit, read_steps
+from actserve_trainer.traffic.fixed import read_steps
+from actserve_trainer.traffic.held_back import HeldBack
 from actserve_trainer.traffic.learner_setup import LearnerSetup
 from actserve_trainer.traffic.outcome import Learnt
 from actserve_trainer.traffic.policy_spec import PolicySpec
 from actserve_trainer.traffic.settings import check_used
+from actserve_trainer.training import Interrupted, Published
 
 
 def train_on_traffic(
@@ -46,7 +48,8 @@ def train_on_traffic(
     """Learns from the episodes in a server's decision log, a folder or a bucket.
 
     It reads the log of `start_from`, or else of `name`, from `since` on, and publishes one version, which does not go
-    live. `returns` may hold whole episodes' returns by their ids, in place of logged rewards.
+    live. `returns` may hold whole episodes' returns by their ids, in place of logged rewards. At Ctrl-C or SIGTERM it
+    publishes what it has learnt, and raises `Interrupted`.
 
     With `follow`, it creates `name` from `start_from` or the two spaces, learns as episodes arrive, and makes each
     version live. With `canary`, a percentage, it puts them on trial instead, so it may follow any name. It returns on
@@ -54,7 +57,7 @@ def train_on_traffic(
 
     `settings` are those of `actserve train ALGORITHM --help`, and win over the ones in the TOML file `config`.
     """
-    kind = on_traffic(algorithm).settings
+    kind = settings_on_log(algorithm)
     chosen = given_settings(algorithm, settings, Path(config) if config else None, kind)
     check_used(kind, chosen, follow, canary is not None)
     source = parse_reference(str(chosen["start_from"]))[0] if chosen.get("start_from") else None
@@ -66,10 +69,11 @@ def train_on_traffic(
     if observation_space is not None and action_space is not None:
         given = PolicySpec.of(algorithm, read_space(observation_space), read_space(action_space))
     store, log = Store(models), DecisionLog(decisions, check_name(name) if follow else source or name)
+    runs = work_folder(store, check_name(name), work_dir) / "runs"
     if not follow:
         if given:
             raise InvalidInput("the log holds the spaces, so `observation_space=` has no use without `follow=True`")
-        return _learn_once(algorithm, store, log, check_name(name), chosen, since, returns, on_progress)
+        return _learn_once(algorithm, store, log, name, chosen, since, returns, runs, on_progress)
     if since or returns is not None:
         raise InvalidInput(
             f"`{'since' if since else 'returns'}=` has no use with `follow=True`, which reads what is new"
@@ -81,7 +85,7 @@ def train_on_traffic(
         given,
         chosen,
         canary=canary,
-        folder=work_folder(store, name, work_dir) / "runs" / "following",
+        folder=runs / "following",
         on_progress=on_progress,
         on_status=on_status,
     )
@@ -95,6 +99,7 @@ def _learn_once(
     chosen: dict[str, Any],
     since: datetime | None,
     returns: Mapping[str, float] | None,
+    runs: Path,
     on_progress: Callable[[Progress], None] | None,
 ) -> Learnt:
     start = Start.load(store, chosen["start_from"]) if chosen.get("start_from") else None
@@ -105,17 +110,22 @@ def _learn_once(
         spec = PolicySpec.like(algorithm, earlier.bundle.manifest)
     store.check_publishable(name, *log.spaces)
     setup = LearnerSetup.new(spec, chosen, start)
-    steps, left_out, masks = read_steps(log, store, spec, setup.settings, since, returns)
-    fit(setup.learner, steps, setup.settings.max_seconds, on_progress)
-    # The log's returns are no curve of this version, which has played nothing.
-    bundle = setup.bundle(len(steps), Curve(), "budget", needs_mask=masks.needed)
+    steps, left_out, masks = read_steps(log, store, spec, setup.learner.needs, setup.settings, since, returns)
+    setup.learner.take_log(steps, setup.settings.passes)
+    run = Run(setup.learner, HeldBack(setup, masks.needed), setup.settings)
+    with locked(new_run_folder(runs)) as folder, stop_on_signal() as stop:
+        ending = run.learn(folder, on_progress, stop)
+        trained = run.finish(ending, stop, setup.recorded(len(steps)))
+        version = store.publish(name, trained.bundle, release=False)
+    if stop.is_set():
+        raise Interrupted(Published(**vars(trained), name=name, version=version, run_folder=folder))
     return Learnt(
         name=name,
-        version=store.publish(name, bundle, release=False),
+        version=version,
         steps=len(steps),
         episodes=len(steps.ends),
         left_out=left_out,
-        ending="budget",
-        history=History(),
+        ending=trained.ending,
+        history=trained.history,
         started_from=str(start) if start else None,
     )

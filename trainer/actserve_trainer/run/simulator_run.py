@@ -1,0 +1,136 @@
+"""A run in a simulator. It can be repeated from its seed, and so it keeps checkpoints."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from actserve_evaluation.environments.instance import EnvFailed
+from actserve_evaluation.environments.making import EnvSource
+from actserve_evaluation.environments.pool import Stopped
+from actserve_policy.errors import InvalidInput
+from actserve_trainer.catalogue import algorithm_named
+from actserve_trainer.envs.task import Task
+from actserve_trainer.run.checkpoints import Checkpoint, Job
+from actserve_trainer.run.greedy_play import GreedyPlay
+from actserve_trainer.run.learner import EnvLearner
+from actserve_trainer.run.loop import Progress, Run, Trained
+from actserve_trainer.run.provenance import provenance_of
+from actserve_trainer.run.starting import Start
+from actserve_trainer.run.stopping import StopRequest
+from actserve_trainer.settings.run import RunSettings
+
+logger = logging.getLogger(__name__)
+
+
+class SimulatorRun(Run):
+    """Making one checks the environment and the settings. Nothing is written before `train` is given a folder."""
+
+    _learner: EnvLearner
+    _judge: GreedyPlay
+
+    def __init__(self, algorithm: str, env: EnvSource, settings: RunSettings, chosen: Iterable[str] = ()) -> None:
+        """`chosen` names the settings that the user gave, which a resumed run must be given again."""
+        self.task = Task.inspect(settings.env_maker(env), settings.masks, settings.concurrency)
+        self._provenance = provenance_of(self.task.env)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.task.pool)
+            learner = algorithm_named(algorithm).learner(self.task, settings)
+            stack.callback(learner.close)
+            description = self.task.describe(algorithm, learner.output, learner.epsilon)
+            description = description.model_copy(update={"state": learner.state_tensors})
+            player = self.task.player()
+            player.start_workers(max(settings.eval_episodes, settings.score_episodes))
+            self.close = stack.pop_all().close
+        self._job = Job(
+            algorithm=algorithm,
+            env=self.task.spec.id,
+            settings=settings.model_dump(mode="json") | {"device": learner.device.kind},
+            chosen=sorted(chosen),
+            source_sha256=self._provenance.source_sha256,
+        )
+        self._earlier_steps = 0
+        """Those that the starting version had learnt from."""
+        super().__init__(learner, GreedyPlay(player, description, learner, settings, self._job.chosen), settings)
+
+    def start_from(self, start: Start) -> None:
+        start.check_spaces(self.task.observation_space, self.task.action_space)
+        with start.blamed():
+            self._learner.start_from(start.bundle)
+        self._earlier_steps = start.bundle.manifest.settings.get("steps_used", 0)
+        logger.info("going on from %s", start)
+        self._evaluation_due = True  # so that it is kept if training finds nothing better
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        parts = checkpoint.parts
+        if checkpoint.job.format < 3:
+            parts = parts | {name: self._learner.migrated(parts[name]) for name in ("learner", "best") if name in parts}
+        if checkpoint.job.source_sha256 not in (None, self._job.source_sha256):
+            logger.warning("the environment's code has changed since the checkpoint, and training goes on with the new")
+        self._learner.restore(parts["learner"])
+        self._curve.restore(parts["curve"])
+        self._evaluations.restore(parts)
+        self._evaluation_due = bool(parts["run"].get("evaluation_due", False))
+        self._seconds = float(parts["run"].get("seconds", 0))
+        self._earlier_steps = int(parts["run"].get("earlier_steps", 0))
+        self._judge.steps = int(parts["run"].get("evaluation_steps", 0))
+        self._keep_time()
+        logger.info("resuming after %s steps", f"{self._learner.steps:,}")
+
+    def train(
+        self,
+        folder: Path | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
+        stop: StopRequest | None = None,
+    ) -> Trained:
+        """Trains until the budget, the target or `stop`. Checkpoints and TensorBoard logs go to the folder, if any."""
+        learner = self._learner
+        stop = stop or StopRequest()
+        logger.info("training on %s (%s), with %s, %s", *learner.device, learner.engine, self._plan())
+        self.task.pool.should_stop = stop.is_set
+        try:
+            ending = self.learn(folder, on_progress, stop, self._save)
+        except Stopped:
+            ending = "interrupted"
+        except EnvFailed as error:
+            if not folder:
+                raise
+            if not stop.is_set():  # a service manager signals the workers too
+                self._save(folder)
+                raise EnvFailed(f"{error}. The checkpoint stays, and `resume=True` goes on from it") from error
+            ending = "interrupted"
+        if folder:  # scoring or publishing may yet fail
+            self._save(folder)
+        self.task.pool.should_stop = stop.is_overdue
+        recorded = self._settings.model_dump(mode="json") | {"steps_used": self._earlier_steps + learner.steps}
+        return self.finish(ending, stop, recorded, self._provenance)
+
+    def _plan(self) -> str:
+        """How many of the simulator's steps the run will take."""
+        settings = self._settings
+        budget = getattr(settings, settings.BUDGET)
+        if settings.max_seconds:
+            length = f"up to {settings.max_seconds:g} s"
+        else:
+            length = f"{budget:,} {settings.BUDGET}" if budget else f"its default number of {settings.BUDGET}"
+        if {"evaluations", "eval_episodes", "score_episodes", "target_return"} & set(self._job.chosen):
+            most = settings.evaluations * settings.eval_episodes + 4 * settings.score_episodes
+            return f"for {length}; evaluations and the score play at most {most:,} more episodes"
+        return f"for {length}; evaluations and the score take at most about as many steps again"
+
+    def _save(self, folder: Path) -> None:
+        run, best = self._evaluations.state()
+        run |= {"seconds": np.array(self._seconds), "evaluation_due": np.array(self._evaluation_due)}
+        run |= {"earlier_steps": np.array(self._earlier_steps), "evaluation_steps": np.array(self._judge.steps)}
+        parts = {"learner": self._learner.state(), "curve": self._curve.state(), "run": run, "best": best}
+        Checkpoint(self._job, parts).save(folder)
+
+
+def fit(algorithm: str, env: EnvSource, settings: RunSettings) -> Trained:
+    """A whole run in memory: no folder, no store."""
+    if settings.start_from:
+        raise InvalidInput("start_from is for `train`: a sweep's trials begin from nothing")
+    with contextlib.closing(SimulatorRun(algorithm, env, settings, settings.model_fields_set)) as run:
+        return run.train()
