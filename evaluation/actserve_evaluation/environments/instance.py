@@ -204,8 +204,7 @@ class Instance:
                 raise self._misshapen("step", result) from None
             if type(info) is not dict and not isinstance(info, Mapping):
                 raise self._misshapen("step", result)
-            if type(reward) is not float:
-                reward = self._number(reward, "the reward")
+            reward = float(reward) if isinstance(reward, float) else self._number(reward, "the reward")
             mask = self._read_mask(observation, info, "step", ended) if self._read_mask and not terminated else None
         except (Exception, SystemExit) as error:
             raise self._explained("step", error) from error

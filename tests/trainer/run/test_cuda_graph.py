@@ -12,7 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 from actserve_policy import InvalidInput
 from actserve_trainer import train
+from actserve_trainer.envs.task import Task
 from actserve_trainer.run import cuda_graph, network_learner, simulator_learner, sizing
+from actserve_trainer.run.devices import Device
+from actserve_trainer.settings.resolving import resolve_settings
 from tests.trainer.deep.tasks import SHOP, TENSOR_SHOP, Lock, Tank, Tolls, advance, learning
 
 JOBS = [
@@ -24,8 +27,14 @@ JOBS = [
     (SHOP, {"tensor_env": TENSOR_SHOP}),
     (SHOP, {"tensor_env": TENSOR_SHOP, "algorithm": "ppo", "epochs": 2, "minibatches": 2}),
     ("Pendulum-v1", {"algorithm": "ppo", "epochs": 2, "minibatches": 2, "memory": "lstm", "max_episode_steps": 7}),
-    ("CartPole-v1", {"memory": "gru", "frames": 2}),
+    ("CartPole-v1", {"memory": "gru", "frames": 2, "precision": "bfloat16"}),
 ]
+STEPPED_JOBS = [
+    (Tolls, {}),
+    (Lock, {"frames": 2}),
+    (Tank, {"algorithm": "ppo", "epochs": 2, "minibatches": 2, "memory": "gru", "max_episode_steps": 3}),
+]
+"""Their simulators cannot be in a graph."""
 SMALL = {"envs": 8, "rollout_steps": 5, "steps": 400, "hidden": (8, 8)}
 aten = torch.ops.aten
 
@@ -63,6 +72,13 @@ class Tape(TorchDispatchMode):
                     recorded.copy_(new)
 
 
+def without_graphs(learner):
+    learner._iterate = learner._play_and_learn
+    learner._update = learner._learn
+    learner._graphed = False
+    return learner
+
+
 def torch_with(**changes):
     return SimpleNamespace(**vars(torch) | changes)
 
@@ -72,7 +88,7 @@ def pretend_gpu(monkeypatch):
     """The learner takes its CUDA path, with tensors on the device that is given, and a tape for a graph."""
 
     def pretend(device):
-        cuda = MagicMock(CUDAGraph=Tape, graph=lambda tape, stream: tape, stream=contextlib.nullcontext)
+        cuda = MagicMock(CUDAGraph=Tape, graph=lambda tape, **_: tape, stream=contextlib.nullcontext)
         monkeypatch.setattr(sizing, "_lacking", lambda: None)
         monkeypatch.setattr(cuda_graph, "torch", torch_with(cuda=cuda))
         patched = torch_with(device=lambda _: torch.device(device), Generator=lambda _=None: torch.Generator())
@@ -86,10 +102,46 @@ def pretend_gpu(monkeypatch):
 def test_replaying_the_recorded_update_learns_what_running_it_does(env, settings, pretend_gpu):
     settings = SMALL | settings
     pretend_gpu("cpu")
-    with learning(env, **settings) as running, learning(env, device="cuda", **settings) as replaying:
+    with learning(env, device="cuda", **settings) as running, learning(env, device="cuda", **settings) as replaying:
+        without_graphs(running)
         replaying.collector.next = None
         assert advance(replaying) == advance(running)
         np.testing.assert_equal(replaying.state(), running.state())
+
+
+@pytest.mark.parametrize(("env", "settings"), STEPPED_JOBS)
+def test_the_update_alone_is_replayed_where_the_simulator_cannot_be(env, settings, pretend_gpu):
+    settings = SMALL | settings
+    pretend_gpu("cpu")
+    with learning(env, device="cuda", **settings) as running, learning(env, device="cuda", **settings) as replaying:
+        without_graphs(running)
+        first_returns = advance(replaying, 0.1)
+        replaying.algorithm.update = None
+        assert first_returns + advance(replaying) == advance(running)
+        np.testing.assert_equal(replaying.state(), running.state())
+
+
+@pytest.mark.parametrize(("env", "settings"), [JOBS[1], JOBS[7], STEPPED_JOBS[2]])
+def test_trajectories_of_fixed_shapes_teach_what_the_usual_ones_do(env, settings, pretend_gpu):
+    settings = SMALL | settings | {"steps": 120}
+    pretend_gpu("cpu")
+    with learning(env, **settings) as usual, learning(env, device="cuda", **settings) as fixed:
+        assert advance(without_graphs(fixed)) == pytest.approx(advance(usual), rel=1e-4)
+        torch.testing.assert_close(fixed.policy.state_dict(), usual.policy.state_dict(), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("env", "settings"), [JOBS[0], JOBS[7], JOBS[8]])
+def test_a_replayed_evaluation_follows_the_policy_as_it_learns(env, settings, pretend_gpu):
+    settings = SMALL | settings | {"steps": 80, "learning_rate": 0.1}
+    pretend_gpu("cpu")
+    with learning(env, device="cuda", **settings) as running, learning(env, device="cuda", **settings) as replaying:
+        without_graphs(running)
+        untrained = replaying.evaluate(None).mean_return
+        assert untrained == running.evaluate(None).mean_return
+        replaying.policy.act = None
+        advance(replaying)
+        advance(running)
+        assert replaying.evaluate(None).mean_return == running.evaluate(None).mean_return != untrained
 
 
 class OneDevice(TorchDispatchMode):
@@ -105,15 +157,41 @@ def test_an_update_stays_on_its_device(env, settings, pretend_gpu):
     """The meta device holds no values, so reading one fails as well."""
     pretend_gpu("meta")
     with learning(env, **SMALL | settings) as learner, learner._torch(), OneDevice():
+        learner.collector._fixed_shapes = True
         assert learner._play_and_learn().is_meta
 
 
-def test_auto_takes_a_gpu_by_the_size_of_the_job(pretend_gpu):
+@pytest.mark.parametrize(
+    ("algorithm", "given", "kind"),
+    [
+        ("a2c", {}, "cpu"),  # the preset's run takes under a second on one core
+        ("a2c", {"steps": 2_000_000}, "cuda"),
+        ("a2c", {"envs": 16_384, "steps": 30_000_000}, "cuda"),
+        ("ppo", {}, "cuda"),
+        ("ppo", {"tensor_env": "off"}, "cpu"),
+        ("ppo", {"tensor_env": "off", "hidden": (512, 512)}, "cuda"),
+    ],
+)
+def test_auto_takes_a_gpu_where_it_gains(algorithm, given, kind, pretend_gpu):
     pretend_gpu("cpu")
-    with learning("CartPole-v1", device="auto", envs=64) as small:
-        assert small.device == ("cpu", "environments × multiplications is 585,920, and a GPU is taken from 5,000,000")
-    with learning("CartPole-v1", device="auto", envs=1024, rollout_steps=1) as large:
-        assert large.device.kind == "cuda"
+    settings = resolve_settings(algorithm, "CartPole-v1", given)
+    task = Task.inspect(settings.env_maker("CartPole-v1"))
+    assert sizing.device_for(task, settings, on_tensors=settings.tensor_env != "off").kind == kind
+
+
+@pytest.mark.parametrize(
+    ("given", "kind", "expected"),
+    [
+        ({"hidden": (512, 512), "envs": 4096}, "cuda", True),
+        ({"hidden": (512, 512), "envs": 4096}, "cpu", False),
+        ({"hidden": (512, 512), "envs": 4096, "precision": "float32"}, "cuda", False),
+        ({"hidden": (512, 512)}, "cuda", False),
+        ({"envs": 4096}, "cuda", False),
+    ],
+)
+def test_auto_takes_bfloat16_for_wide_layers_and_large_batches_on_a_gpu(given, kind, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    assert sizing.uses_bfloat16(resolve_settings("ppo", "", given), Device(kind, "")) == expected
 
 
 def test_cuda_without_a_gpu_is_refused(monkeypatch):
@@ -129,25 +207,32 @@ def test_a_card_that_torch_cannot_use_is_passed_over(monkeypatch):
         raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
 
     monkeypatch.setattr(sizing, "torch", torch_with(backends=MagicMock(), cuda=MagicMock(), ones=fail))
-    with learning("CartPole-v1", device="auto", envs=1024, rollout_steps=1) as learner:
+    with learning("CartPole-v1", device="auto") as learner:
         assert learner.device.kind == "cpu"
         assert "no kernel image" in learner.device.reason
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("env", "settings"), JOBS)
+@pytest.mark.parametrize(("env", "settings"), JOBS + STEPPED_JOBS)
 def test_a_real_graph_learns_what_eager_kernels_do(env, settings):
     settings = SMALL | settings | {"device": "cuda"}
     with learning(env, **settings) as replaying, learning(env, **settings) as running:
-        running._iterate = running._play_and_learn
+        without_graphs(running)
         assert advance(replaying) == pytest.approx(advance(running), rel=1e-4)
         torch.testing.assert_close(replaying.policy.state_dict(), running.policy.state_dict(), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("env", "settings"), [*JOBS, (Tolls, {}), (Lock, {"frames": 2}), (Tank, {"returns": "monte-carlo"})]
-)
+@pytest.mark.parametrize(("env", "settings"), JOBS[:5])
+def test_a_real_graph_evaluates_as_eager_kernels_do(env, settings):
+    settings = SMALL | settings | {"device": "cuda"}
+    with learning(env, **settings) as replaying, learning(env, **settings) as running:
+        expected = without_graphs(running).evaluate(None).mean_return
+        assert [replaying.evaluate(None).mean_return for _ in range(2)] == pytest.approx([expected] * 2, rel=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("env", "settings"), [*JOBS, *STEPPED_JOBS, (Tank, {"returns": "monte-carlo"})])
 def test_a_run_resumes_exactly(env, settings):
     settings = SMALL | settings | {"device": "cuda"}
     with learning(env, **settings) as whole, learning(env, **settings) as resumed:
@@ -158,7 +243,16 @@ def test_a_run_resumes_exactly(env, settings):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("algorithm", "settings"), [("a2c", {}), ("ppo", {"steps": 80_000})])
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        ("a2c", {}),
+        ("a2c", {"compile": True}),
+        ("ppo", {"steps": 80_000}),
+        ("ppo", {"steps": 80_000, "tensor_env": "off"}),
+        ("ppo", {"steps": 80_000, "compile": True, "precision": "bfloat16", "hidden": (256, 256)}),
+    ],
+)
 def test_cartpole_is_solved(algorithm, settings, tmp_path):
     trained = train(algorithm, "CartPole-v1", models=tmp_path, device="cuda", **settings)
     assert trained.device.kind == "cuda"

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from actserve_policy.spaces import Array
 
+_CPU = torch.device("cpu")
+
 Leaves: TypeAlias = list[Tensor]
 """A batch of observations or actions: one tensor for each leaf of the space, in the order of `spaces.leaves`."""
 
@@ -51,7 +53,8 @@ class Trajectory(NamedTuple):
 def as_tensor(array: Array, device: torch.device | None = None) -> Tensor:
     """On the CPU it shares the array's memory. torch cannot index its wider unsigned types, so those become float64."""
     is_wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1
-    return torch.from_numpy(array.astype(np.float64) if is_wide_unsigned else array).to(device)
+    tensor = torch.from_numpy(array.astype(np.float64) if is_wide_unsigned else array)
+    return tensor if device in (None, _CPU) else tensor.to(device)
 
 
 def flat(leaves: Leaves) -> Leaves:

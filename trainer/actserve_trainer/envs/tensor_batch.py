@@ -1,7 +1,5 @@
 """An `EnvBatch` of tensor environments. It stays on the device, and a CUDA graph can hold it."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -12,6 +10,7 @@ from actserve_trainer.envs.batch import EnvBatch, Observed, TimeStep
 from actserve_trainer.envs.seeds import selection_seeds
 from actserve_trainer.envs.task import Task
 from actserve_trainer.envs.tensor_env import TensorEnv
+from actserve_trainer.envs.tensor_episodes import GreedyEpisodes
 from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.run.learner import Arrays
 
@@ -38,6 +37,8 @@ class TensorBatch(EnvBatch):
         self._task = task
         self._rollout_steps = rollout_steps
         self._generator = generator
+        self._greedy_generator = torch.Generator(generator.device)
+        self._players: dict[int, GreedyEpisodes] = {}
 
     def reset(self, seed: int) -> None:
         """The generator has the run's seed already."""
@@ -56,13 +57,23 @@ class TensorBatch(EnvBatch):
         if not self._taken:  # one call for a whole rollout's resets is cheaper than one for each step
             self._starts = self._env.reset(self._rollout_steps * self.size, self._generator).chunk(self._rollout_steps)
         now, renewed_deadline = self._clock[self._taken]
-        reached, rewards, terminated = self._env.step(self._states, actions[0], self._generator)
-        truncated = self._deadlines == now
-        ended = truncated | terminated
-        self._deadlines = torch.where(ended, renewed_deadline, self._deadlines)
-        self._states = torch.where(ended.view(-1, *[1] * (reached.ndim - 1)), self._starts[self._taken], reached)
+        starts = self._starts[self._taken]
+        step, self._states, self._deadlines = self.transition(
+            self._states, self._deadlines, actions, starts, now, renewed_deadline
+        )
         self._taken += 1
-        return TimeStep(rewards, terminated, truncated, self._leaves(reached))
+        return step
+
+    def transition(
+        self, states: Tensor, deadlines: Tensor, actions: Leaves, starts: Tensor, now: Tensor, renewed_deadline: Tensor
+    ) -> tuple[TimeStep, Tensor, Tensor]:
+        """A step, and the states and deadlines after any resets. It changes nothing, so it can be compiled."""
+        reached, rewards, terminated = self._env.step(states, actions[0], self._generator)
+        truncated = deadlines == now
+        ended = truncated | terminated
+        states = torch.where(ended.view(-1, *[1] * (reached.ndim - 1)), starts, reached)
+        deadlines = torch.where(ended, renewed_deadline, deadlines)
+        return TimeStep(rewards, terminated, truncated, self._leaves(reached)), states, deadlines
 
     def mark(self) -> None:
         self._marked_states.copy_(self._states)
@@ -81,25 +92,21 @@ class TensorBatch(EnvBatch):
     def restore(self, state: Arrays) -> None:
         load(self._tensors(), state)
 
-    def greedy_returns(self, policy: PolicyNetwork, episodes: int) -> Tensor:
-        """Of episodes that start alike in every call, apart from the slots' own."""
-        generator = torch.Generator(self._marked_states.device).manual_seed(selection_seeds(1)[0])
-        return torch.cat(list(self._greedy_batches(policy, episodes, generator)))
-
-    def _greedy_batches(self, policy: PolicyNetwork, episodes: int, generator: torch.Generator) -> Iterator[Tensor]:
-        for done in range(0, episodes, _EPISODES_AT_ONCE):
-            states = self._env.reset(min(_EPISODES_AT_ONCE, episodes - done), generator)
-            returns = states.new_zeros(len(states), dtype=torch.float64)
-            over = torch.zeros_like(returns, dtype=torch.bool)
-            policy_state = policy.initial_state(len(states))
-            for step in range(self.step_limit):
-                actions, policy_state = policy.act(*self._observed(states), policy_state)
-                states, rewards, terminated = self._env.step(states, policy.heads.clip(actions)[0], generator)
-                returns += rewards.masked_fill(over, 0)
-                over |= terminated
-                if step % 16 == 15 and over.all():  # each look waits for the device
-                    break
-            yield returns
+    def greedy_returns(self, policy: PolicyNetwork, episodes: int, graphed: bool) -> Tensor:
+        """Of episodes that start alike in every call, apart from the slots' own. `policy` is the same in each."""
+        counts = [min(_EPISODES_AT_ONCE, episodes - done) for done in range(0, episodes, _EPISODES_AT_ONCE)]
+        for count in set(counts) - self._players.keys():
+            self._players[count] = GreedyEpisodes(
+                self._env,
+                self._observed,
+                policy,
+                count=count,
+                step_limit=self.step_limit,
+                generator=self._greedy_generator,
+                graphed=graphed,
+            )
+        self._greedy_generator.manual_seed(selection_seeds(1)[0])
+        return torch.cat([self._players[count].returns() for count in counts])
 
     def _observed(self, states: Tensor) -> Observed:
         return Observed(self._leaves(states), masks_of(self._env, states) if self._task.masked else None)

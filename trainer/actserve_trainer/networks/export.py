@@ -84,6 +84,9 @@ def _without_collections() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # this pair makes them all old, so that the next collection passes over them
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 

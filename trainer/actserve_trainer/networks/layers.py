@@ -1,13 +1,14 @@
 """Layers with orthogonal first weights (Saxe et al., 2014), which keep a signal's size from layer to layer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import elu_
+from torch.nn.functional import elu_, linear
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh_, "relu": torch.relu_, "elu": elu_}
 
@@ -27,8 +28,26 @@ class HiddenLayers(nn.ModuleList):
     def __init__(self, widths: Sequence[int], activation: str) -> None:
         super().__init__(orthogonal(nn.Linear(inputs, outputs)) for inputs, outputs in pairwise(widths))
         self.activate = _ACTIVATIONS[activation]
+        self.in_bfloat16 = False
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.in_bfloat16:
+            x = x.bfloat16()
+            for layer in self:
+                x = self.activate(linear(x, layer.weight.bfloat16(), layer.bias.bfloat16()))
+            return x.float()
         for layer in self:
             x = self.activate(layer.forward(x))
         return x
+
+
+@contextmanager
+def in_bfloat16(stacks: Sequence[HiddenLayers]) -> Iterator[None]:
+    """These compute with half the bits meanwhile. Their weights stay float32, and so do all layers after them."""
+    for layers in stacks:
+        layers.in_bfloat16 = True
+    try:
+        yield
+    finally:
+        for layers in stacks:
+            layers.in_bfloat16 = False

@@ -1,10 +1,15 @@
 """Records a function's kernels once, so that one launch runs them all."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from actserve_trainer.data.snapshots import load, save
+from actserve_trainer.data.trajectory import Trajectory
 
 _WARM_UPS = 3
 
@@ -24,7 +29,8 @@ def capture(function: Callable[[], Tensor], generator: torch.Generator) -> Calla
     graph = torch.cuda.CUDAGraph()
     if torch.__version__ < "2.14":  # from then on a capture finds its generators itself
         graph.register_generator_state(generator)
-    with torch.cuda.graph(graph, stream=stream):
+    # A simulator's own threads may use the GPU meanwhile.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         result = function()
 
     def replay() -> Tensor:
@@ -32,3 +38,37 @@ def capture(function: Callable[[], Tensor], generator: torch.Generator) -> Calla
         return result
 
     return replay
+
+
+class CapturedUpdate:
+    """An update as a graph, where the simulator cannot be in one: each trajectory is copied into the graph."""
+
+    def __init__(
+        self, update: Callable[[Trajectory], Tensor], generator: torch.Generator, changed: Mapping[str, Tensor]
+    ) -> None:
+        """`changed` has every tensor that outlives an update, and that it writes to."""
+        self._update = update
+        self._generator = generator
+        self._changed = changed
+        self._graphs: dict[tuple[Any, ...], tuple[list[Tensor | None], Callable[[], Tensor]]] = {}
+        """By the shapes of a trajectory: the graph's copy of its tensors, and the graph."""
+
+    def __call__(self, data: Trajectory) -> Tensor:
+        tensors = tree_leaves(data)
+        shapes = tuple(None if tensor is None else tensor.shape for tensor in tensors)
+        if shapes not in self._graphs:
+            copy = tree_map_only(Tensor, torch.clone, data)
+            self._graphs[shapes] = tree_leaves(copy), self._capture(copy)
+        inputs, replay = self._graphs[shapes]
+        for held, tensor in zip(inputs, tensors, strict=True):
+            if held is not None:
+                held.copy_(tensor)
+        return replay()
+
+    def _capture(self, data: Trajectory) -> Callable[[], Tensor]:
+        before = save(self._changed)
+        draws = self._generator.get_state()
+        replay = capture(lambda: self._update(data), self._generator)
+        load(self._changed, before)
+        self._generator.set_state(draws)
+        return replay

@@ -16,16 +16,19 @@ from actserve_policy.bundle import Bundle
 from actserve_policy.inputs import Inputs
 from actserve_trainer.data.episode_totals import EpisodeTotals
 from actserve_trainer.data.snapshots import load, save
+from actserve_trainer.data.trajectory import Trajectory
 from actserve_trainer.envs.batch import EnvBatch
 from actserve_trainer.envs.gymnasium_batch import GymnasiumBatch
 from actserve_trainer.envs.task import Task
 from actserve_trainer.envs.tensor_batch import TensorBatch
 from actserve_trainer.envs.tensor_selection import find_tensor_env
 from actserve_trainer.migrations.flat_vectors import migrated_parameters, migrated_state
-from actserve_trainer.run.cuda_graph import capture
+from actserve_trainer.networks.layers import HiddenLayers, in_bfloat16
+from actserve_trainer.run.compiling import compile_method
+from actserve_trainer.run.cuda_graph import CapturedUpdate, capture
 from actserve_trainer.run.learner import Arrays, Candidate, Diverged, EndedEpisodes, Findings, Report
 from actserve_trainer.run.network_learner import AlgorithmClass, NetworkLearner, check_finite, output_for, torch_state
-from actserve_trainer.run.sizing import check_size, device_for
+from actserve_trainer.run.sizing import check_size, device_for, uses_bfloat16
 from actserve_trainer.settings.networks import NetworkSettings
 from actserve_trainer.sources.collector import Collector
 
@@ -37,17 +40,18 @@ logger = logging.getLogger(__name__)
 
 class SimulatorLearner(NetworkLearner):
     def __init__(self, make: AlgorithmClass, task: Task, settings: NetworkSettings) -> None:
-        self.device = device_for(task, settings)
         self.steps = 0
         self._task = task
         self._least_progress = 0.0
         self._twins_differ = False
         self._reports: list[Report] = []
         inputs = Inputs("its space", task.describe("network", output_for(task.action_space), None))
-        device = torch.device(self.device.kind)
         with torch_state(settings.threads):
             make_tensor_env = find_tensor_env(task, settings, inputs)
             check_size(task, settings, make_tensor_env is not None)
+            self.device = device_for(task, settings, make_tensor_env is not None)
+            self._graphed = self.device.kind == "cuda" and not settings.whole_episodes
+            device = torch.device(self.device.kind)
             slots = 1 if settings.whole_episodes else settings.envs
             if make_tensor_env is None:
                 slots = min(slots, task.env.layout.limit)
@@ -59,13 +63,11 @@ class SimulatorLearner(NetworkLearner):
                 self._envs = TensorBatch(make_tensor_env(device), task, slots, settings.rollout_steps, self._generator)
             self._envs.reset(settings.seed)
             first_state = self.policy.initial_state(slots)
-            self.collector = Collector(self._envs, settings, first_state, self._generator, self._acting)
+            self.collector = Collector(self._envs, settings, first_state, self._generator, self._acting, self._graphed)
             self._totals = EpisodeTotals(slots).to(device)
             self._iterate: Callable[[], Tensor] = self._play_and_learn
-            if self.device.kind == "cuda" and make_tensor_env is not None:
-                start = self.state()
-                self._iterate = capture(self._play_and_learn, self._generator)
-                self.restore(start)
+            self._update: Callable[[Trajectory], Tensor] = self._learn
+            self._speed_up()
         self.engine = self._envs.engine
         self._untrained = {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
 
@@ -152,10 +154,26 @@ class SimulatorLearner(NetworkLearner):
     def close(self) -> None:
         self._task.pool.close()
 
+    def _speed_up(self) -> None:
+        """Lower precision, torch's compiler and CUDA graphs, each where it applies."""
+        stacks = [module for module in self.algorithm.modules() if isinstance(module, HiddenLayers)]
+        self._bfloat16_layers = stacks if uses_bfloat16(self._settings, self.device) else []
+        if self._settings.compile:
+            for name in "act", "predict", "next_values":
+                compile_method(self.policy, name)
+            if isinstance(self._envs, TensorBatch):
+                compile_method(self._envs, "transition")
+        if self._graphed and isinstance(self._envs, TensorBatch):
+            start = self.state()
+            self._iterate = capture(self._play_and_learn, self._generator)
+            self.restore(start)
+        elif self._graphed:
+            self._update = CapturedUpdate(self._learn, self._generator, self._tensors())
+
     def _tensor_returns(self, episodes: int) -> Tensor:
         assert isinstance(self._envs, TensorBatch)
         with self._torch(), self._acting():
-            return self._envs.greedy_returns(self.policy, episodes)
+            return self._envs.greedy_returns(self.policy, episodes, self._graphed)
 
     def _compare_twins(self, gymnasium_return: float) -> None:
         """Warns once if gymnasium's mean lies beyond nearly all returns in the user's tensor environment."""
@@ -184,8 +202,11 @@ class SimulatorLearner(NetworkLearner):
         return dict(zip(self._scalar_names, values, strict=True))
 
     def _play_and_learn(self) -> Tensor:
+        with in_bfloat16(self._bfloat16_layers):
+            return self._update(self.collector.next(self.policy))
+
+    def _learn(self, data: Trajectory) -> Tensor:
         """The scalars of one update, as one tensor. Where a CUDA graph replays this, their names stay as noted."""
-        data = self.collector.next(self.policy)
         self.algorithm.remember(data)
         scalars = self.algorithm.update(data, self._progress)
         with self._acting():

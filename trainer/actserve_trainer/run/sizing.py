@@ -1,4 +1,4 @@
-"""What the size of a job decides: whether it is refused, and whether `--device auto` takes a GPU."""
+"""What the size of a job decides: whether it is refused, and what `--device auto` and `--precision auto` take."""
 
 import math
 from itertools import pairwise
@@ -19,7 +19,15 @@ _MOST_PARAMETERS = 2**26
 _MOST_ACTIVATIONS = 2**30
 _MOST_GYMNASIUM_ENVS = 4096
 _GPU_WORK = 5_000_000
-"""Environments × the multiplications in one step of each, from which a GPU is taken."""
+"""Environments × the multiplications in one step of each, from which a GPU is taken.
+
+Below it, the launches that each step of a simulator outside a CUDA graph needs cost more than the GPU saves.
+"""
+_GPU_BATCH_STEPS = 10_000
+_GPU_RUN_WORK = 10**10
+"""A tensor environment is quicker on a GPU at any size. From either of these, a run outlasts the start of CUDA."""
+_WIDE_LAYER = 256
+_LARGE_ROLLOUT = 2**14
 
 
 class _Size(NamedTuple):
@@ -86,11 +94,30 @@ def check_size(task: Task, settings: NetworkSettings, on_tensors: bool) -> None:
         raise InvalidInput(f"envs is {settings.envs:,}, but without a tensor environment {_MOST_GYMNASIUM_ENVS:,} fit")
 
 
-def device_for(task: Task, settings: NetworkSettings) -> Device:
-    side_by_side = 1 if settings.whole_episodes else settings.envs
-    work = side_by_side * _size(task, settings).multiplications
-    too_small = f"environments × multiplications is {work:,}, and a GPU is taken from {_GPU_WORK:,}"
-    return choose_device(settings.device, too_small if work < _GPU_WORK else None, _lacking)
+def device_for(task: Task, settings: NetworkSettings, on_tensors: bool) -> Device:
+    return choose_device(settings.device, _too_small(task, settings, on_tensors), _lacking)
+
+
+def uses_bfloat16(settings: NetworkSettings, device: Device) -> bool:
+    """It gains only where multiplying takes longer than launching the casts."""
+    if settings.precision != "auto":
+        return settings.precision == "bfloat16"
+    is_wide = max(settings.hidden, default=0) >= _WIDE_LAYER
+    is_large = settings.envs * settings.rollout_steps >= _LARGE_ROLLOUT
+    return device.kind == "cuda" and is_wide and is_large and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _too_small(task: Task, settings: NetworkSettings, on_tensors: bool) -> str | None:
+    multiplications = _size(task, settings).multiplications
+    if on_tensors:
+        is_long = (
+            settings.steps >= _GPU_BATCH_STEPS * settings.envs or settings.steps * multiplications >= _GPU_RUN_WORK
+        )
+        return None if is_long else "the run is too short to gain from a GPU"
+    work = (1 if settings.whole_episodes else settings.envs) * multiplications
+    if work >= _GPU_WORK:
+        return None
+    return f"environments × multiplications is {work:,}, and a GPU is taken from {_GPU_WORK:,}"
 
 
 def _lacking() -> str | None:

@@ -74,6 +74,10 @@ class NetworkSettings(RunSettings):
 
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
     """CPU threads for torch. More than one only helps large networks, and changes the rounding."""
+    compile: bool = False
+    """Pass the network and any tensor environment through torch.compile. It takes a C++ compiler, and half a minute."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the hidden layers in training. auto takes bfloat16 for wide ones on a GPU. What is served is float32."""
 
     @classmethod
     def continuing(cls, manifest: Manifest) -> dict[str, Any]:

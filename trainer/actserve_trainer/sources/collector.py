@@ -29,8 +29,9 @@ class Collector:
         first_state: State,
         generator: torch.Generator,
         acting: Callable[[], AbstractContextManager[None]],
+        fixed_shapes: bool = False,
     ) -> None:
-        """`acting` is the mode that torch plays in."""
+        """`acting` is the mode that torch plays in. With `fixed_shapes`, a CUDA graph can take the trajectories."""
         self.envs = envs
         self.state = first_state
         """What the next rollout starts from."""
@@ -38,6 +39,7 @@ class Collector:
         self._length = rollout_length(settings, envs.size)
         self._generator = generator
         self._acting = acting
+        self._fixed_shapes = fixed_shapes
 
     def next(self, policy: PolicyNetwork) -> Trajectory:
         """A rollout of `rollout_steps`, or of `envs` whole episodes that lie end to end in one slot."""
@@ -46,17 +48,19 @@ class Collector:
         steps: list[TimeStep] = []
         state = self.state
         episodes = 0
+        whole_episodes = self._settings.whole_episodes
+        heads = policy.heads
         with self._acting():
             for noise in self._noises(policy):
                 observed = self.envs.observe()
                 actions, state = policy.act(observed.observations, observed.masks, state, noise)
-                step = self.envs.step(policy.heads.clip(actions))
+                step = self.envs.step(heads.clip(actions))
                 seen.append(observed)
                 taken.append(actions)
                 steps.append(step)
                 if state:
                     state = restarted(state, step.terminated | step.truncated)
-                if self._settings.whole_episodes:
+                if whole_episodes:
                     episodes += bool(step.terminated | step.truncated)
                     if episodes == self._settings.envs:
                         break
@@ -93,10 +97,14 @@ class Collector:
         )
 
     def _final_indices(self, truncated: Tensor) -> Tensor:
+        if not self._fixed_shapes:
+            is_final = truncated.clone()
+            is_final[-1].fill_(True)
+            return is_final.view(-1).nonzero().view(-1)
         length, slots = truncated.shape
         indices = torch.arange(length * slots, device=truncated.device).view(length, slots)
-        if self.envs.step_limit is None:
-            return torch.cat([indices[:-1][truncated[:-1]], indices[-1]])
+        if self.envs.step_limit is None:  # any step may be truncated
+            return indices.flatten()
         # Listing the truncated steps would wait for the device. But each slot has at most this many.
         most = math.ceil((length - 1) / self.envs.step_limit)
         times = truncated[:-1].float().topk(most, 0).indices
