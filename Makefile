@@ -57,6 +57,18 @@ $(TOOLS)/python3.13/.installed:
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.13
 	touch $@
 
+# What exported files must run on: the lowest version that pyproject.toml allows, and the one for JavaScript.
+$(TOOLS)/oldest-onnxruntime/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet onnxruntime==1.22.0
+	touch $@
+
+$(TOOLS)/onnxruntime-web/.installed:
+	mkdir -p $(@D)
+	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund onnxruntime-web@1.31.1
+	touch $@
+
+test-slow: $(TOOLS)/oldest-onnxruntime/.installed $(if $(shell command -v npm),$(TOOLS)/onnxruntime-web/.installed)
 test-slow: setup tools $(TOOLS)/pyvoy/.installed $(if $(shell command -v micromamba),$(TOOLS)/python3.13/.installed)
 	$(BIN)/pytest -m slow --timeout 3600
 

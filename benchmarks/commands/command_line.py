@@ -41,6 +41,8 @@ for file in "q.npy", "q.csv", "q.json":
     command(f"import {file} --name p", 30_000, "states", inputs.model_files)
 command("import p.onnx --name p --env CartPole-v1 --output logits", 700, "hidden units", inputs.onnx_file)
 command("import p.zip --name p --env CartPole-v1 --trust-pickle", 700, "hidden units", inputs.sb3_file)
+command("export p --out p.onnx", 700, "hidden units", inputs.stored_network)
+command("export p@1 --out q.onnx", 30_000, "states", inputs.stored_table)
 
 command("eval p --models models --episodes {n}", 100, "episodes", two_versions)
 command("eval p --models models --episodes {n} --report out", 100, "episodes", two_versions)

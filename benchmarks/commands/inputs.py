@@ -100,6 +100,14 @@ def onnx_file(units):
     Path("p.onnx").write_bytes(network_bundle(hidden=(units, 96)).files[NETWORK])
 
 
+def stored_network(units):
+    store(bundle=network_bundle(hidden=(units, 96)))
+
+
+def stored_table(states):
+    store(bundle=table_bundle(q_values(states)))
+
+
 def sb3_file(units):
     from stable_baselines3 import PPO
 

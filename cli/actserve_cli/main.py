@@ -13,6 +13,7 @@ COMMANDS = {
     "train": ("train:app", "Train a policy and publish it to the store."),
     "sweep": ("sweep:sweep", "Search settings over several seeds, and publish the winner."),
     "import": ("importing:import_policy", "Publish a policy that was trained elsewhere."),
+    "export": ("export:export", "Write a policy as one ONNX file that needs no server."),
     "serve": ("serve:serve", "Serve the store's policies."),
     "eval": ("evaluate:evaluate", "Score policies by playing episodes."),
     "compare": ("compare:compare", "Say whether one policy is better than another."),

@@ -57,8 +57,8 @@ class _ActionLeaf:
     def __init__(self, space: Leaf) -> None:
         self.space = space
         low, high = limits(space)
-        self._low = low.astype(space.dtype) if isinstance(space, Box) else low
-        self._high = high.astype(space.dtype) if isinstance(space, Box) else high
+        self._low = space.fitted(low) if isinstance(space, Box) else low
+        self._high = space.fitted(high) if isinstance(space, Box) else high
 
     def checked(self, given: Array) -> Array | None:
         """A copy in the space's dtype, if each row is in the space."""

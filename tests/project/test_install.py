@@ -141,6 +141,7 @@ def test_the_base_install_from_git_is_light_and_names_what_a_command_lacks(tmp_p
         "demo": "all",
         "train sarsa Taxi-v4": "trainer",
         "sweep x": "trainer",
+        "export x --out x.onnx": "trainer",
         "serve": "server",
         "eval": "client",
     }

@@ -66,6 +66,14 @@ def test_a_graph_for_one_observation_answers_batches(text, row_by_row, imported,
     assert ("Scan" in operators(tmp_path)) == row_by_row
 
 
+def test_a_branch_may_read_the_networks_weights(imported):
+    text = """(float[N, 4] x) => (float[N, 2] y) <bool yes = {1}> { y = If(yes) <
+        then_branch = first () => (float[N, 2] a) { a = MatMul(x, w) },
+        else_branch = second () => (float[N, 2] b) { z = MatMul(x, w) b = Neg(z) }> }"""
+    policy = imported(network(text), output="q_values")
+    np.testing.assert_allclose(policy.predict_batch(X, details=True).details.q_values, X @ W, atol=1e-5)
+
+
 def test_weights_in_a_side_file_move_into_the_bundle(imported, tmp_path):
     onnx.save(network(LINEAR), tmp_path / "net.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
     imported(tmp_path / "net.onnx", output="logits")

@@ -1,7 +1,8 @@
 """A policy that was trained behind gymnasium's NormalizeObservation, made to take the raw observations of callers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +11,17 @@ from actserve_policy.bundle import NETWORK
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array, Box
 from actserve_trainer.importing.conversion import Converted, ImportOptions
+from actserve_trainer.importing.sources import convert, takes_raw_observations
 
 _NORMALIZED = "normalizer/result"
 
 
-def convert_for_raw_observations(convert: Callable[[ImportOptions], Converted], given: ImportOptions) -> Converted:
+def convert_for_raw_observations(source: Any, given: ImportOptions) -> Converted:
     """If the environment has the wrapper, its statistics go into the graph."""
     if given.task is None or (taken_off := given.task.env.facts.normalizers).space is None:
-        return convert(given)
+        return convert(source, given)
+    if takes_raw_observations(source):
+        return convert(source, given)
     space, statistics = given.task.observation_space, taken_off.frozen
     if statistics is None or not isinstance(space, Box):
         raise InvalidInput(
@@ -25,7 +29,7 @@ def convert_for_raw_observations(convert: Callable[[ImportOptions], Converted], 
             " trained with. In the factory, give its obs_rms the saved ones and set update_running_mean = False, with"
             " at most clipping after it. If the policy takes raw observations, name the environment without the wrapper"
         )
-    converted = convert(replace(given, observation_space=taken_off.space))
+    converted = convert(source, replace(given, observation_space=taken_off.space))
 
     def forward(observations: list[Array]) -> Mapping[str, Array]:
         normalized = (observations[0] - statistics.mean) / statistics.deviation

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -16,7 +15,7 @@ from actserve_policy.bundle.manifest import Probe
 from actserve_policy.bundle.probes import Outputs
 from actserve_policy.description import Description, Score
 from actserve_policy.errors import BrokenBundle, InvalidInput, brief
-from actserve_policy.spaces import ActionSpace, Array, Space, unflatten
+from actserve_policy.spaces import ActionSpace, Array, Space, mask_size, unflatten
 from actserve_policy.store import Store, check_name
 from actserve_trainer.envs.seeds import selection_seeds
 from actserve_trainer.envs.task import Task
@@ -24,7 +23,6 @@ from actserve_trainer.importing.conversion import Ambiguous, Converted, ImportOp
 from actserve_trainer.importing.given_spaces import SpaceLike, mismatch, random_leaves, read_space
 from actserve_trainer.importing.normalized import convert_for_raw_observations
 from actserve_trainer.importing.sequences import check_episodes, served_outputs
-from actserve_trainer.importing.sources import convert
 from actserve_trainer.run.provenance import provenance_of
 from actserve_trainer.run.scoring import greedy_actor, probe_count, score_and_sample
 
@@ -112,7 +110,7 @@ def import_policy(
         task, observations, actions, output, spread, *graph, entry_sizes, memory, vec_normalize, frames, trust_pickle
     )
     on_progress("converting the policy")
-    converted = convert_for_raw_observations(partial(convert, source), given)
+    converted = convert_for_raw_observations(source, given)
     store.check_publishable(name, converted.observation_space, converted.action_space)
 
     masked = converted.masked if masks is None else masks
@@ -193,5 +191,5 @@ def _random_probes(converted: Converted, description: Description) -> list[Probe
     space = description.observation_space
     count = probe_count(space)
     batch = unflatten(space, iter(random_leaves(space, count)))
-    masks = [np.ones(description.output_width)] * count if description.needs_mask else None
+    masks = [np.ones(mask_size(description.action_space))] * count if description.needs_mask else None
     return probe_model(description, converted.forward, [row_of(space, batch, i) for i in range(count)], masks)

@@ -48,6 +48,17 @@ def is_sb3_path(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() == ".zip"
 
 
+def takes_raw_observations(source: Any) -> bool:
+    """Whether it is known to hold its own normalisation, as a file that actserve exported does."""
+    if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() != ".onnx" or not Path(source).exists():
+        return False
+    from actserve_trainer.importing.networks.exported import is_exported
+    from actserve_trainer.importing.networks.onnx_files import read_model
+
+    refuse_lfs_pointer(Path(source))
+    return is_exported(read_model(Path(source)))
+
+
 def _convert_file(path: Path, given: ImportOptions) -> Converted:
     if not path.exists():
         raise InvalidInput(f"there is no file {brief(str(path))}")
@@ -71,9 +82,7 @@ def _convert_file(path: Path, given: ImportOptions) -> Converted:
         case ".pkl" | ".pickle" | ".p":
             return convert(read_pickle(path, given), given)
         case ".onnx":
-            from actserve_trainer.importing.networks.onnx_formats import convert_onnx
-
-            return convert_onnx(path, _only(given, "an ONNX file", *_ONNX_OPTIONS))
+            return _convert_onnx(path, given)
         case ".pt" | ".pth" | ".jit":
             allow_code(path, given)
             from actserve_trainer.importing.networks.torch_files import read_torch
@@ -85,6 +94,17 @@ def _convert_file(path: Path, given: ImportOptions) -> Converted:
         f"the name of {path} does not say what it is. These can be imported: .onnx, .pt (TorchScript), .zip or a"
         " folder (Stable-Baselines3), and .npy, .json, .csv or .pkl (a Q-table)"
     )
+
+
+def _convert_onnx(path: Path, given: ImportOptions) -> Converted:
+    from actserve_trainer.importing.networks.exported import convert_exported, is_exported
+    from actserve_trainer.importing.networks.onnx_files import OnnxFile, read_model
+    from actserve_trainer.importing.networks.onnx_formats import convert_onnx
+
+    model = read_model(path)
+    if is_exported(model):
+        return convert_exported(path, model, _only(given, "a file that actserve exported, which describes itself"))
+    return convert_onnx(OnnxFile(path, model), _only(given, "an ONNX file", *_ONNX_OPTIONS))
 
 
 def _only(given: ImportOptions, source: str, *fitting: str) -> ImportOptions:

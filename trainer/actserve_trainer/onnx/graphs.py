@@ -77,6 +77,23 @@ def clip_bounds(graph: onnx.GraphProto, clip: onnx.NodeProto) -> tuple[float, fl
     return None if low is None or high is None else (low, high)
 
 
+def prefixed(graph: onnx.GraphProto, prefix: str) -> onnx.GraphProto:
+    """A copy with a prefix on every name. onnx's own `add_prefix` misses the weights that a loop's body reads."""
+    copy = onnx.GraphProto()
+    copy.CopyFrom(graph)
+    nodes = list(walk(copy.node))
+    for node in nodes:
+        node.name = node.name and prefix + node.name
+        for names in (node.input, node.output):
+            names[:] = [name and prefix + name for name in names]
+    for part in (copy, *(found.g for node in nodes for found in node.attribute if found.HasField("g"))):
+        for info in (*part.input, *part.output, *part.value_info):
+            info.name = prefix + info.name
+        for weights in part.initializer:
+            weights.name = prefix + weights.name
+    return copy
+
+
 def opset_of(model: onnx.ModelProto) -> int | None:
     """The version of its standard operators."""
     return max((opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), default=None)

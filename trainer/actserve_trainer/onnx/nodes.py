@@ -42,7 +42,7 @@ class Nodes:
 
     def either(self, condition: str, then: Callable[["Nodes"], str], otherwise: Callable[["Nodes"], str]) -> str:
         """One of two results. Each function adds the nodes of its own, and only those of the chosen one run."""
-        branches = {}
+        branches: dict[str, Any] = {}
         for name, build in (("then_branch", then), ("else_branch", otherwise)):
             inner = Nodes(f"{self._prefix}{name}_{len(self.nodes)}/")
             result = onnx.ValueInfoProto(name=inner("Identity", build(inner)))

@@ -20,9 +20,9 @@ from actserve_trainer.onnx.nodes import Nodes
 
 
 class OnnxFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, model: onnx.ModelProto) -> None:
         self.path = path
-        self.model = _read(path)
+        self.model = model
         self.metadata = {entry.key: entry.value for entry in self.model.metadata_props}
         self._session = _session(self.model, path)
         self.ports = [_port(info) for info in self.model.graph.input]
@@ -53,7 +53,7 @@ class OnnxFile:
         self._session = _session(self.model, self.path)
 
 
-def _read(path: Path) -> onnx.ModelProto:
+def read_model(path: Path) -> onnx.ModelProto:
     with explaining(f"{path} is damaged, cut short, or no ONNX file"):
         model = onnx.load(path, format="protobuf", load_external_data=False)
         if not (model.opset_import and model.graph.input and model.graph.output):

@@ -1,7 +1,6 @@
 """ONNX files: recognises the exporter, which may answer for the user, and accounts for every input."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -30,8 +29,7 @@ _SCALES = "normalized_action", "normalized_gaussian", "raw_gaussian"
 """The answers to a question about a draw's scale."""
 
 
-def convert_onnx(path: Path, given: ImportOptions) -> Converted:
-    file = OnnxFile(path)
+def convert_onnx(file: OnnxFile, given: ImportOptions) -> Converted:
     label = "onnx"
     for name, recognises, options in _FORMATS:
         if recognises(file):

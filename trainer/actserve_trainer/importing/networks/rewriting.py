@@ -12,7 +12,7 @@ from actserve_policy.spaces import Space, leaves
 from actserve_trainer.importing.networks.feeds import Feed, GraphInput
 from actserve_trainer.importing.networks.meanings import Meaning
 from actserve_trainer.importing.networks.memories import Memory
-from actserve_trainer.onnx.graphs import constants, needed
+from actserve_trainer.onnx.graphs import constants, needed, prefixed
 from actserve_trainer.onnx.nodes import Nodes, tensor_info
 
 _SOURCE = "source/"  # keeps the source's names apart from the new ones
@@ -31,9 +31,9 @@ class Rewriting:
 
     def model(self, batch_axis: int | None) -> onnx.ModelProto:
         """`batch_axis` is that of the memories. With None, a loop passes the source one row at a time."""
-        source = onnx.compose.add_prefix(self.original, _SOURCE, rename_functions=False)
+        source = prefixed(self.original.graph, _SOURCE)
         used = [_SOURCE + name for name in self.meaning.sources]
-        nodes, read = needed(source.graph, used + [_SOURCE + memory.output for memory in self.memories])
+        nodes, read = needed(source, used + [_SOURCE + memory.output for memory in self.memories])
         state = [memory.tensor(place) for place, memory in enumerate(self.memories)]
         taken = [(path, leaf.dtype, leaf.shape) for path, leaf in leaves(self.space)]
         taken += [(tensor.input_name, np.dtype(tensor.dtype), tensor.shape) for tensor in state]
@@ -44,9 +44,9 @@ class Rewriting:
 
         graph = Nodes()
         self._build_inputs(graph, [info.name for info in (rows if batch_axis is None else inputs)], batch_axis)
-        first_axes = [axis.dim_value for info in source.graph.input for axis in info.type.tensor_type.shape.dim[:1]]
+        first_axes = [axis.dim_value for info in source.input for axis in info.type.tensor_type.shape.dim[:1]]
         if 1 in first_axes and batch_axis is not None:
-            _free_batch_axis(graph, nodes, source.graph)
+            _free_batch_axis(graph, nodes, source)
         graph.nodes += nodes
         results = self.meaning.build(graph, used, self.sizes)
         results += [memory.build_output(graph, _SOURCE + memory.output, batch_axis) for memory in self.memories]
@@ -60,9 +60,9 @@ class Rewriting:
             tensor_info(graph.reshape(result, -1, width, output=name), dtype, ["N", width])
             for (name, dtype, width), result in zip(gives, results, strict=True)
         ]
-        weights = [tensor for tensor in source.graph.initializer if tensor.name in read]
+        weights = [tensor for tensor in source.initializer if tensor.name in read]
         whole = helper.make_graph(graph.nodes, "policy", inputs, outputs, weights + graph.constants)
-        return helper.make_model(whole, opset_imports=source.opset_import, functions=source.functions)
+        return helper.make_model(whole, opset_imports=self.original.opset_import, functions=self.original.functions)
 
     def _build_inputs(self, graph: Nodes, names: Sequence[str], batch_axis: int | None) -> None:
         for feed in self.feeds:
