@@ -1,35 +1,50 @@
 """Expected undiscounted returns within the step limit, by dynamic programming on a transition table."""
 
-import numpy as np
+import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import numpy as np
+from scipy import sparse
+
+from actserve_policy.cores import usable_cores
 from actserve_policy.spaces import Array
 from actserve_trainer.tables.transitions import Transitions
 
-_BLOCK = 2**16  # policies are evaluated together in blocks of about this many outcomes, which stay in the cache
+_BLOCK = 2**17  # policies are evaluated together in blocks of about this many outcomes, which stay in the cache
+_STEPS_BETWEEN_LOOKS = 16
 
 
 def greedy_returns(table: Transitions, q_values: Array, step_limit: int) -> Array:
     """The return of each of [learners, states, actions] tables when played as the server plays it."""
-    policies, which = np.unique(np.where(table.allowed, q_values, -np.inf).argmax(axis=2), axis=0, return_inverse=True)
     states, _, outcomes = table.chance.shape
     size = max(1, _BLOCK // (states * outcomes))
-    returns = [_returns(table, policies[i : i + size], step_limit) for i in range(0, len(policies), size)]
-    found: Array = np.concatenate(returns)[which.ravel()]
-    return found
+    blocks = [q_values[first : first + size] for first in range(0, len(q_values), size)]
+    with ThreadPoolExecutor(math.ceil(usable_cores())) as pool:  # numpy and scipy free the GIL
+        return np.concatenate(list(pool.map(partial(_returns, table, step_limit), blocks)))
 
 
-def _returns(table: Transitions, policies: Array, step_limit: int) -> Array:
-    count, states = policies.shape
-    taken = np.arange(states), policies
-    reward = (table.chance * table.reward).sum(axis=2)[taken]
-    going_on = np.moveaxis((table.chance * ~table.terminated)[taken], 2, 0).copy()
-    successor = np.moveaxis(table.successor[taken] + states * np.arange(count)[:, None, None], 2, 0).copy()
-    values = np.zeros((count, states))
-    for _ in range(step_limit):
-        earlier, values = values, reward + (going_on * values.take(successor)).sum(axis=0)
-        if np.array_equal(earlier, values):
+def _returns(table: Transitions, step_limit: int, q_values: Array) -> Array:
+    """V ← r + P V, with one block of the sparse P for each distinct policy."""
+    greedy = np.where(table.allowed, q_values, -np.inf).argmax(axis=2)
+    _, firsts, which = np.unique(greedy.view(f"V{greedy[0].nbytes}").ravel(), return_index=True, return_inverse=True)
+    count = len(firsts)
+    states, _, outcomes = table.chance.shape
+    taken = np.arange(states), greedy[firsts]
+    rewards = (table.chance * table.reward).sum(axis=2)[taken].ravel()
+    going_on = (table.chance * ~table.terminated)[taken].ravel()
+    successors = (table.successor[taken] + states * np.arange(count)[:, None, None]).ravel()
+    row_starts = np.arange(0, len(going_on) + 1, outcomes)
+    moves = sparse.csr_array((going_on, successors, row_starts), shape=(len(rewards), len(rewards)))
+    moves.eliminate_zeros()
+    values = np.zeros(len(rewards))
+    for step in range(step_limit):
+        earlier = values
+        values = moves @ earlier
+        values += rewards
+        if step % _STEPS_BETWEEN_LOOKS == 0 and np.array_equal(earlier, values):
             break
-    returns: Array = (values * table.start).sum(axis=1)
+    returns: Array = (values.reshape(count, states) * table.start).sum(axis=1)[which]
     return returns
 
 
