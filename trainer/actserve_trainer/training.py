@@ -79,7 +79,7 @@ def train(
                 resolved = resolve_settings(algorithm, source_id(env), chosen, start=start.bundle.manifest)
         run = stack.enter_context(contextlib.closing(SimulatorRun(algorithm, env, resolved, chosen)))
         stop = stack.enter_context(stop_on_signal())
-        store.check_publishable(name, run.task.observation_space, run.task.action_space)
+        store.check_publishable(name, run.policy_space, run.task.action_space)
         if folder:
             try:
                 run.restore(checkpoint)

@@ -33,6 +33,8 @@ class PoolLayout:
     """How many episodes are worth playing side by side."""
     timeout: float = DEFAULT_TIMEOUT
     """Seconds after which a worker that has not answered counts as hung."""
+    helpers: int = 0
+    """Without `workers`: so many worker processes each take as large a share of the slots as this process does."""
 
 
 class Pool:
@@ -49,10 +51,12 @@ class Pool:
         """Whether those episodes were overwritten or closed. The trainer clears this once it has replayed them."""
         self._folder = Path.cwd()
         self._instances: Host | Workers = Host(recipe)
-        if layout.workers:
+        if layout.workers or layout.helpers:
             from actserve_evaluation.environments import workers
 
-            self._instances = workers.Workers(recipe, layout.workers, layout.timeout, self._stop_if_asked)
+            count = layout.workers or layout.helpers + 1
+            here = None if layout.workers else Host(recipe)
+            self._instances = workers.Workers(recipe, count, layout.timeout, self._stop_if_asked, here)
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
         """Makes the calls, at the same time where they are in different workers, and gives their results in order."""

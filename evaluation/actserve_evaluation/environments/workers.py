@@ -33,8 +33,14 @@ _OPENING_ALLOWANCE = 10
 class Workers:
     """Slot i lives in worker i modulo `count`. A worker starts with the first call for it."""
 
-    def __init__(self, recipe: EnvRecipe, count: int, timeout: float, waiting: Callable[[], None]) -> None:
-        """`waiting` is called ten times a second while a worker has not answered, and may raise to give up."""
+    def __init__(
+        self, recipe: EnvRecipe, count: int, timeout: float, waiting: Callable[[], None], here: Host | None = None
+    ) -> None:
+        """`waiting` is called ten times a second while a worker has not answered, and may raise to give up.
+
+        `here` takes the place of worker 0, so that this process works while it waits.
+        """
+        self._here = here
         self._name, self._count, self._timeout, self._waiting = recipe.maker.id, count, timeout, waiting
         # The program may have registered the id itself, and a worker does not run the program.
         source = recipe.maker.source
@@ -48,6 +54,7 @@ class Workers:
         shares: dict[int, list[Call]] = {}
         for call in calls:
             shares.setdefault(call[0] % self._count, []).append(call)
+        own_share = [] if self._here is None else shares.pop(0, [])
         for number, share in shares.items():
             if number not in self._workers:
                 self._workers[number] = _EnvProcess(f"worker {number} of {self._name}", self._setup)
@@ -55,7 +62,8 @@ class Workers:
             slowest = 1 if self._open.issuperset(call[0] for call in share) else _OPENING_ALLOWANCE
             allowance = slowest + (len(share) - 1) / 20
             self._workers[number].send(share, self._timeout * allowance, self._waiting)
-        results = {number: iter(self._workers[number].receive(self._waiting)) for number in shares}
+        results = {} if self._here is None else {0: iter(self._here.run(own_share))}
+        results |= {number: iter(self._workers[number].receive(self._waiting)) for number in shares}
         self._open.update(call[0] for call in calls)
         return [next(results[call[0] % self._count]) for call in calls]
 
@@ -66,6 +74,8 @@ class Workers:
         began = time.monotonic()
         for worker in workers:  # a simulator may be slow to shut down, but a call that was given up on may never end
             worker.end(began + (_CLOSING_SECONDS if worker.busy else self._timeout))
+        if self._here is not None:
+            self._here.close()
 
 
 def prepare() -> Any:

@@ -8,6 +8,7 @@ from actserve_trainer.algorithms.algorithm import Algorithm, Setup
 from actserve_trainer.data.returns import lambda_returns, standardized, standardized_by_episode
 from actserve_trainer.data.reward_scale import RewardScale
 from actserve_trainer.data.trajectory import Trajectory
+from actserve_trainer.networks.asymmetric import AsymmetricNetwork
 from actserve_trainer.networks.batch import Batch
 from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.settings.networks import ActorCriticSettings
@@ -23,7 +24,8 @@ class ActorCritic(Algorithm):
         super().__init__()
         self.settings = settings
         self.generator = setup.generator
-        self.policy = PolicyNetwork(setup.spaces, settings, value_gain).to(setup.device)
+        network = AsymmetricNetwork if settings.critic_only else PolicyNetwork
+        self.policy = network(setup.spaces, settings, value_gain).to(setup.device)
         self.reward_scale = RewardScale(settings.discount, setup.slots).to(setup.device)
         self.optimizer = Adam(self._learning_rates(std_rate_factor), settings.max_gradient_norm)
 
@@ -78,7 +80,6 @@ class ActorCritic(Algorithm):
             actor[gaussian.log_std] *= std_rate_factor
         if policy.critic is None:
             return [actor]
-        critic = dict.fromkeys(
-            [*policy.critic.parameters(), *policy.critic_output.parameters()], settings.critic_learning_rate
-        )
+        critic_weights = [weights for name, weights in policy.named_parameters() if name.startswith("critic")]
+        critic = dict.fromkeys(critic_weights, settings.critic_learning_rate)
         return [{weights: rate for weights, rate in actor.items() if weights not in critic}, critic]

@@ -97,6 +97,9 @@ def _tidy(model: "ir.Model", input_names: list[str], output_names: list[str]) ->
     The exporter calls inner results "value" or "mean" too, so those are numbered first.
     """
     graph = model.graph
+    for name, weights in list(graph.initializers.items()):
+        if not weights.uses() and not weights.is_graph_output():  # such as a critic that gives no value
+            del graph.initializers[name]
     numbers = itertools.count()
     for node in graph.all_nodes():
         node.metadata_props.clear()

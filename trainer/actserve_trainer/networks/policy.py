@@ -77,10 +77,11 @@ class PolicyNetwork(nn.Module):
         leaves = len(self.layout.leaves)
         state = dict(zip(self.initial_state(0), arguments[leaves:], strict=True))
         features, next_state = self.step(list(arguments[:leaves]), state)
-        actor_outputs, values = self._actor_and_critic(features)
-        outputs = self.heads.exported(actor_outputs)
         if self.exports_value:
-            outputs["value"] = values * self.value_unit
+            actor_outputs, values = self._actor_and_critic(features)
+            outputs = self.heads.exported(actor_outputs) | {"value": values * self.value_unit}
+        else:
+            outputs = self.heads.exported(self.actor_output.forward(self.actor.forward(features)))
         return outputs | {f"next_state.{name}": tensor for name, tensor in next_state.items()}
 
     def prepare(self, data: Trajectory) -> tuple[Batch, list[Tensor]]:
@@ -100,12 +101,7 @@ class PolicyNetwork(nn.Module):
         return batch, final_inputs
 
     def predict(self, batch: Batch) -> Prediction:
-        features = self.encoder.forward(batch.inputs)
-        memories = None
-        if batch.first_memory is not None and batch.keep is not None and self.memory:
-            sequences = features.reshape(*batch.keep.shape[:2], -1)
-            remembered, memories = self.memory.unroll(sequences, batch.first_memory, batch.keep)
-            features = torch.cat([features, remembered.flatten(0, 1)], 1)
+        features, memories = self._unrolled_features(batch)
         outputs, values = self._actor_and_critic(features)
         likelihood = self.heads.likelihood(outputs, batch.masks, batch.actions)
         return Prediction(
@@ -113,7 +109,7 @@ class PolicyNetwork(nn.Module):
             values=values,
             entropy=batch.mean(likelihood.entropies),
             overshoot=0.0 if likelihood.overshoots is None else batch.mean(likelihood.overshoots),
-            memories=None if memories is None else memories.flatten(0, 1),
+            memories=memories,
         )
 
     @torch.no_grad()
@@ -140,6 +136,15 @@ class PolicyNetwork(nn.Module):
             return features, None
         remembered, memory = self.memory(features, memory)
         return torch.cat([features, remembered], 1), memory
+
+    def _unrolled_features(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Those of each step, and the recurrent state after it."""
+        features = self.encoder.forward(batch.inputs)
+        if batch.first_memory is None or batch.keep is None or not self.memory:
+            return features, None
+        sequences = features.reshape(*batch.keep.shape[:2], -1)
+        remembered, memories = self.memory.unroll(sequences, batch.first_memory, batch.keep)
+        return torch.cat([features, remembered.flatten(0, 1)], 1), memories.flatten(0, 1)
 
     def _actor_and_critic(self, features: Tensor) -> tuple[Tensor, Tensor]:
         actor_hidden = self.actor.forward(features)

@@ -2,11 +2,14 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from actserve_evaluation.environments.helpers import helpers_that_pay, with_helpers
 from actserve_evaluation.environments.instance import EnvFailed
 from actserve_evaluation.environments.making import EnvSource
 from actserve_evaluation.environments.pool import Stopped
@@ -20,6 +23,8 @@ from actserve_trainer.run.loop import Progress, Run, Trained
 from actserve_trainer.run.provenance import provenance_of
 from actserve_trainer.run.starting import Start
 from actserve_trainer.run.stopping import StopRequest
+from actserve_trainer.settings.critic_only import as_served, policy_space
+from actserve_trainer.settings.networks import NetworkSettings
 from actserve_trainer.settings.run import RunSettings
 
 logger = logging.getLogger(__name__)
@@ -31,15 +36,25 @@ class SimulatorRun(Run):
     _learner: EnvLearner
     _judge: GreedyPlay
 
-    def __init__(self, algorithm: str, env: EnvSource, settings: RunSettings, chosen: Iterable[str] = ()) -> None:
-        """`chosen` names the settings that the user gave, which a resumed run must be given again."""
+    def __init__(
+        self, algorithm: str, env: EnvSource, settings: RunSettings, chosen: Iterable[str] = (), alone: bool = True
+    ) -> None:
+        """`chosen` names the settings that the user gave, which a resumed run must be given again.
+
+        A run that is `alone` on the machine takes spare cores without being asked.
+        """
         self.task = Task.inspect(settings.env_maker(env), settings.masks, settings.concurrency)
+        if isinstance(settings, NetworkSettings) and (alone or settings.helpers):
+            self.task = _on_spare_cores(self.task, settings)
+        self.policy_space = policy_space(self.task.observation_space, settings.privileged)
+        """The observations that the served policy takes."""
         self._provenance = provenance_of(self.task.env)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.task.pool)
             learner = algorithm_named(algorithm).learner(self.task, settings)
             stack.callback(learner.close)
             description = self.task.describe(algorithm, learner.output, learner.epsilon)
+            description = as_served(description, settings.privileged)
             description = description.model_copy(update={"state": learner.state_tensors})
             player = self.task.player()
             player.start_workers(max(settings.eval_episodes, settings.score_episodes))
@@ -56,7 +71,7 @@ class SimulatorRun(Run):
         super().__init__(learner, GreedyPlay(player, description, learner, settings, self._job.chosen), settings)
 
     def start_from(self, start: Start) -> None:
-        start.check_spaces(self.task.observation_space, self.task.action_space)
+        start.check_spaces(self.policy_space, self.task.action_space)
         with start.blamed():
             self._learner.start_from(start.bundle)
         self._earlier_steps = start.bundle.manifest.settings.get("steps_used", 0)
@@ -128,9 +143,20 @@ class SimulatorRun(Run):
         Checkpoint(self._job, parts).save(folder)
 
 
+def _on_spare_cores(task: Task, settings: NetworkSettings) -> Task:
+    slots = 1 if settings.whole_episodes else min(settings.envs, task.env.layout.limit)
+    helpers = settings.helpers
+    if helpers is None:
+        steps_in_time = (settings.max_seconds or math.inf) / max(task.env.speed.cpu_seconds, 1e-9)
+        helpers = helpers_that_pay(task.env, slots, min(settings.steps, steps_in_time))
+    env = with_helpers(task.env, min(helpers, slots - 1))
+    return task if env is task.env else replace(task, env=env, pool=env.pool())
+
+
 def fit(algorithm: str, env: EnvSource, settings: RunSettings) -> Trained:
-    """A whole run in memory: no folder, no store."""
+    """A whole run in memory: no folder, no store. Such runs often go side by side."""
     if settings.start_from:
         raise InvalidInput("start_from is for `train`: a sweep's trials begin from nothing")
-    with contextlib.closing(SimulatorRun(algorithm, env, settings, settings.model_fields_set)) as run:
+    run = SimulatorRun(algorithm, env, settings, settings.model_fields_set, alone=False)
+    with contextlib.closing(run):
         return run.train()

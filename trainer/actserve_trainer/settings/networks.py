@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from actserve_policy.bundle.manifest import Manifest
 from actserve_policy.errors import InvalidInput, brief
-from actserve_trainer.settings.run import Count, RunSettings, Share
+from actserve_trainer.settings.run import Count, Entries, RunSettings, Share
 
 Rate: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 Widths: TypeAlias = Annotated[tuple[Annotated[int, Field(ge=1, le=16_384)], ...], Field(max_length=16)]
@@ -74,6 +74,8 @@ class NetworkSettings(RunSettings):
 
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
     """CPU threads for torch. More than one only helps large networks, and changes the rounding."""
+    helpers: Annotated[int, Field(ge=0, le=256)] | None = None
+    """More processes that step a share of the environments. They change nothing but speed. Default: as many as pay."""
     compile: bool = False
     """Pass the network and any tensor environment through torch.compile. It takes a C++ compiler, and half a minute."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -115,6 +117,8 @@ class NetworkSettings(RunSettings):
 
 
 class ActorCriticSettings(NetworkSettings):
+    critic_only: Entries = ()
+    """Entries of a Dict observation that only the critic sees. The served policy does not take them."""
     discount: Share = 0.99
     """What a reward one step later is worth now."""
     gae_lambda: Share = 0.9
@@ -142,6 +146,16 @@ class ActorCriticSettings(NetworkSettings):
     @property
     def return_lambda(self) -> float:
         return self.gae_lambda
+
+    @property
+    def privileged(self) -> tuple[str, ...]:
+        return self.critic_only
+
+    @model_validator(mode="after")
+    def _check_critic(self) -> Self:
+        if self.critic_only and self.network == "shared":
+            raise ValueError("critic_only needs a separate critic, but network is shared")
+        return self
 
 
 class A2CSettings(ActorCriticSettings):

@@ -15,7 +15,9 @@ def _one_or_more(value: Any) -> Any:
     return (value,) if isinstance(value, str) else value
 
 
-OPERATING = {"checkpoint_seconds", "concurrency"}
+Entries: TypeAlias = Annotated[tuple[str, ...], BeforeValidator(_one_or_more)]
+
+OPERATING = {"checkpoint_seconds", "concurrency", "helpers"}
 """The settings that a resumed run may change."""
 FOLLOW = "follow"
 """A version that was learnt from a log records this among its settings: true if by a follower."""
@@ -28,7 +30,7 @@ class RunSettings(BaseModel):
     AS_FIRST_RELEASED: ClassVar[dict[str, Any]] = {}
     """For settings that 0.1.0 did not have: the value that behaves as it did, where that is not the default."""
     SIMULATOR_ONLY: ClassVar[set[str]] = {
-        *("env_kwargs", "masks", "leave_out", "tensor_env"),
+        *("env_kwargs", "masks", "leave_out", "critic_only", "tensor_env", "compile", "precision", "helpers"),
         *("evaluations", "eval_episodes", "score_episodes", "checkpoint_seconds"),
     }
     """The settings that have no use on a log."""
@@ -43,7 +45,7 @@ class RunSettings(BaseModel):
     """Cut episodes off after this many steps. Default: the environment's own limit, or 10,000 if it has none."""
     masks: bool = True
     """Use the environment's action masks, if it has any. The policy then needs a mask with every call."""
-    leave_out: Annotated[tuple[str, ...], BeforeValidator(_one_or_more)] = ()
+    leave_out: Entries = ()
     """Entries of a Dict observation that the policy does without, such as text. A nested one is outer.inner."""
     concurrency: Annotated[int, Field(ge=1, le=4096)] | None = None
     """The most instances of the environment that are open at once. Default: chosen by checking it."""
@@ -73,6 +75,11 @@ class RunSettings(BaseModel):
     def continuing(cls, manifest: Manifest) -> dict[str, Any]:
         """The settings that replace defaults and presets in a run that goes on from this version."""
         raise NotImplementedError
+
+    @property
+    def privileged(self) -> tuple[str, ...]:
+        """The entries of an observation that training sees, and the served policy does not."""
+        return ()
 
     def env_maker(self, env: EnvSource) -> EnvMaker:
         return EnvMaker(env, self.env_kwargs, self.max_episode_steps, self.leave_out)

@@ -84,7 +84,7 @@ class SweepPlan(Record):
             raise InvalidInput("a sweep sets the seed itself: say how many to use with `seeds`")
         if both := search.keys() & fixed.keys():
             raise InvalidInput(f"{min(both)} is under both [settings] and [search]")
-        if task := search.keys() & {"env_kwargs", "max_episode_steps", "leave_out"}:
+        if task := search.keys() & {"env_kwargs", "max_episode_steps", "leave_out", "critic_only"}:
             raise InvalidInput(
                 f"{min(task)} changes the task, so its returns cannot be ranked: put it under [settings]"
             )
