@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from actserve_evaluation.environments.space_spelling import read_space
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.store import Store
-from actserve_trainer.importing.given_spaces import read_space
 from actserve_trainer.run.simulator_run import fit
 from actserve_trainer.settings.resolving import resolve_settings
 from benchmarks.figures import report

@@ -7,21 +7,37 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import webencodings
 
-from actserve_policy.errors import InvalidInput, brief
+from actserve_policy.errors import InvalidInput, brief, listed
 
 MAX_BYTES = 64 * 2**20
-_HEADER_WITHIN = 50  # rows
+HEADER_WITHIN = 50  # rows
 # By decimal mark. Digits may be grouped in threes by the other mark, a space or an apostrophe.
 _NUMBER = {
     mark: re.compile(rf"[-+]?([0-9]*|[1-9][0-9]{{0,2}}([{other} '’][0-9]{{3}})+)([{mark}][0-9]*)?([eE][-+]?[0-9]+)?")
     for mark, other in (".,", ",.")
 }
+
+
+class Header(NamedTuple):
+    delimiter: str
+    line: int
+    titles: list[str]
+    """As `folded` spells them."""
+
+    @property
+    def width(self) -> int:
+        return max(i for i, title in enumerate(self.titles) if title) + 1
+
+    def place(self, column: str) -> int:
+        if self.titles.count(folded(column)) > 1:
+            raise InvalidInput(f"the header has more than one column named {column}")
+        return self.titles.index(folded(column))
 
 
 class Sheet(NamedTuple):
@@ -42,61 +58,88 @@ def open_sheet(path: Path, columns: Sequence[str], aliases: Mapping[str, str] | 
     try:
         if len(data) > MAX_BYTES:
             raise InvalidInput(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
-        delimiter, header, table = _find_header(webencodings.decode(data, "utf-8")[0], columns, aliases or {})
-        yield Sheet(delimiter, _chosen_cells(table, header, columns), hashlib.sha256(data).hexdigest())
+        text = webencodings.decode(data, "utf-8")[0]
+        header = find_header(text, columns, aliases or {})
+        below = (row for row in csv_rows(text, header.delimiter) if row[0] > header.line)
+        yield Sheet(header.delimiter, _chosen_cells(below, header, columns), hashlib.sha256(data).hexdigest())
     except (InvalidInput, csv.Error) as error:
         raise InvalidInput(f"{path}: {error}") from None
 
 
-def _find_header(
-    text: str, columns: Sequence[str], aliases: Mapping[str, str]
-) -> tuple[str, list[str], Iterator[tuple[int, list[str]]]]:
-    """The delimiter, which is the one that shows the header; the header; and the rows below it."""
+def folded(title: str) -> str:
+    return " ".join(title.split()).casefold()
+
+
+def find_header(text: str, columns: Sequence[str], aliases: Mapping[str, str]) -> Header:
+    """The first row that has these columns. The delimiter is the one that shows it."""
+    nearest: tuple[list[str], list[str]] = list(columns), []
     for delimiter in ",;\t|":
-        table = csv_rows(text, delimiter)
-        for _, cells in itertools.islice(table, _HEADER_WITHIN):
-            header = [aliases.get(title, title) for title in map(str.casefold, cells)]
-            if set(columns) <= set(header):
-                return delimiter, header, table
-    wanted = f"{', '.join(columns[:-1])} and {columns[-1]}"
-    raise InvalidInput(f"no header with the columns {wanted} was found; the file must be saved as CSV")
+        for line, cells in itertools.islice(csv_rows(text, delimiter), HEADER_WITHIN):
+            titles = [aliases.get(title, title) for title in map(folded, cells)]
+            present = set(titles)
+            lacking = [column for column in columns if folded(column) not in present]
+            if not lacking:
+                return Header(delimiter, line, titles)
+            if len(lacking) < len(nearest[0]):
+                nearest = lacking, cells
+    lacking, cells = nearest
+    wanted = f"{listed(columns[:-1])} and {columns[-1]}"
+    why = "the file must be saved as CSV"
+    if cells:
+        why = f"the nearest lacks {listed(lacking)}, and has {listed([cell[:40] for cell in cells if cell], 30)}"
+    raise InvalidInput(f"no header with the columns {wanted} was found; {why}")
+
+
+def too_many_cells(line: int) -> InvalidInput:
+    return InvalidInput(f"line {line} has more cells than the header; a decimal comma needs quotes around it")
 
 
 def _chosen_cells(
-    table: Iterator[tuple[int, list[str]]], header: list[str], columns: Sequence[str]
+    table: Iterator[tuple[int, list[str]]], header: Header, columns: Sequence[str]
 ) -> Iterator[tuple[int, list[str]]]:
-    if repeated := [column for column in columns if header.count(column) > 1]:
-        raise InvalidInput(f"the header has more than one column named {repeated[0]}")
-    places = [header.index(column) for column in columns]
-    width = max(i for i, title in enumerate(header) if title) + 1
+    places = [header.place(column) for column in columns]
+    width = header.width
     for line, cells in table:
         chosen = [cells[i] if i < len(cells) else "" for i in places]
         if not chosen[0] and all(chosen[1:]):
             raise InvalidInput(f"line {line} has no {columns[0]}; every row needs its own")
         if chosen[1] and any(cells[width:]):
-            raise InvalidInput(f"line {line} has more cells than the header; a decimal comma needs quotes around it")
+            raise too_many_cells(line)
         if chosen[0]:
             yield line, chosen
 
 
+def csv_reader(lines: Iterable[str], delimiter: str) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
 def csv_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each row's line number and cells."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    reader = csv_reader(io.StringIO(text, newline=""), delimiter)
     for cells in reader:
         yield reader.line_num, [" ".join(cell.split()) for cell in cells]
 
 
 def is_number(text: str) -> bool:
-    return any(_number(text, mark) is not None for mark in _NUMBER)
+    return any(read_number(text, mark) is not None for mark in _NUMBER)
 
 
 def read_numbers(cells: Sequence[tuple[int, str]], delimiter: str, noun: str) -> list[float]:
     """The values of cells, each given with its line, by the one decimal mark that fits them all."""
-    point, comma = ([_number(text, mark) for _, text in cells] for mark in ".,")
+    return _fitting_readings(cells, delimiter, noun)[1]
+
+
+def decimal_mark(cells: Sequence[tuple[int, str]], delimiter: str, noun: str) -> str:
+    """The one that `read_numbers` goes by."""
+    return _fitting_readings(cells, delimiter, noun)[0]
+
+
+def _fitting_readings(cells: Sequence[tuple[int, str]], delimiter: str, noun: str) -> tuple[str, list[float]]:
+    point, comma = ([read_number(text, mark) for _, text in cells] for mark in ".,")
     for (line, text), *readings in zip(cells, point, comma, strict=True):
         if readings == [None, None]:
             raise InvalidInput(f"line {line} has the {noun} {brief(text)}, but a finite number is needed")
-    fitting = [values for values in (point, comma) if None not in values]
+    fitting = [(mark, values) for mark, values in ((".", point), (",", comma)) if None not in values]
     if not fitting:
         a, b = cells[point.index(None)], cells[comma.index(None)]
         raise InvalidInput(
@@ -110,10 +153,11 @@ def read_numbers(cells: Sequence[tuple[int, str]], delimiter: str, noun: str) ->
                     f"line {line} has the {noun} {text}, which could be {by_point:g} or {by_comma:g};"
                     " save it with another number of decimals than three"
                 )
-    return [value for value in fitting[0] if value is not None]
+    mark, values = fitting[0]
+    return mark, [value for value in values if value is not None]
 
 
-def _number(text: str, mark: str) -> float | None:
+def read_number(text: str, mark: str) -> float | None:
     text = re.sub(r"^\((.*)\)$", r"-\1", text.replace("−", "-"))  # as accounting formats write a loss
     if not _NUMBER[mark].fullmatch(text):
         return None

@@ -63,7 +63,7 @@ def _space(value: Any) -> Space:
     return value if isinstance(value, Space) else space_from_json(value)
 
 
-_AS_SPACE = PlainValidator(_space), PlainSerializer(space_to_json)
+AS_SPACE = PlainValidator(_space), PlainSerializer(space_to_json)
 Uint32: TypeAlias = Annotated[int, Field(ge=1, lt=2**32)]
 
 
@@ -136,11 +136,13 @@ class Description(Record):
 
     algorithm: str
     env: EnvSpec | None = None
-    observation_space: Annotated[Space, *_AS_SPACE]
-    action_space: Annotated[Space, *_AS_SPACE]
+    observation_space: Annotated[Space, *AS_SPACE]
+    action_space: Annotated[Space, *AS_SPACE]
     needs_mask: bool = False
     action_names: tuple[str, ...] = ()
     observation_names: tuple[str, ...] = ()
+    categories: dict[str, tuple[str, ...]] = Field(default_factory=dict, exclude_if=lambda value: not value)
+    """For each imported column of text, what its numbers stand for, from 0."""
     output: Output
     epsilon: Annotated[float, Field(ge=0, le=1)] | None = None
     score: Score | None = None

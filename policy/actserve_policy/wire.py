@@ -156,6 +156,7 @@ def encode_info(info: PolicyInfo) -> pb.PolicyInfo:
         needs_mask=info.needs_mask,
         action_names=info.action_names,
         observation_names=info.observation_names,
+        categories=[pb.Categories(column=column, texts=texts) for column, texts in info.categories.items()],
         output=info.output,
         epsilon=info.epsilon,
         score=pb.Score(**dict(info.score)) if info.score else None,
@@ -187,6 +188,7 @@ def decode_info(message: pb.PolicyInfo) -> PolicyInfo:
             "needs_mask": message.needs_mask,
             "action_names": tuple(message.action_names),
             "observation_names": tuple(message.observation_names),
+            "categories": {entry.column: tuple(entry.texts) for entry in message.categories},
             "output": message.output,
             "epsilon": message.epsilon if message.HasField("epsilon") else None,
             "score": Score(mean_return=message.score.mean_return, episodes=message.score.episodes)

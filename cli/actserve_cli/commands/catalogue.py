@@ -8,11 +8,12 @@ from cyclopts import Parameter
 from actserve_cli.connection import NO_CONNECTION, Connection
 from actserve_cli.example_request import example_request, grpcurl_command
 from actserve_cli.extras import needs
-from actserve_cli.options import Json
+from actserve_cli.options import FLAG_ONLY, Json
 from actserve_cli.sources import Local, PolicyOverview, StoreSource, open_source
+from actserve_cli.space_fields import space_fields
 from actserve_cli.tables import number, print_fields, print_table
 from actserve_cli.terminal import err, one_line, out, show_logs
-from actserve_policy.errors import ActserveError, listed
+from actserve_policy.errors import ActserveError, NotFound, listed
 from actserve_policy.store import parse_reference
 from actserve_policy.store.releases import Canary, Release
 
@@ -45,11 +46,18 @@ def show(
     models: Local = None,
     connection: Connection = NO_CONNECTION,
     example: Annotated[bool, Parameter(help="Print a grpcurl call that works; with --json, its request.")] = False,
+    decisions: Annotated[
+        str | None,
+        FLAG_ONLY,
+        Parameter(help="Describe what was imported into this decision log, in place of a version."),
+    ] = None,
     json: Json = False,
 ) -> int:
     """Describe one policy of a store, by default ./models, or of a server."""
     show_logs()
     name, version = parse_reference(policy)
+    if decisions:
+        return _show_imports(name, decisions, json)
     with needs("client"), open_source(models, connection) as source:
         overview = source.overview(name, version)
     info = overview.info
@@ -66,9 +74,8 @@ def show(
         | _fields(overview)
         | ({"step limit": str(info.env.max_episode_steps)} if info.env else {})
         | ({"env kwargs": jsonlib.dumps(info.env.kwargs)} if info.env and info.env.kwargs else {})
+        | space_fields(info)
         | {
-            "observation": _named(info.observation_space, info.observation_names),
-            "action": _named(info.action_space, info.action_names),
             "mask": "needed" if info.needs_mask else "not needed",
             "output": info.output + ("" if info.epsilon is None else f", sampled with epsilon {info.epsilon:g}"),
         }
@@ -77,6 +84,25 @@ def show(
     if releases:
         out.print()
         print_table([_release_row(release) for release in releases])
+    return 0
+
+
+def _show_imports(name: str, decisions: str, json: bool) -> int:
+    with needs("client"):
+        from actserve_policy.decisions.imports import imports_of
+        from actserve_policy.decisions.reading import DecisionLog
+
+    imports = imports_of(DecisionLog(decisions, name))
+    if not imports:
+        raise NotFound(f"nothing was imported into {decisions} under the name {name}")
+    layout = imports[-1].layout
+    if json:
+        files = [record.model_dump(mode="json", include={"file", "digest", "time", "rows"}) for record in imports]
+        print(jsonlib.dumps({"name": name} | layout.model_dump(mode="json") | {"imports": files}))
+        return 0
+    print_fields({"policy": name} | space_fields(layout))
+    out.print()
+    print_table([{"when (UTC)": f"{i.time:%Y-%m-%d %H:%M:%S}", "rows": f"{i.rows:,}", "file": i.file} for i in imports])
     return 0
 
 
@@ -103,10 +129,6 @@ def _fields(overview: PolicyOverview) -> dict[str, str]:
 
 def _trial(canary: Canary | None) -> str:
     return f"{canary.version} at {canary.percent:g}%" if canary else "-"
-
-
-def _named(space: object, names: tuple[str, ...]) -> str:
-    return f"{space}: {listed(names)}" if names else str(space)
 
 
 def _release_row(release: Release) -> dict[str, str]:

@@ -27,6 +27,7 @@ with needs("client"):
     from actserve_evaluation.traffic.differences import Differences, summarise_replay
     from actserve_evaluation.traffic.listing import list_decisions
     from actserve_evaluation.traffic.replay import Replay
+    from actserve_policy.decisions.imports import names_of
     from actserve_policy.decisions.reading import DecisionLog
     from actserve_policy.decisions.selecting import Selection
 
@@ -103,15 +104,16 @@ def _version(name: str, text: str) -> int:
 
 
 def _rows(log: DecisionLog, store: Store, version: int | None) -> DecisionRows:
-    """With the names that the version gives, or else the one that answered last."""
-    newest, spaces = log.newest(["version"])
+    """With the names that the version gives, or else the one that answered last, or else the imports."""
+    spaces = log.spaces
     with contextlib.suppress(NotFound, BrokenBundle):
-        found = store.manifest(log.name, version or newest["version"][-1].as_py())
+        found = store.manifest(log.name, version or log.newest(["version"])[0]["version"][-1].as_py())
         if (found.observation_space, found.action_space) == spaces:
             return DecisionRows(
                 found.observation_space, found.action_space, found.observation_names, found.action_names
             )
-    return DecisionRows(*spaces)
+    names = names_of(log)
+    return DecisionRows(*spaces, names.get("observation_names", ()), names.get("action_names", ()))
 
 
 def _print_decisions(tables: Iterable[pa.Table], rows: DecisionRows, json: bool, csv: bool) -> int:

@@ -1,4 +1,4 @@
-"""`actserve log merge` and `actserve log erase`."""
+"""`actserve log`, with `merge` and `erase`."""
 
 from typing import Annotated, TypeAlias
 
@@ -18,7 +18,12 @@ with needs("server"):
 Name: TypeAlias = Annotated[str, FLAG_ONLY, Parameter(help="The policy's name.")]
 Location: TypeAlias = Annotated[str, FLAG_ONLY, Parameter(help="The folder or bucket that serve --decisions writes.")]
 
-app = App(name="log", help="Merge a decision log's files, or erase from it.")
+app = App(name="log", help="Import history into a decision log, merge its files, or erase from it.")
+app.command(
+    "actserve_cli.commands.log_import:log_import",
+    name="import",
+    help="Add history from a CSV or Parquet file, or a Minari data set.",
+)
 
 
 @app.command

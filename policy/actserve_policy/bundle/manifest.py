@@ -4,7 +4,7 @@ import math
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import Field, model_validator
+from pydantic import AwareDatetime, Field, model_validator
 
 from actserve_policy.description import Description, Example, PolicyInfo, Record
 from actserve_policy.inputs import is_mask_path
@@ -48,6 +48,20 @@ class Provenance(Record):
     """Whether one of them differed from that commit."""
 
 
+class TrainedRows(Record):
+    """The rows of a decision log that training may have seen."""
+
+    log: str
+    """The name that they were logged under."""
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = None
+    """With `since`, the times of those from servers. None if there were none."""
+    imports: tuple[str, ...] = ()
+    """The digests of the files that the others were imported from."""
+    held_back: float = Field(default=0, ge=0, le=1)
+    """The share of their keys and episodes that it did not see."""
+
+
 class Manifest(Description):
     """`manifest.json`. It holds neither name nor version: the folders do, so a bundle can be copied."""
 
@@ -59,6 +73,8 @@ class Manifest(Description):
     """Why training stopped. None for an import."""
     seed: int | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
+    trained_on: tuple[TrainedRows, ...] = Field(default=(), exclude_if=lambda value: not value)
+    """With those of the versions that it started from."""
     observation_ranges: dict[str, Range] = Field(default_factory=dict)
     """By the leaf's path."""
     checksums: dict[Literal["q_table.json", "policy.onnx", "history.json"], str]

@@ -13,3 +13,5 @@ class ChosenBy(StrEnum):
     VERSION = "version"
     STATE = "state"
     STREAM = "stream"
+    IMPORT = "import"
+    """No version: the row is from `actserve log import`."""

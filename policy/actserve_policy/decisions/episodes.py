@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from actserve_policy.decisions.records import IMPORTED_VERSION
 from actserve_policy.decisions.rows import NO_STEP, by_step, places, run_starts, step_names
 from actserve_policy.decisions.step_rewards import step_rewards
 from actserve_policy.reward_rules import RewardRules
@@ -56,6 +57,7 @@ class LoggedEpisodes(NamedTuple):
     states: Array
     marks: Array
     returns: Array
+    """NaN for an episode that was imported without rewards."""
     ignored: Array
     """The size of the rewards that are not in its return, and that no rule accounts for."""
     steps: Array
@@ -135,7 +137,7 @@ class _Join:
         self._episode_of_reward = episode_of_reward[episode_of_reward >= 0]
         self._has_reward = self._by_step(np.ones(len(self._episode_of_reward), bool), False)
 
-        self._pending = _window_is_open(self._last_decided, rules, horizon)
+        self._pending = _window_is_open(self._last_decided, self._decided["version"][self._starts], rules, horizon)
         self._ends, self._ended_by_rules = self._endings()
         self._within = self._decided["step"] <= self._ends[self._owners]
 
@@ -270,13 +272,17 @@ def assemble_returns(decisions: Array, returns: Array, rules: RewardRules, horiz
 
     episodes = assembly.episodes
     episodes.marks[listed < 0] &= ~np.uint8(Mark.REWARDED)
-    episodes.states[_window_is_open(last_steps["time"], rules, horizon)] = EpisodeState.PENDING
+    episodes.states[_window_is_open(last_steps["time"], last_steps["version"], rules, horizon)] = EpisodeState.PENDING
     assembly.steps.reward_rows[:] = -1
     return assembly
 
 
-def _window_is_open(last_decided: Array, rules: RewardRules, horizon: int) -> Array:
-    return last_decided + round(rules.window * 1e6) > horizon if rules.window else np.zeros(len(last_decided), bool)
+def _window_is_open(last_decided: Array, versions: Array, rules: RewardRules, horizon: int) -> Array:
+    """An imported episode came with all its rewards, so it waits for none."""
+    if not rules.window:
+        return np.zeros(len(last_decided), bool)
+    is_open: Array = (last_decided + round(rules.window * 1e6) > horizon) & (versions != IMPORTED_VERSION)
+    return is_open
 
 
 def _as_first_steps(rows: Array) -> Array:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from actserve_policy.decisions.episodes import EpisodeState, LoggedEpisodes, Mark
+from actserve_policy.decisions.records import IMPORTED_VERSION
 from actserve_policy.durations import duration_text
 from actserve_policy.reward_rules import LONGEST_WINDOW, RewardRules
 from actserve_policy.spaces import Array
@@ -34,6 +35,8 @@ class Tally:
     reused: int = 0
     gaps: int = 0
     """They lack a decision, or it is in doubt."""
+    passed_over: int = 0
+    """They are whole, but the reader did not want them."""
     several_steps: int = 0
     rewarded: int = 0
     only_late: int = 0
@@ -74,8 +77,8 @@ class Tally:
             only_late=count(Mark.LATE.held(marks) & ~Mark.REWARDED.held(marks)),
             revised=count((ignored > 0) & ~Mark.OVERRUN.held(marks)),
             overrun=count(Mark.OVERRUN.held(marks)),
-            earned=float(np.abs(returns).sum()),
-            ignored=float(ignored.sum()),
+            earned=float(np.nansum(np.abs(returns))),
+            ignored=float(np.nansum(ignored)),
             slowest=float(slowest),
         )
 
@@ -103,11 +106,12 @@ class WholeLogTally:
         pending = episodes.states == EpisodeState.PENDING
         unfinished = episodes.states == EpisodeState.UNFINISHED
         self._pending += int(np.count_nonzero(pending))
-        self._end = int(episodes.latest.max(initial=self._end))
+        served = episodes.first["version"] != IMPORTED_VERSION
+        self._end = int(episodes.latest.max(where=served, initial=self._end))
         self._tally += Tally.of(episodes.where(~pending & ~unfinished))
         self._tally += Tally(slowest=episodes.delays.max(initial=0) / 1e6)
         spans = episodes.latest - episodes.first["time"]
-        self._spans.append(spans[episodes.states == EpisodeState.WHOLE].astype(np.float32))
+        self._spans.append(spans[served & (episodes.states == EpisodeState.WHOLE)].astype(np.float32))
         self._unfinished.append((episodes.latest[unfinished], episodes.marks[unfinished]))
 
     def result(self) -> tuple[Tally, int]:

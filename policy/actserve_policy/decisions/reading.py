@@ -16,6 +16,7 @@ from actserve_policy.cores import usable_cores
 from actserve_policy.decisions.erasures import ID_COLUMNS, Erasures
 from actserve_policy.decisions.keys import HOUR, Hour, Kind, LogFile, hour_of, hours, hours_among
 from actserve_policy.decisions.pieces import TEXTS, Piece, Spaces, open_piece, place_of
+from actserve_policy.decisions.records import ORIGIN_COLUMN, without_imported
 from actserve_policy.decisions.sources import Seen
 from actserve_policy.errors import InvalidInput, NotFound, listed
 from actserve_policy.spaces import Array
@@ -63,10 +64,10 @@ class DecisionLog:
         return next(self._newest_pieces([])).spaces
 
     def newest(self, columns: Sequence[str]) -> tuple[pa.Table, Spaces]:
-        """The rows of the newest file of decisions that has any, and its spaces."""
+        """The rows of the newest file of decisions that has any from a server, and its spaces."""
         self.erasures.refresh()
-        pieces = self._newest_pieces(self._with_ids("decisions", columns))
-        tables = ((self.erasures.applied(piece.table), piece.spaces) for piece in pieces)
+        pieces = self._newest_pieces(self._with_ids("decisions", [*columns, ORIGIN_COLUMN["decisions"]]))
+        tables = ((self.erasures.applied(without_imported(piece.table)), piece.spaces) for piece in pieces)
         return next((table.select(columns), spaces) for table, spaces in tables if len(table))
 
     def files(self, kind: Kind, since: datetime | None = None) -> Iterator[LogFile]:
@@ -131,7 +132,7 @@ class DecisionLog:
         self.check_exists()
         opener = partial(open_piece, self.blobs, columns=columns)
         yield from self._each_source_once(((file, opener(file)) for file in self.newest_first("decisions")), opener)
-        raise NotFound(f"{self.blobs.location} has no decisions of {self.name}")
+        raise NotFound(f"{self.blobs.location} has no decisions of {self.name} from a server")
 
     def _each_source_once(self, opened: Iterable[Opened], opener: Opener) -> Iterator[Piece]:
         for _, of_hour in groupby(opened, key=lambda pair: pair[0].hour):

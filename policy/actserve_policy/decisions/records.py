@@ -16,13 +16,20 @@ from actserve_policy.actions import unclipped_space
 from actserve_policy.decisions.columns import MASK_TYPE, column_type
 from actserve_policy.decisions.keys import Kind, LogFile
 from actserve_policy.errors import BrokenBundle, TooNew
-from actserve_policy.spaces import Space
+from actserve_policy.spaces import Array, Space
 from actserve_policy.wire_spaces import space_from_json, space_to_json
 
 FORMAT = 2
-"""Format 1 has no merged files and no erasures, no `reward_id`, and its seeds are unsigned integers."""
-ADDED_COLUMNS: dict[Kind, dict[str, pa.DataType]] = {"decisions": {}, "rewards": {"reward_id": pa.string()}}
+"""Format 1 has no merged files and no erasures, no imports, no `reward_id`, and its seeds are unsigned integers."""
+ADDED_COLUMNS: dict[Kind, dict[str, pa.DataType]] = {
+    "decisions": {},
+    "rewards": {"reward_id": pa.string(), "imported": pa.bool_()},
+}
 """Those that format 1 lacks, and that are read from it as nulls."""
+IMPORTED_VERSION = 0
+"""The `version` of an imported decision."""
+ORIGIN_COLUMN: dict[Kind, str] = {"decisions": "version", "rewards": "imported"}
+"""The one that `is_imported` needs."""
 TIME_TYPE = pa.timestamp("us", "UTC")
 METADATA = b"actserve"
 SOURCES = b"actserve.replaces"
@@ -73,6 +80,7 @@ def reward_schema(observation_space: Space, action_space: Space) -> pa.Schema:
         "truncated": pa.bool_(),
         "observation": column_type(observation_space),
         "reward_id": pa.string(),
+        "imported": pa.bool_(),
     }
     return _schema(columns, observation_space, action_space)
 
@@ -112,6 +120,20 @@ def _column(field: pa.Field, values: Any, rows: int) -> pa.Array:
         return pa.array(values, field.type)
     values = _DEFAULTS.get(field.name) if values is None else values
     return pa.nulls(rows, field.type) if values is None else pa.repeat(pa.scalar(values, field.type), rows)
+
+
+def is_imported(table: pa.Table) -> Array:
+    """For each decision or reward, whether it came from a file and not from a server."""
+    is_decision = "version" in table.column_names
+    imported: Array = (
+        pc.equal(table["version"], IMPORTED_VERSION) if is_decision else table["imported"].is_valid()
+    ).to_numpy()
+    return imported
+
+
+def without_imported(table: pa.Table) -> pa.Table:
+    imported = is_imported(table)
+    return table.filter(~imported) if imported.any() else table
 
 
 def encode(table: pa.Table, sources: bytes | None = None) -> bytes:

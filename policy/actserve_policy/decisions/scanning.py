@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from actserve_policy.decisions.episodes import Assembly, LoggedEpisodes, assemble, assemble_returns
-from actserve_policy.decisions.reading import DecisionLog, mapped_ahead
+from actserve_policy.decisions.reading import DecisionLog, mapped_ahead, microseconds
+from actserve_policy.decisions.records import is_imported, without_imported
 from actserve_policy.decisions.rows import (
     DECISION,
     DECISION_COLUMNS,
@@ -45,20 +46,23 @@ class EpisodeScan:
         *,
         since: datetime | None = None,
         returns: Mapping[str, float] | None = None,
+        imported: bool = False,
     ) -> None:
         """`annotate` gets a table of decisions with these `columns`, and sets the `label` and `key` of its rows.
 
-        `returns` holds whole returns by episode id, which take the place of the log's rewards.
+        `returns` holds whole returns by episode id, which take the place of the log's rewards. Imported episodes are no
+        traffic, so they come only with `imported`.
         """
         self._log = log
-        self._columns = [*DECISION_COLUMNS, *columns]
+        self._columns = list(dict.fromkeys([*DECISION_COLUMNS, *columns]))
         self._annotate = annotate
         self._since = since
         self._returns = returns
+        self._imported = imported
         self.rules = rules
         """With 0 for missing rewards, if callers turn out to reward only an episode's last step."""
         self.horizon = 0
-        """The time of the newest reward, or of the newest decision that `returns` has a return for."""
+        """The time of the newest reported reward, or of the newest decision that `returns` has a return for."""
 
     def __iter__(self) -> Iterator[LoggedEpisodes]:
         self._log.check_exists()
@@ -81,21 +85,24 @@ class EpisodeScan:
         for table in self._log.batches("decisions", self._columns, self._since, coded=True):
             if table["episode_id"].null_count:
                 table = table.filter(table["episode_id"].is_valid())
+            if not self._imported:
+                table = without_imported(table)
             rows = decision_rows(table)
             self._annotate(table, rows)
             partitions.add(rows)
             if self._returns is WITHOUT_REWARDS:
                 self.horizon = int(rows["time"].max(initial=self.horizon))
             elif len(listed):
-                self.horizon = int(rows["time"].max(where=places(listed, rows["episode"]) >= 0, initial=self.horizon))
+                has_return = (places(listed, rows["episode"]) >= 0) & ~is_imported(table)
+                self.horizon = int(rows["time"].max(where=has_return, initial=self.horizon))
 
     def _read_rewards(self, partitions: "Partitions") -> None:
         sparseness = Sparseness()
-        for table in self._log.batches("rewards", REWARD_COLUMNS, self._since, coded=True):
-            sparseness.note(table)
-            rows = reward_rows(table)
-            partitions.add(rows)
-            self.horizon = int(rows["time"].max(initial=self.horizon))
+        for table in self._log.batches("rewards", [*REWARD_COLUMNS, "imported"], self._since, coded=True):
+            reported = without_imported(table)
+            sparseness.note(reported)
+            partitions.add(reward_rows(table if self._imported else reported))
+            self.horizon = int(microseconds(reported).max(initial=self.horizon))
         self.rules = sparseness.applied(self.rules)
 
 

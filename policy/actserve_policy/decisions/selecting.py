@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from actserve_policy.decisions.imports import imports_of
 from actserve_policy.decisions.keys import HOUR, Hour
 from actserve_policy.decisions.reading import (
     CLOCK_SKEW,
@@ -19,6 +20,7 @@ from actserve_policy.decisions.reading import (
     in_microseconds,
     microseconds,
 )
+from actserve_policy.decisions.records import is_imported
 from actserve_policy.decisions.rows import (
     DECISION,
     DECISION_COLUMNS,
@@ -159,18 +161,27 @@ def _choose(log: DecisionLog, selection: Selection, rules: RewardRules) -> Array
 def _matches(log: DecisionLog, selection: Selection) -> Iterator[Array]:
     """`DECISION` rows from the newest files back, with the order of reading as key and their file's hour as label."""
     since = selection.since
-    end = selection.until and selection.until + _LONGEST_FLUSH + CLOCK_SKEW
+    end = None
+    if selection.until and not imports_of(log):  # an imported file is far newer than its rows
+        end = selection.until + _LONGEST_FLUSH + CLOCK_SKEW
     files = takewhile(lambda file: not since or file.time >= since, log.newest_first("decisions", end))
+    enough = 4 * (selection.newest or 0)  # some may be retries
+    newest_times = np.zeros(0, np.int64)
     found = 0
+    served = 0
     for table in log.read("decisions", files, [*_MATCHED_COLUMNS, FILE_HOUR]):
         held = table.filter(selection.holds(table))
+        served += int(np.count_nonzero(~is_imported(held)))
+        if enough and len(held):
+            newest_times = np.sort(np.append(newest_times, microseconds(held)))[-enough:]
+            held = held.filter(~is_imported(held) | (microseconds(held) >= newest_times[0]))
         if len(held):
             rows = decision_rows(held)
             rows["key"] = np.arange(found, found + len(rows))
             rows["label"] = held[FILE_HOUR].to_numpy()
             found += len(rows)
             yield rows
-        if selection.newest and found >= 4 * selection.newest:  # some may be retries
+        if enough and served >= enough:
             return
 
 

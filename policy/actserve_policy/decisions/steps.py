@@ -2,6 +2,7 @@
 
 It is in the order of episode and step, so `step` is 0 where one begins. Beside the columns of decisions that were asked
 for, it has `reward`, `terminated`, `truncated` and `last_observation`, which is null unless the reward carried one.
+A reward is NaN if its step was imported without one.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from actserve_policy.decisions import held_back
 from actserve_policy.decisions.columns import from_column
 from actserve_policy.decisions.episodes import Assembly, EpisodeState, Mark, assemble, episode_ids
 from actserve_policy.decisions.fit import Tally, WholeLogTally
@@ -28,6 +30,10 @@ from actserve_policy.decisions.rows import (
 from actserve_policy.decisions.scanning import EpisodeScan
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
+
+# An episode's labels.
+_EVALUATION = 1
+_PASSED_OVER = 2
 
 
 class NewestEpisodes(NamedTuple):
@@ -50,7 +56,7 @@ def reward_table(log: DecisionLog) -> pa.Table:
 
 
 def mark_evaluation(table: pa.Table, rows: Array) -> None:
-    rows["label"] = table["evaluation"].to_numpy()
+    rows["label"] = _EVALUATION * table["evaluation"].to_numpy()
 
 
 def assemble_steps(log: DecisionLog, decisions: pa.Table, rewards: Array, rules: RewardRules, horizon: int) -> Assembly:
@@ -81,23 +87,38 @@ def newest_episodes(
     rules: RewardRules,
     since: datetime | None = None,
     returns: Mapping[str, float] | None = None,
+    leave_out: Callable[[pa.Table], Array] | None = None,
+    imported: bool = True,
 ) -> NewestEpisodes:
     """The newest whole episodes, up to the one that reaches `most_steps`.
 
     `returns` holds whole returns by episode id. Each is then its episode's only reward, and terminates it.
+    `leave_out` gets decisions with `held_back.COLUMNS`, and says of each whether to pass over an episode it begins.
     """
-    scan = EpisodeScan(log, ["evaluation"], mark_evaluation, rules, since=since, returns=returns)
+
+    def annotate(table: pa.Table, rows: Array) -> None:
+        mark_evaluation(table, rows)
+        if leave_out:
+            rows["label"][(rows["label"] == 0) & leave_out(table)] = _PASSED_OVER
+
+    scanned = ["evaluation", *(held_back.COLUMNS if leave_out else ())]
+    scan = EpisodeScan(log, scanned, annotate, rules, since=since, returns=returns, imported=imported)
     counted = WholeLogTally()
+    passed_over = 0
     kept = np.zeros(0, [("id", "u8"), ("start", "i8"), ("steps", "i8")])
     for part in scan:
-        part = part.where(part.first["label"] == 0)
+        part = part.where(part.first["label"] != _EVALUATION)
         counted.add(part)
-        whole = np.rec.fromarrays([part.ids, part.first["time"], part.steps], kept.dtype)
-        kept = np.concatenate([kept, whole[part.states == EpisodeState.WHOLE]])
+        whole = part.states == EpisodeState.WHOLE
+        chosen = whole & (part.first["label"] != _PASSED_OVER)
+        passed_over += int(np.count_nonzero(whole & ~chosen))
+        episodes_of_part = np.rec.fromarrays([part.ids, part.first["time"], part.steps], kept.dtype)
+        kept = np.concatenate([kept, episodes_of_part[chosen]])
         if most_steps is not None:
             kept = kept.take(np.argsort(-kept["start"]))
             kept = kept[kept["steps"].cumsum() - kept["steps"] < most_steps]
     tally, pending = counted.result()
+    tally += Tally(passed_over=passed_over)
     if not len(kept):
         return NewestEpisodes(pa.table({}), tally, pending)
 

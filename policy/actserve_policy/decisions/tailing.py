@@ -1,4 +1,4 @@
-"""The rows of a log as they arrive, each once, whatever is merged meanwhile.
+"""The rows of a log as servers write them, each once, whatever is merged meanwhile. Imported ones are passed over.
 
 Files do not arrive in the order of their times: clocks differ, and a server that cannot reach the log stores its files
 late. So the last seconds are listed at each poll, and the last hours and the last day less often. Each of the three
@@ -19,6 +19,7 @@ from actserve_policy.decisions.erasures import ID_COLUMNS
 from actserve_policy.decisions.keys import HOUR, Kind, LogFile, hour_of, hours
 from actserve_policy.decisions.pieces import Piece, open_piece, read_footer
 from actserve_policy.decisions.reading import DecisionLog, from_microseconds, in_microseconds, microseconds
+from actserve_policy.decisions.records import ORIGIN_COLUMN, without_imported
 from actserve_policy.decisions.sources import Seen
 
 LOOK_BACK = timedelta(hours=26)
@@ -47,7 +48,8 @@ class LogTail:
         self._log = log
         self._kind = kind
         self._columns = list(columns)
-        self._extra_columns = [name for name in ID_COLUMNS[kind] if name not in columns]
+        self._id_columns = [name for name in ID_COLUMNS[kind] if name not in columns]
+        self._read_columns = list(dict.fromkeys([*columns, *self._id_columns, ORIGIN_COLUMN[kind]]))
         self._since = from_microseconds(since)
         entries = 250 if log.blobs.remote else 1000
         self._looks = [_Look(timedelta(seconds=30), 4 * entries), _Look(2 * HOUR, entries), _Look(LOOK_BACK, entries)]
@@ -174,10 +176,10 @@ class LogTail:
         return footer is None or bool(seen.unseen(footer.sources.rows))
 
     def _open(self, file: LogFile) -> Piece | None:
-        return open_piece(self._log.blobs, file, self._columns + self._extra_columns, self._extra_columns)
+        return open_piece(self._log.blobs, file, self._read_columns, self._id_columns)
 
     def _new_rows(self, piece: Piece) -> pa.Table:
-        table = piece.unseen(self._seen[piece.file.hour]).table
+        table = without_imported(piece.unseen(self._seen[piece.file.hour]).table)
         times = microseconds(table)
         self._last_start = int(times.min()) if len(times) else self._last_start
         wanted = times >= in_microseconds(self._since)

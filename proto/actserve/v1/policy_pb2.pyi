@@ -952,6 +952,7 @@ class PolicyInfo(google.protobuf.message.Message):
     EXAMPLE_OBSERVATION_FIELD_NUMBER: builtins.int
     EXAMPLE_MASK_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
+    CATEGORIES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The policy's name."""
     version: builtins.int
@@ -1002,6 +1003,10 @@ class PolicyInfo(google.protobuf.message.Message):
     def state(self) -> global___StateLayout:
         """Present if it has memory, and so needs a `state` with every call."""
 
+    @property
+    def categories(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Categories]:
+        """For each column of text that it was trained on, what its numbers stand for. May be empty."""
+
     def __init__(
         self,
         *,
@@ -1020,12 +1025,37 @@ class PolicyInfo(google.protobuf.message.Message):
         example_observation: global___Value | None = ...,
         example_mask: collections.abc.Iterable[builtins.bool] | None = ...,
         state: global___StateLayout | None = ...,
+        categories: collections.abc.Iterable[global___Categories] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_epsilon", b"_epsilon", "action_space", b"action_space", "env", b"env", "epsilon", b"epsilon", "example_observation", b"example_observation", "observation_space", b"observation_space", "score", b"score", "state", b"state"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_epsilon", b"_epsilon", "action_names", b"action_names", "action_space", b"action_space", "algorithm", b"algorithm", "env", b"env", "epsilon", b"epsilon", "example_mask", b"example_mask", "example_observation", b"example_observation", "name", b"name", "needs_mask", b"needs_mask", "observation_names", b"observation_names", "observation_space", b"observation_space", "output", b"output", "score", b"score", "state", b"state", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_epsilon", b"_epsilon", "action_names", b"action_names", "action_space", b"action_space", "algorithm", b"algorithm", "categories", b"categories", "env", b"env", "epsilon", b"epsilon", "example_mask", b"example_mask", "example_observation", b"example_observation", "name", b"name", "needs_mask", b"needs_mask", "observation_names", b"observation_names", "observation_space", b"observation_space", "output", b"output", "score", b"score", "state", b"state", "version", b"version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_epsilon", b"_epsilon"]) -> typing.Literal["epsilon"] | None: ...
 
 global___PolicyInfo = PolicyInfo
+
+@typing.final
+class Categories(google.protobuf.message.Message):
+    """The numbers of one imported column of text."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COLUMN_FIELD_NUMBER: builtins.int
+    TEXTS_FIELD_NUMBER: builtins.int
+    column: builtins.str
+    """The column, which is also the name of its entry in a Dict."""
+    @property
+    def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The text of each number, from 0."""
+
+    def __init__(
+        self,
+        *,
+        column: builtins.str = ...,
+        texts: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["column", b"column", "texts", b"texts"]) -> None: ...
+
+global___Categories = Categories
 
 @typing.final
 class StateLayout(google.protobuf.message.Message):

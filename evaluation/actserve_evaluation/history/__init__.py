@@ -1,0 +1,1 @@
+"""Importing history from CSV, Parquet and Minari into a decision log."""

@@ -1,0 +1,177 @@
+"""What must be known of all a file's rows before one is written: its step, and whether the log has it already.
+
+That takes a few numbers for each row, and none of its values.
+"""
+
+import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from actserve_evaluation.history.files import MOST_ROWS
+from actserve_evaluation.history.rows import Rows, Source
+from actserve_policy.decisions.columns import from_column
+from actserve_policy.decisions.imports import Import
+from actserve_policy.decisions.keys import KINDS, Kind
+from actserve_policy.decisions.reading import DecisionLog
+from actserve_policy.decisions.rows import hashed, places, run_starts
+from actserve_policy.errors import InvalidInput, brief
+from actserve_policy.noise import splitmix64
+from actserve_policy.spaces import Array
+
+_ID_DIGITS = 16
+_FEWEST_TELLING_ROWS = 100
+"""Two files of fewer rows could begin alike by chance."""
+
+
+class Plan:
+    """Each array has an entry for every row of the file. Making it reads them all, so a bad one is found first."""
+
+    def __init__(self, source: Source, log: DecisionLog, earlier: Sequence[Import]) -> None:
+        self._source = source
+        self._log = log
+        read = self._read_rows(earlier)
+        self.rows = len(read["decisions"])
+        if not self.rows:
+            raise InvalidInput("it has no rows")
+        self._fingerprints = {kind: read.pop(kind) for kind in KINDS}
+        self.erased = read.pop("erased").view(bool)
+        self.steps = np.zeros(self.rows, np.uint32)
+        self.is_last = np.ones(self.rows, bool)
+        self.present = {kind: np.zeros(self.rows, bool) for kind in KINDS}
+        """Whether the log has the row's decision, and its reward."""
+        if len(read["episodes"]):
+            self._find_present(*self._number_steps(read))
+        elif self._repeated:
+            names = np.empty(self.rows, np.uint64)
+            for start in range(0, self.rows, MOST_ROWS):
+                stop = min(start + MOST_ROWS, self.rows)
+                names[start:stop] = _hashed(self.ids(start, stop))
+            order = np.argsort(names).astype(np.uint32)
+            names.sort()
+            self._find_present(names, order)
+
+    def ids(self, start: int, stop: int) -> pa.Array:
+        """For rows that have no episode: the digest of the first file that had the row, and its number."""
+        numbers = np.arange(start + 1, stop + 1)
+        digests = [record.digest for record in self._repeated] + [self._source.digest]
+        owners = np.searchsorted([record.rows for record in self._repeated], numbers)
+        prefixes = pa.array([digest[:_ID_DIGITS] for digest in digests]).take(owners)
+        return pc.binary_join_element_wise(prefixes, pa.array(numbers).cast(pa.string()), "-")
+
+    def _read_rows(self, earlier: Sequence[Import]) -> dict[str, Array]:
+        codes = {"decisions": "I", "rewards": "I", "erased": "B", "episodes": "Q", "times": "q", "ends": "B"}
+        kept = {name: array.array(code) for name, code in codes.items()}  # they grow in place, unlike numpy's
+        self._repeated: list[Import] = []
+        """The earlier files whose rows this one begins with: it is the same one, saved again, or has grown."""
+        so_far = np.uint64(0)
+        self._log.erasures.refresh()
+        for rows in self._source.rows():
+            start = len(kept["decisions"])
+            count = len(rows.lines)
+            columns = {
+                "decisions": _fingerprints([*rows.observations, *rows.actions]),
+                "rewards": _fingerprints([np.full(count, np.nan) if rows.rewards is None else rows.rewards]),
+                "erased": self._erased(rows),
+            }
+            if rows.episodes is not None:
+                columns["episodes"] = _hashed(rows.episodes)
+                flags = [flag for flag in (rows.terminated, rows.truncated) if flag is not None]
+                columns["ends"] = np.any([np.zeros(count, bool), *flags], axis=0)
+                if rows.times is not None:
+                    columns["times"] = rows.times
+            for name, column in columns.items():
+                kept[name].frombytes(column.astype(codes[name]).tobytes())
+            numbers = np.arange(start, start + count, dtype=np.uint64)
+            whole_rows = splitmix64(splitmix64(columns["decisions"] + numbers) + columns["rewards"])
+            running = so_far + (whole_rows if rows.times is None else whole_rows + rows.times.view(np.uint64)).cumsum()
+            so_far = running[-1]
+            for record in earlier:
+                if start < record.rows <= start + count and self._repeats(record, running[record.rows - start - 1]):
+                    self._repeated.append(record)
+        self._repeated.sort(key=lambda record: record.rows)
+        self.rows_hash = f"{so_far:016x}"
+        return {name: np.asarray(column) for name, column in kept.items()}
+
+    def _repeats(self, record: Import, rows_hash: Any) -> bool:
+        if record.digest == self._source.digest:
+            return True
+        return record.rows >= _FEWEST_TELLING_ROWS and record.rows_hash == f"{rows_hash:016x}"
+
+    def _erased(self, rows: Rows) -> Array:
+        nulls = pa.nulls(len(rows.lines), pa.string())
+        ids = {"episode_id": rows.episodes or nulls, "episode_key": rows.keys or nulls}
+        return self._log.erasures.erased(pa.table(ids))
+
+    def _number_steps(self, read: dict[str, Array]) -> tuple[Array, Array]:
+        """Steps go by time, and then by the file's order. Gives the `step_names` ascending, and the row of each."""
+        episodes = read.pop("episodes")
+        order = np.lexsort((read.pop("times"), episodes) if len(read["times"]) else (episodes,)).astype(np.uint32)
+        episodes.sort()
+        starts = run_starts(episodes).astype(np.uint32)
+        lengths = np.diff(starts, append=np.uint32(self.rows))
+        steps = np.arange(self.rows, dtype=np.uint32) - starts.repeat(lengths)
+        self.steps[order] = steps
+        self.is_last[order[:-1]] = steps[1:] == 0
+        self.erased[order] = np.logical_or.reduceat(self.erased[order], starts).repeat(lengths)
+        if (early := read["ends"].view(bool) & ~self.is_last).any():
+            raise self._problem(int(early.argmax()), "ends the episode {}, but it has later rows. Give each its own id")
+        episodes += steps
+        return episodes, order
+
+    def _find_present(self, names: Array, order: Array) -> None:
+        if not self._log.has_decisions() and not next(self._log.files("rewards"), None):
+            return
+        values = {"decisions": ["observation", "action"], "rewards": ["reward", "terminated", "truncated"]}
+        for kind in KINDS:
+            for table in self._log.batches(kind, ["episode_id", "step", *values[kind]]):
+                found = places(names, hashed(table["episode_id"]) + table["step"].to_numpy().astype(np.uint64))
+                rows = order[found[found >= 0]]
+                if len(rows):
+                    self._check_same(kind, rows, table.filter(found >= 0))
+                    self.present[kind][rows] = True
+
+    def _check_same(self, kind: Kind, rows: Array, logged: pa.Table) -> None:
+        """Files often count their episodes from 0, and then the second file's are not those of the first."""
+        if kind == "decisions":
+            layout = self._source.layout
+            observations = from_column(layout.observation_space, logged["observation"])
+            fingerprints = _fingerprints([*observations, *from_column(layout.action_space, logged["action"])])
+            differs = np.zeros(len(rows), bool)
+        else:
+            fingerprints = _fingerprints([logged["reward"].to_numpy()])
+            differs = (logged["terminated"].to_numpy() | logged["truncated"].to_numpy()) != self.is_last[rows]
+        differs |= fingerprints.astype(np.uint32) != self._fingerprints[kind][rows]
+        if differs.any():
+            raise self._problem(
+                int(rows[differs].min()),
+                "is of the episode {}, which the log already has with other values. Give each episode its own id, also"
+                " across files, and keep its rows in one file",
+            )
+
+    def _problem(self, row: int, text: str) -> InvalidInput:
+        """`text` has a place for the episode. Neither that nor the line was kept, so the file is read again."""
+        start = 0
+        for rows in self._source.rows():
+            if row < start + len(rows.lines):
+                break
+            start += len(rows.lines)
+        episode = rows.episodes[row - start] if rows.episodes else self.ids(row, row + 1)[0]
+        return InvalidInput(f"{self._source.unit} {rows.lines[row - start]} {text.format(brief(episode.as_py()))}")
+
+
+def _hashed(texts: pa.Array) -> Array:
+    return hashed(pa.chunked_array([texts]))
+
+
+def _fingerprints(columns: list[Array]) -> Array:
+    """A hash of each row's values."""
+    hashes = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        values = np.nan_to_num(column.reshape(len(column), -1).astype(np.float32) + 0, nan=-1e38)
+        factors = splitmix64(np.arange(values.shape[1], dtype=np.uint64)) | np.uint64(1)
+        hashes = splitmix64(hashes + values.view(np.uint32) @ factors)
+    return hashes
