@@ -70,7 +70,8 @@ def _times(cells: Cells, mark: str, day_first: bool) -> Array:
     counts = np.nan_to_num(cells.numbers(mark)).clip(0, 4e18)
     # Since 1973, seconds, milliseconds, microseconds and nanoseconds have had different numbers of digits.
     scales = np.array([1e6, 1e3, 1, 1e-3])[np.searchsorted([1e11, 1e14, 1e17], counts, "right")]
-    return np.rint(counts * scales).astype(np.int64)
+    times = np.rint(counts * scales).astype(np.int64)
+    return times
 
 
 def _parsed(text: str, day_first: bool) -> int:
