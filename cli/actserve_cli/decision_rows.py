@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from actserve_cli.csv_output import cell
 from actserve_cli.tables import number
 from actserve_policy.decisions.columns import from_column
-from actserve_policy.spaces import ActionSpace, Discrete, Space, element_count, flatten, leaves, unflatten
+from actserve_policy.spaces import BRANCHES, Discrete, Space, element_count, flatten, leaves, unflatten
 
 Record = dict[str, Any]
 
@@ -22,7 +22,7 @@ _MOST_COLUMNS, _MOST_SHOWN, _LIKELIEST = 256, 8, 4
 @dataclass(frozen=True)
 class DecisionRows:
     observation_space: Space
-    action_space: ActionSpace
+    action_space: Space
     observation_names: tuple[str, ...] = ()
     action_names: tuple[str, ...] = ()
 
@@ -90,7 +90,9 @@ class DecisionRows:
     def action(self, value: Any) -> str:
         if isinstance(self.action_space, Discrete):
             return self.action_names[value - self.action_space.start] if self.action_names else str(value)
-        return _shown(_flat(value), self.action_names)
+        titles = self._titles.get("action", ()) if isinstance(self.action_space, BRANCHES) else ()
+        paths = [title.removeprefix("action").removeprefix(".") for title in titles]
+        return _shown(_elements(self.action_space, value), self.action_names or tuple(paths))
 
     def _likeliest(self, record: Record) -> str:
         """With each action's Q-value, if there is one."""

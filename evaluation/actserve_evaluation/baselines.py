@@ -5,8 +5,9 @@ import numpy as np
 from actserve_evaluation.episodes import Actor, Batch
 from actserve_evaluation.rules import rule_actor
 from actserve_policy import noise
+from actserve_policy.actions import ActionPart, action_parts, continuous_size, packed
 from actserve_policy.errors import InvalidInput, brief
-from actserve_policy.spaces import ActionSpace, Array, Box, Space, choices
+from actserve_policy.spaces import Array, Box, Space, choices, mask_size
 
 RANDOM = "random"
 
@@ -20,18 +21,29 @@ def check_baseline(name: str) -> None:
         raise InvalidInput(f"{brief(name)} is no baseline: give random, or a rule as file.py:function")
 
 
-def baseline_actor(name: str, observation_space: Space, space: ActionSpace) -> Actor:
+def baseline_actor(name: str, observation_space: Space, space: Space) -> Actor:
     check_baseline(name)
     return random_actor(space) if name == RANDOM else rule_actor(name, observation_space, space)
 
 
-def random_actor(space: ActionSpace) -> Actor:
+def random_actor(space: Space) -> Actor:
     """Uniform among the allowed actions, and standard normal where a Box is unbounded. The seed decides each draw."""
+    actors = []
+    first_uniform = 0
+    for part in action_parts(space):
+        actors.append(_random_leaf(part, first_uniform))
+        first_uniform += mask_size(part.leaf) + 2 * continuous_size(part.leaf)
+    return lambda batch: packed([act(batch) for act in actors])
+
+
+def _random_leaf(part: ActionPart, first_uniform: int) -> Actor:
+    space = part.leaf
     counts, starts = choices(space)
 
     def choose(batch: Batch) -> Array:
-        draws = noise.uniform(batch.seeds, batch.steps, sum(counts))
-        parts = np.split(draws if batch.masks is None else draws * batch.masks, np.cumsum(counts)[:-1], axis=1)
+        draws = noise.uniform(batch.seeds, batch.steps, sum(counts), first_uniform)
+        allowed = draws if batch.masks is None else draws * batch.masks[:, part.columns]
+        parts = np.split(allowed, np.cumsum(counts)[:-1], axis=1)
         actions: Array = np.stack([part.argmax(axis=1) for part in parts], axis=1) + starts
         return actions.reshape(-1, *space.shape)
 
@@ -42,8 +54,8 @@ def random_actor(space: ActionSpace) -> Actor:
     reach = 0.0 if space.dtype.kind == "f" else 0.5  # so that rounding gives the ends their full share
 
     def draw(batch: Batch) -> Array:
-        actions = noise.normal(batch.seeds, batch.steps, len(low))
-        shares = noise.uniform(batch.seeds, batch.steps, len(low))[:, bounded]
+        actions = noise.normal(batch.seeds, batch.steps, len(low), first_uniform)
+        shares = noise.uniform(batch.seeds, batch.steps, len(low), first_uniform)[:, bounded]
         actions[:, bounded] = (low[bounded] - reach) * (1 - shares) + (high[bounded] + reach) * shares
         return space.fitted(actions.reshape(-1, *space.shape))
 

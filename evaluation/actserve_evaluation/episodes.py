@@ -15,6 +15,7 @@ from actserve_evaluation.environments.instance import EnvFailed, Instance, TimeS
 from actserve_evaluation.environments.making import DEFAULT_STEP_LIMIT
 from actserve_evaluation.environments.pool import Pool
 from actserve_evaluation.environments.recordings import Recording
+from actserve_policy.actions import packed
 from actserve_policy.errors import InvalidInput
 from actserve_policy.interface import Policy
 from actserve_policy.spaces import Array, Space, flatten, stack, unflatten
@@ -38,6 +39,7 @@ class Batch(NamedTuple):
 
 
 Actor: TypeAlias = Callable[[Batch], Array]
+"""Gives an action for each row. Dict and Tuple actions are `packed`."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ def actor_of(policy: Policy, *, sample: bool = False) -> Actor:
             decisions = policy.predict_batch(seen, masks, states=states)
         if memory:
             memory.keep(batch, decisions.states or ())
-        return decisions.actions
+        return packed(flatten(policy.info.action_space, decisions.actions))
 
     return act
 

@@ -13,8 +13,9 @@ from actserve_evaluation.environments.generators import Generator, reseed, resee
 from actserve_evaluation.environments.user_code import find_function, fresh_function, running_user_code
 from actserve_evaluation.episodes import Actor, Batch, OneAtATime, row_of
 from actserve_evaluation.rule_memory import generators_of, may_remember
+from actserve_policy.actions import limits, packed
 from actserve_policy.errors import InvalidInput, brief
-from actserve_policy.spaces import ActionSpace, Array, Box, Space, choices
+from actserve_policy.spaces import Array, Box, Leaf, Space, flatten, leaves
 
 _Choose: TypeAlias = Callable[[Any, Array | None], Array]
 """The action for an observation and its mask."""
@@ -28,7 +29,7 @@ _TRIAL_EPISODES = 16
 logger = logging.getLogger(__name__)
 
 
-def rule_actor(reference: str, observation_space: Space, space: ActionSpace) -> Actor:
+def rule_actor(reference: str, observation_space: Space, space: Space) -> Actor:
     """`file.py:name` is a function, or a class whose instances are called. A class gets one for each episode."""
     rule = find_function(reference)
     shares_memory = may_remember(rule)
@@ -62,7 +63,7 @@ class _FileRun:
         self._generators = generators_of(self._rule)
         self.seconds = time.perf_counter() - began
 
-    def start(self, space: ActionSpace, seed: int) -> _Choose:
+    def start(self, space: Space, seed: int) -> _Choose:
         """A file that seeds a generator would otherwise give every episode the same draws."""
         reseed_global_generators(seed ^ _OWN_STREAM)
         reseed(self._generators, seed ^ _OWN_STREAM)
@@ -76,7 +77,7 @@ class _SharedMemory:
     file. If that answers alike, it remembers nothing or clears its own memory, and it plays the rest.
     """
 
-    def __init__(self, reference: str, space: ActionSpace) -> None:
+    def __init__(self, reference: str, space: Space) -> None:
         self._reference = reference
         self._space = space
         first = _FileRun(reference)
@@ -110,27 +111,37 @@ class _SharedMemory:
         self._answers = []
 
 
-def _start(rule: Callable[..., Any], space: ActionSpace, seed: int) -> _Choose:
+def _start(rule: Callable[..., Any], space: Space, seed: int) -> _Choose:
     """Asks `rule(observation)` for each action, or `rule(observation, mask=...)` if it has that parameter."""
     if isinstance(rule, type):
         rule = _instance_of(rule, seed)
     takes_mask = "mask" in inspect.signature(rule).parameters
-    counts, starts = (np.reshape(numbers, space.shape if numbers else 0) for numbers in choices(space))
-    low, high = space.bounds() if isinstance(space, Box) else (starts, starts + counts - 1)
+    parts = [(path, leaf, *limits(leaf)) for path, leaf in leaves(space, "action")]
 
     def choose(observation: Any, mask: Array | None) -> Array:
         with running_user_code("the rule"):
             answer = rule(observation, mask=mask) if takes_mask else rule(observation)
-        given = np.asarray(answer)
-        if given.dtype.kind in "biuf" and given.size == np.prod(space.shape) and np.isfinite(given).all():
-            action = given.astype(space.dtype).reshape(space.shape)
-            exact = space.dtype.kind == "f" or (action == given.reshape(space.shape)).all()
-            if exact and ((low <= action) & (action <= high)).all():
-                return action
-        bounds = f", from {brief(space.low)} to {brief(space.high)}" if isinstance(space, Box) else ""
-        raise InvalidInput(f"the rule gave {brief(answer)}, which is outside the action space ({space}{bounds})")
+        try:
+            values = flatten(space, answer)
+        except (LookupError, TypeError, ValueError):
+            raise InvalidInput(f"the rule gave {brief(answer)}, but the action space is ({space})") from None
+        action: Array = packed([_checked(value, *part) for value, part in zip(values, parts, strict=True)])[0]
+        return action
 
     return choose
+
+
+def _checked(answer: Any, path: str, space: Leaf, low: Array, high: Array) -> Array:
+    """One leaf of a rule's answer, as a batch of one."""
+    given = np.asarray(answer)
+    if given.dtype.kind in "biuf" and given.size == low.size and np.isfinite(given).all():
+        action = given.astype(space.dtype).reshape(space.shape)
+        exact = space.dtype.kind == "f" or (action == given.reshape(space.shape)).all()
+        if exact and ((low <= action) & (action <= high)).all():
+            return action[None]
+    where = "" if path == "action" else f" as {path}"
+    bounds = f", from {brief(space.low)} to {brief(space.high)}" if isinstance(space, Box) else ""
+    raise InvalidInput(f"the rule gave {brief(answer)}{where}, which is outside the action space ({space}{bounds})")
 
 
 def _instance_of(kind: type, seed: int) -> Callable[..., Any]:

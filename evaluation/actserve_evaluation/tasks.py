@@ -67,7 +67,8 @@ def check_fit(info: PolicyInfo, env: EnvFacts) -> None:
         ("observation", info.observation_space, env.observation_space),
         ("action", info.action_space, env.action_space),
     ):
-        if _layout(own) != _layout(theirs):
+        reordered = kind == "action" and list(_layout(own)) != list(_layout(theirs))  # masks follow that order
+        if reordered or _layout(own) != _layout(theirs):
             raise InvalidInput(f"the policy has the {kind} space ({own}), but the environment has ({theirs})")
 
 

@@ -1,12 +1,14 @@
 """Episodes as JSON Lines, a step a line, for checking another simulator against."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import pydantic_core
 
 from actserve_evaluation.episodes import Outcome
+from actserve_policy.actions import unpacked_one
 from actserve_policy.description import PolicyInfo
-from actserve_policy.spaces import plain
+from actserve_policy.spaces import BRANCHES, plain
 
 
 class Trace:
@@ -27,6 +29,10 @@ class Trace:
         for seed in sorted(self._early):
             self._write(self._early[seed])
 
+    def _action(self, action: Any) -> Any:
+        space = self._info.action_space
+        return plain(space, unpacked_one(space, action)) if isinstance(space, BRANCHES) else action
+
     def _lines(self, outcome: Outcome) -> Iterator[bytes]:
         info = self._info
         for i, step in enumerate(outcome.steps):
@@ -38,7 +44,7 @@ class Trace:
                 "step": i,
                 "observation": plain(info.observation_space, step.observation),
                 "mask": step.mask.tolist() if info.needs_mask and step.mask is not None else None,
-                "action": step.action,
+                "action": self._action(step.action),
                 "reward": step.reward,
                 "terminated": last and not outcome.truncated,
                 "truncated": last and outcome.truncated,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,11 +100,19 @@ def packed(parts: Sequence[Array]) -> Array:
 
 def unpacked(space: Space, rows: Array) -> Any:
     """The batch that was `packed`, in the leaves' dtypes."""
-    parts = [leaf for _, leaf in leaves(space)]
-    ends = list(accumulate(math.prod(leaf.shape) for leaf in parts))
-    columns = np.split(rows.reshape(len(rows), -1), ends[:-1], axis=1)
-    pairs = zip(parts, columns, strict=True)
-    return unflatten(space, (column.reshape(-1, *leaf.shape).astype(leaf.dtype) for leaf, column in pairs))
+    elements = rows.reshape(len(rows), -1)
+    parts = []
+    start = 0
+    for _, leaf in leaves(space):
+        end = start + math.prod(leaf.shape)
+        parts.append(elements[:, start:end].reshape(-1, *leaf.shape).astype(leaf.dtype))
+        start = end
+    return unflatten(space, iter(parts))
+
+
+def unpacked_one(space: Space, row: Any) -> Any:
+    """One row of a batch that was `packed`, as `env.step` takes it."""
+    return action_at(space, unpacked(space, np.array([row])), 0)
 
 
 def same_actions(first: list[Array], second: list[Array]) -> Array:

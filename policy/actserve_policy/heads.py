@@ -238,7 +238,7 @@ class Composite(Head):
         self._leaves: list[_LeafHead] = []
         names = OUTPUT_NAMES[description.output]
         for part in action_parts(self._space):
-            head = _head_of_leaf(description, part.leaf)
+            head = head_of_leaf(description, part.leaf)
             head.first_uniform = self.uniforms
             self.uniforms += head.uniforms
             own_names = OUTPUT_NAMES[description.output_of(part.leaf)]
@@ -268,7 +268,7 @@ class Composite(Head):
         return Details(probabilities=np.hstack(probabilities) if probabilities else None)
 
 
-def _head_of_leaf(description: Description, leaf: Leaf) -> Head:
+def head_of_leaf(description: Description, leaf: Leaf) -> Head:
     if isinstance(leaf, Box):
         continuous = {"gaussian": ClippedGaussian, "squashed_gaussian": SquashedGaussian, "action": Deterministic}
         return continuous[description.output_of(leaf)](leaf)
@@ -277,4 +277,4 @@ def _head_of_leaf(description: Description, leaf: Leaf) -> Head:
 
 def head_for(description: Description) -> Head:
     space = description.action_space
-    return Composite(description) if isinstance(space, BRANCHES) else _head_of_leaf(description, space)
+    return Composite(description) if isinstance(space, BRANCHES) else head_of_leaf(description, space)

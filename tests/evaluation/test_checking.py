@@ -195,7 +195,7 @@ def masked(mask, later=None):
         (made(step=(0, 1.0, np.ones(2, bool), False, {})), "must return"),
         (made(reset=(5, {})), "wrong observation: observation is 5"),
         (made(observation_space=None), "observation_space None"),
-        (made(action_space=spaces.Tuple([spaces.Discrete(2)])), "action space .* is not supported"),
+        (made(action_space=spaces.Tuple([spaces.Text(2)])), "space Text.* is not supported"),
         (masked([0, 0, -np.inf]), "each 1 or true"),
         (masked([0, -1e9, 0]), "each 1 or true"),
         (masked([0, 1, 2]), "each 1 or true"),

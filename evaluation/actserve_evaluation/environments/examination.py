@@ -13,10 +13,9 @@ from actserve_evaluation.environments.generators import GLOBAL
 from actserve_evaluation.environments.instance import EnvFacts, EnvRecipe, Instance, TimeStep
 from actserve_evaluation.environments.pool import DEFAULT_TIMEOUT, Pool, PoolLayout
 from actserve_evaluation.environments.recordings import Recording, Speed
-from actserve_policy.description import Description
+from actserve_policy.description import Description, output_for
 from actserve_policy.errors import ActserveError, InvalidInput
 from actserve_policy.inputs import Inputs
-from actserve_policy.spaces import Box
 
 logger = logging.getLogger(__name__)
 _opened_before: set[str] = set()
@@ -194,6 +193,6 @@ class Examination:
         description = Description.model_construct(
             observation_space=self.facts.observation_space,
             action_space=self.facts.action_space,
-            output="action" if isinstance(self.facts.action_space, Box) else "logits",
+            output=output_for(self.facts.action_space),
         )
         return Inputs("its space", description)

@@ -4,8 +4,9 @@ import itertools
 import numbers
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,8 +32,9 @@ from actserve_evaluation.environments.spaces import (
     from_gymnasium,
 )
 from actserve_evaluation.environments.user_code import cause_of, running_user_code
+from actserve_policy.actions import unpacked_one
 from actserve_policy.errors import ActserveError, InvalidInput, brief
-from actserve_policy.spaces import ActionSpace, Array, Discrete, Space
+from actserve_policy.spaces import BRANCHES, Array, Discrete, Space
 
 _API = {
     "reset": "reset(self, *, seed=None, options=None) must return (observation, info), where info is a dict",
@@ -73,7 +75,7 @@ class EnvRecipe:
     """Numbers to read from each step's `info`. A nested one is written `outer.inner`."""
     final_info: bool = False
     """Whether to read all the numbers in the `info` of an episode's last step."""
-    spaces: tuple[Space, ActionSpace] | None = None
+    spaces: tuple[Space, Space] | None = None
     """Of observations and actions, once the check has found them."""
     idle_generators: tuple[str, ...] = ()
     """Those that neither a seed nor the check's episodes touched. They are seeded for each episode, in case one is
@@ -85,7 +87,7 @@ class EnvFacts:
     """What an instance says about itself."""
 
     observation_space: Space
-    action_space: ActionSpace
+    action_space: Space
     step_limit: int
     masked: bool
     builtin: str | None
@@ -101,10 +103,17 @@ class EnvFacts:
     step_timeout: float | None
 
 
-def _spaces_of(env: Env, recipe: EnvRecipe) -> tuple[Space, ActionSpace]:
+def _spaces_of(env: Env, recipe: EnvRecipe) -> tuple[Space, Space]:
     beyond = entries_beyond(env.observation_space, recipe.taken) if recipe.taken else ()
     observations = from_gymnasium(env.observation_space, [*recipe.maker.leave_out, *beyond])
     return observations, action_space_from_gymnasium(env.action_space)
+
+
+def _action_maker(space: Space, env: Env) -> Callable[[Any], Any] | None:
+    if isinstance(space, BRANCHES):
+        return partial(unpacked_one, space)
+    dtype = env.action_space.dtype
+    return None if isinstance(space, Discrete) else lambda action: np.array(action, dtype)
 
 
 def _all_numbers(info: Mapping[Any, Any], levels: int = 3) -> Iterator[tuple[str, float]]:
@@ -145,7 +154,7 @@ class Instance:
         self.env = env
         self.observation_space, self.action_space = recipe.spaces or _spaces_of(env, recipe)
         self._conform = conformer(self.observation_space)
-        self._action_dtype = None if isinstance(self.action_space, Discrete) else env.action_space.dtype
+        self._as_action = _action_maker(self.action_space, env)
         self._read_mask = MaskReader(self.name, env, self.action_space) if recipe.masks else None
         self._steps_left = 0
         held = generators.find_generators(env) if recipe.idle_generators else {}
@@ -192,10 +201,10 @@ class Instance:
         )
 
     def step(self, action: Any) -> TimeStep:
-        """Takes the action as a number or nested lists. The environment gets it in the dtype of its own space."""
+        """Takes the action as a number or nested lists, `packed` if it has parts. The environment gets its own form."""
         self._steps_left -= 1
         try:
-            result: Any = self.env.step(action if self._action_dtype is None else np.array(action, self._action_dtype))
+            result: Any = self.env.step(action if self._as_action is None else self._as_action(action))
             try:
                 observation, reward, terminated, truncated, info = result
                 terminated = bool(terminated)

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
-
 from actserve_evaluation.environments.making import Env
 from actserve_policy.errors import InvalidInput, brief
-from actserve_policy.spaces import MASK_ENTRY, ActionSpace, Array, choices
+from actserve_policy.masks import flat_mask
+from actserve_policy.spaces import MASK_ENTRY, Array, Space, choices
 
 _IGNORE = "or ignore masks by `masks=False`"
 
@@ -16,7 +15,7 @@ _IGNORE = "or ignore masks by `masks=False`"
 class MaskReader:
     """Reads one environment's mask from `info["action_mask"]`, `action_masks` or the observation's `action_mask`."""
 
-    def __init__(self, name: str, env: Env, space: ActionSpace) -> None:
+    def __init__(self, name: str, env: Env, space: Space) -> None:
         self._name, self._env, self._space = name, env, space
         counts = choices(space)[0]
         self._size, self._parts = sum(counts), list(pairwise(accumulate(counts, initial=0)))
@@ -63,12 +62,10 @@ class MaskReader:
 
     def _as_booleans(self, mask: Any) -> Array | None:
         try:
-            if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]):  # one array per part of the action
-                mask = np.concatenate(mask)
-            given = np.asarray(mask).ravel()
-        except ValueError:
+            given = flat_mask(self._space, mask, (), "the mask").ravel()
+        except InvalidInput:
             return None
-        if given.dtype.kind not in "biuf" or given.size != self._size:
+        if given.size != self._size:
             return None
         return given.astype(bool) if given.dtype.kind == "b" or {*given.tolist()} <= {0, 1} else None
 

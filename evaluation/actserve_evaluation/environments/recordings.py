@@ -14,7 +14,8 @@ import numpy as np
 from actserve_evaluation.environments.instance import Instance, TimeStep
 from actserve_evaluation.environments.making import layers
 from actserve_evaluation.environments.pool import Pool
-from actserve_policy.spaces import ActionSpace, Array, Box, Discrete, Space, choices, flatten
+from actserve_policy.actions import action_parts, packed
+from actserve_policy.spaces import Array, Box, Leaf, Space, choices, flatten
 
 FIRST_SEED = 1_070_000_000
 """Apart from the seeds of scores and of training."""
@@ -47,7 +48,7 @@ class Speed(NamedTuple):
         return self.seconds >= SLOW_STEP_SECONDS
 
 
-def record(pool: Pool, observations: Space, actions: ActionSpace, look: Callable[[TimeStep], None]) -> list[Recording]:
+def record(pool: Pool, observations: Space, actions: Space, look: Callable[[TimeStep], None]) -> list[Recording]:
     """Plays in slot 0, to each episode's end if that is quick. `look` gets the start of each."""
     recordings: list[Recording] = []
     began, choose = time.monotonic(), _random_actions(actions)
@@ -109,8 +110,23 @@ def digest(space: Space, step: TimeStep) -> bytes:
     return summed.digest()
 
 
-def _random_actions(space: ActionSpace) -> Callable[[Array | None], Any]:
-    chance, (counts, starts) = random.Random(0), choices(space)
+def _random_actions(space: Space) -> Callable[[Array | None], Any]:
+    """In the form that `Instance.step` takes."""
+    chance = random.Random(0)
+    rng = np.random.default_rng(0)
+    parts = action_parts(space)
+    choosers = [_random_values(part.leaf, chance, rng) for part in parts]
+
+    def choose(mask: Array | None) -> Any:
+        pairs = zip(parts, choosers, strict=True)
+        values = [chooser(None if mask is None else mask[part.columns]) for part, chooser in pairs]
+        return packed([np.array([value]) for value in values])[0].tolist()
+
+    return choose
+
+
+def _random_values(space: Leaf, chance: random.Random, rng: np.random.Generator) -> Callable[[Array | None], Any]:
+    counts, starts = choices(space)
     offsets = list(itertools.accumulate(counts, initial=0))
 
     def choose(mask: Array | None) -> Any:
@@ -119,15 +135,14 @@ def _random_actions(space: ActionSpace) -> Callable[[Array | None], Any]:
             + (chance.randrange(n) if mask is None else int(chance.choice(mask[at : at + n].nonzero()[0].tolist())))
             for n, start, at in zip(counts, starts, offsets, strict=False)
         ]
-        return picks[0] if isinstance(space, Discrete) else np.reshape(picks, space.shape).tolist()
+        return np.reshape(picks, space.shape)
 
     if not isinstance(space, Box):
         return choose
     low, high = space.bounds()
     near = np.clip(0, low, high)  # where a side has no real bound, actions stay close to 0
     low, high = np.where(low > -1e18, low, near - 1), np.where(high < 1e18, high, near + 1)
-    rng = np.random.default_rng(0)
-    return lambda _: space.fitted(rng.uniform(low, high, space.shape)).tolist()
+    return lambda _: space.fitted(rng.uniform(low, high, space.shape))
 
 
 def _fingerprint(value: Any) -> bytes:

@@ -72,13 +72,16 @@ def entries_beyond(space: gymnasium.Space[Any], taken: spaces.Space, path: str =
                 yield _joined(path, name)
 
 
-def action_space_from_gymnasium(space: gymnasium.Space[Any]) -> spaces.ActionSpace:
-    nested = isinstance(space, gymnasium.spaces.Tuple | gymnasium.spaces.Dict)
-    converted = None if nested else from_gymnasium(space)
-    if not isinstance(converted, spaces.ActionSpace):
-        raise InvalidInput(
-            f"the action space {brief(space)} is not supported: Discrete, MultiDiscrete, MultiBinary and Box are"
+def action_space_from_gymnasium(space: gymnasium.Space[Any], depth: int = 0) -> spaces.Space:
+    """Unlike an observation, a MultiDiscrete action keeps its dtype, and no entry can be left out."""
+    spaces.check_depth(depth)
+    if isinstance(space, gymnasium.spaces.Tuple):
+        return spaces.Tuple(tuple(action_space_from_gymnasium(item, depth + 1) for item in space.spaces))
+    if isinstance(space, gymnasium.spaces.Dict):
+        return spaces.Dict(
+            {name: action_space_from_gymnasium(entry, depth + 1) for name, entry in space.spaces.items()}
         )
+    converted = from_gymnasium(space)
     return replace(converted, dtype=np.dtype(space.dtype)) if isinstance(converted, spaces.MultiDiscrete) else converted
 
 

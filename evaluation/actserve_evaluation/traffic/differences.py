@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from actserve_evaluation.traffic.replay import Replay
+from actserve_policy.actions import boxes
 from actserve_policy.decisions.columns import from_column
 from actserve_policy.decisions.rows import hashed
 from actserve_policy.decisions.selecting import Selection
@@ -35,7 +36,7 @@ class Differences:
     skipped: dict[str, int] = field(default_factory=dict)
     """Decisions that could not be replayed, by the reason."""
     mean_distance: float | None = None
-    """For Box actions: the largest change of any element, as a mean over all decisions."""
+    """For Box actions or parts: the largest change of any element, as a mean over all decisions."""
     largest_distance: float | None = None
     changes: list[dict[str, Any]] = field(default_factory=list)
     """The commonest pairs of an `action` and its `replayed_action`, with their `decisions`. For Discrete actions."""
@@ -63,15 +64,13 @@ def summarise_replay(replay: Replay, selection: Selection, examples: int = 0) ->
         if summary.different < examples:
             firsts.append(changed.slice(0, examples - summary.different))
         summary.different += len(changed)
-        old, new = (from_column(info.action_space, changed[name])[0] for name in ("action", "replayed_action"))
+        old, new = (from_column(info.action_space, changed[name]) for name in ("action", "replayed_action"))
         if isinstance(info.action_space, Discrete):
-            changes.update(_counts([old, new]))
-        elif isinstance(info.action_space, Box):
-            distances = np.abs(old.astype(float) - new).reshape(len(old), -1).max(axis=1)
-            distance, summary.largest_distance = (
-                distance + distances.sum(),
-                distances.max(initial=summary.largest_distance or 0).item(),
-            )
+            changes.update(_counts([*old, *new]))
+        elif boxes(info.action_space):
+            distances = _distances(info.action_space, old, new)
+            distance += distances.sum()
+            summary.largest_distance = distances.max(initial=summary.largest_distance or 0).item()
         if _countable(info.observation_space):
             places.update(_counts(from_column(info.observation_space, changed["observation"])))
             if len(places) > 2 * _MOST_TALLIED:
@@ -90,6 +89,17 @@ def summarise_replay(replay: Replay, selection: Selection, examples: int = 0) ->
         for elements, count in places.most_common(_COMMONEST)
     ]
     return summary, firsts
+
+
+def _distances(space: Space, old: list[Array], new: list[Array]) -> Array:
+    """The largest change of any continuous element, in each row."""
+    changes = [
+        np.abs(one.astype(float) - other).reshape(len(one), -1)
+        for (_, leaf), one, other in zip(leaves(space), old, new, strict=True)
+        if isinstance(leaf, Box)
+    ]
+    distances: Array = np.hstack(changes).max(axis=1)
+    return distances
 
 
 def _countable(space: Space) -> bool:

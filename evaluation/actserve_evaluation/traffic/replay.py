@@ -9,19 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actserve_evaluation.traffic.listing import COLUMNS, ROWS_AT_ONCE, logged_query, sliced
+from actserve_policy.actions import same_actions
 from actserve_policy.decisions.columns import from_column, masks_to_column, to_column
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.decisions.selecting import Selection, select_decisions
 from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound
 from actserve_policy.query import Decisions
-from actserve_policy.spaces import Array, Box
+from actserve_policy.spaces import Array, flatten
 from actserve_policy.store import Store
 
 NO_MASK = "it needs a mask, and these calls had none"
 NO_HISTORY = "it has memory, and the earlier steps of these are not among the chosen decisions"
 _MOST_STATE_BYTES = 2**28
-_TOLERANCE = 1e-4
-"""Continuous actions that differ by less than this, in all or as a share of their size, are the same."""
 
 
 class Replay:
@@ -94,16 +93,17 @@ class Replay:
 
     def _replayed(self, table: pa.Table, states: list[bytes] | None = None) -> tuple[pa.Table, list[bytes]]:
         space, sampled = self.policy.info.action_space, table["sampled"].to_numpy()
-        (logged,) = from_column(space, table["action"])
-        actions, next_states = np.empty_like(logged), np.empty(len(table), object)
+        logged = from_column(space, table["action"])
+        actions = [np.empty_like(leaf) for leaf in logged]
+        next_states = np.empty(len(table), object)
         for rows in filter(len, (np.flatnonzero(sampled), np.flatnonzero(~sampled))):
             part = table if len(rows) == len(table) else table.take(rows)
             decisions = self._act(part, states and [states[row] for row in rows], sampled[rows[0]])
-            actions[rows], next_states[rows] = decisions.actions, decisions.states
-        continuous = isinstance(space, Box) and space.dtype.kind == "f"
-        same = np.isclose(actions, logged, _TOLERANCE, _TOLERANCE) if continuous else actions == logged
-        table = table.append_column("replayed_action", to_column(space, [actions]))
-        return table.append_column("differs", pa.array(~same.reshape(len(table), -1).all(axis=1))), next_states.tolist()
+            for leaf, replayed in zip(actions, flatten(space, decisions.actions), strict=True):
+                leaf[rows] = replayed
+            next_states[rows] = decisions.states
+        table = table.append_column("replayed_action", to_column(space, actions))
+        return table.append_column("differs", pa.array(~same_actions(actions, logged))), next_states.tolist()
 
     def _act(self, rows: pa.Table, states: list[bytes] | None, sampled: bool) -> Decisions:
         query = logged_query(self.policy, rows)

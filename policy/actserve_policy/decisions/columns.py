@@ -18,22 +18,21 @@ MASK_TYPE = pa.list_(pa.bool_())
 _MOST_LISTED_BYTES = 1024
 
 
-def column_type(space: Space, dtype: Any = None) -> pa.DataType:
-    """`dtype` replaces that of a leaf."""
+def column_type(space: Space) -> pa.DataType:
     if isinstance(space, Tuple | Dict):
         return pa.struct([(name, column_type(part)) for name, part in _in_stored_order(space, _parts(space))])
-    if _is_image(space, dtype):
+    if _is_image(space):
         return pa.binary()
-    element = pa.from_numpy_dtype(dtype or _stored_dtype(space))
+    element = pa.from_numpy_dtype(_stored_dtype(space))
     return pa.list_(element) if space.shape else element
 
 
-def to_column(space: Space, leaves: Sequence[Array], dtype: Any = None) -> pa.Array:
+def to_column(space: Space, leaves: Sequence[Array]) -> pa.Array:
     """From an [N, ...] array for each leaf of the space."""
-    return _to_column(space, iter(leaves), dtype)
+    return _to_column(space, iter(leaves))
 
 
-def from_column(space: Space, column: pa.Array | pa.ChunkedArray, dtype: Any = None) -> list[Array]:
+def from_column(space: Space, column: pa.Array | pa.ChunkedArray) -> list[Array]:
     """An [N, ...] array for each leaf of the space, from a column with no nulls. They may be read-only."""
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
@@ -42,7 +41,7 @@ def from_column(space: Space, column: pa.Array | pa.ChunkedArray, dtype: Any = N
     if column.type == pa.binary():
         return [np.frombuffer(b"".join(column.to_pylist()), space.dtype).reshape(len(column), *space.shape)]
     values = (column.flatten() if space.shape else column).to_numpy(zero_copy_only=False)
-    return [values.reshape(len(column), *space.shape).astype(dtype or space.dtype, copy=False)]
+    return [values.reshape(len(column), *space.shape).astype(space.dtype, copy=False)]
 
 
 def masks_to_column(masks: Array) -> pa.Array:
@@ -77,16 +76,16 @@ def _stored_dtype(leaf: Leaf) -> np.dtype[Any]:
     return np.dtype(np.float32) if leaf.dtype == np.float16 else leaf.dtype
 
 
-def _is_image(leaf: Leaf, dtype: Any) -> bool:
-    return (dtype or _stored_dtype(leaf)) == np.uint8 and math.prod(leaf.shape) > _MOST_LISTED_BYTES
+def _is_image(leaf: Leaf) -> bool:
+    return _stored_dtype(leaf) == np.uint8 and math.prod(leaf.shape) > _MOST_LISTED_BYTES
 
 
-def _to_column(space: Space, leaves: Iterator[Array], dtype: Any = None) -> pa.Array:
+def _to_column(space: Space, leaves: Iterator[Array]) -> pa.Array:
     if isinstance(space, Tuple | Dict):
         parts = _in_stored_order(space, {name: _to_column(part, leaves) for name, part in _parts(space).items()})
         return pa.StructArray.from_arrays([column for _, column in parts], [name for name, _ in parts])
-    values = np.asarray(next(leaves), dtype or _stored_dtype(space))
-    if _is_image(space, dtype):
+    values = np.asarray(next(leaves), _stored_dtype(space))
+    if _is_image(space):
         data = pa.py_buffer(np.ascontiguousarray(values))
         return pa.Array.from_buffers(pa.binary(), len(values), [None, _offsets(values).buffers()[1], data])
     return _lists(values) if space.shape else pa.array(values)

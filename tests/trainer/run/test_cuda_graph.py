@@ -17,6 +17,7 @@ from actserve_trainer.run import cuda_graph, network_learner, simulator_learner,
 from actserve_trainer.run.devices import Device
 from actserve_trainer.settings.resolving import resolve_settings
 from tests.trainer.deep.tasks import SHOP, TENSOR_SHOP, Lock, Tank, Tolls, advance, learning
+from tests.trainer.workshops import TENSOR_WORKSHOP, WORKSHOP
 
 JOBS = [
     ("CartPole-v1", {}),
@@ -28,6 +29,7 @@ JOBS = [
     (SHOP, {"tensor_env": TENSOR_SHOP, "algorithm": "ppo", "epochs": 2, "minibatches": 2}),
     ("Pendulum-v1", {"algorithm": "ppo", "epochs": 2, "minibatches": 2, "memory": "lstm", "max_episode_steps": 7}),
     ("CartPole-v1", {"memory": "gru", "frames": 2, "precision": "bfloat16"}),
+    (WORKSHOP, {"tensor_env": TENSOR_WORKSHOP}),
 ]
 STEPPED_JOBS = [
     (Tolls, {}),

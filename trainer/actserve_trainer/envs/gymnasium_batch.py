@@ -8,9 +8,10 @@ from torch import Tensor
 
 from actserve_evaluation.environments import instance
 from actserve_evaluation.episodes import stacked
+from actserve_policy.actions import packed
 from actserve_policy.errors import ActserveError, InvalidInput
 from actserve_policy.inputs import Inputs
-from actserve_policy.spaces import Array, Box
+from actserve_policy.spaces import Array, Box, leaves
 from actserve_trainer.data.info_means import InfoMeans
 from actserve_trainer.data.snapshots import save
 from actserve_trainer.data.trajectory import Leaves, as_tensor
@@ -33,6 +34,7 @@ class GymnasiumBatch(EnvBatch):
     def __init__(self, task: Task, size: int, inputs: Inputs, device: torch.device) -> None:
         self.size = size
         self._task = task
+        self._action_leaves = leaves(task.action_space)
         self._inputs = inputs
         self._device = device
         self._info = InfoMeans()
@@ -51,10 +53,12 @@ class GymnasiumBatch(EnvBatch):
         return Observed(self._shown, masks)
 
     def step(self, actions: Leaves) -> TimeStep:
-        space = self._task.action_space
-        given = actions[0].numpy(force=True)
+        given = []
+        for (_, leaf), tensor in zip(self._action_leaves, actions, strict=True):
+            values = tensor.numpy(force=True)
+            given.append(leaf.fitted(values) if isinstance(leaf, Box) else values)
         with _ordinary_torch():
-            steps = self._envs.step((space.fitted(given) if isinstance(space, Box) else given).tolist())
+            steps = self._envs.step(packed(given).tolist())
             ended = [slot for slot, step in enumerate(steps) if step.ended]
             truncated = [slot for slot in ended if not steps[slot].terminated]
             # Before the reset, which may overwrite them.
@@ -117,10 +121,10 @@ class GymnasiumBatch(EnvBatch):
     def _read(self, steps: list[instance.TimeStep]) -> Leaves:
         """Copies of the observations, checked as a served policy would check them."""
         try:
-            leaves = self._inputs.observations(stacked(self._task.env, [step.observation for step in steps]))
+            parts = self._inputs.observations(stacked(self._task.env, [step.observation for step in steps]))
         except InvalidInput as error:
             raise ActserveError(f"{self._task.spec.id} gave a wrong observation: {error}") from error
-        return [self._tensor(leaf) for leaf in leaves]
+        return [self._tensor(part) for part in parts]
 
     def _flags(self, slots: list[int]) -> Tensor:
         """True in these slots."""

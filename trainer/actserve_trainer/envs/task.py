@@ -9,7 +9,7 @@ from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.environments.pool import Pool
 from actserve_evaluation.episodes import Player
 from actserve_policy.description import Description, EnvSpec, Output, Score
-from actserve_policy.spaces import ActionSpace, Discrete, Space
+from actserve_policy.spaces import Discrete, Space
 
 SCORING_WIDTH = 32
 """Enough episodes at once to spread the cost of a forward pass, and few enough instances to be quick to make.
@@ -26,7 +26,7 @@ class Spaces(Protocol):
     def observation_space(self) -> Space: ...
 
     @property
-    def action_space(self) -> ActionSpace: ...
+    def action_space(self) -> Space: ...
 
     @property
     def needs_normalizing(self) -> bool:
@@ -40,7 +40,7 @@ class Task:
     """For training and scoring alike, so that one limit holds for both. Whoever uses it last closes it."""
     spec: EnvSpec
     observation_space: Space
-    action_space: ActionSpace
+    action_space: Space
     masked: bool
     """Whether learning uses masks. If not, ignore any that the environment gives."""
     builtin: str | None

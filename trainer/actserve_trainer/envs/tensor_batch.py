@@ -1,9 +1,11 @@
 """An `EnvBatch` of tensor environments. It stays on the device, and a CUDA graph can hold it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from actserve_policy.spaces import MASK_ENTRY, flatten
+from actserve_policy.spaces import MASK_ENTRY, Dict, Space, Tuple, flatten, mask_size, unflatten
 from actserve_trainer.data.snapshots import load, save
 from actserve_trainer.data.trajectory import Leaves
 from actserve_trainer.envs.batch import EnvBatch, Observed, TimeStep
@@ -17,9 +19,22 @@ from actserve_trainer.run.learner import Arrays
 _EPISODES_AT_ONCE = 4096
 
 
-def masks_of(env: TensorEnv, state: Tensor) -> Tensor:
+def masks_of(env: TensorEnv, state: Tensor, actions: Space) -> Tensor:
     masks = env.mask(state) if hasattr(env, "mask") else env.observe(state)[MASK_ENTRY]
-    return (torch.cat(list(masks), 1) if isinstance(masks, tuple | list) else masks).bool()
+    return _flat_masks(actions, masks, state)
+
+
+def _flat_masks(space: Space, masks: Any, state: Tensor) -> Tensor:
+    """As `flat_mask`, for tensors on the state's device."""
+    if masks is None:
+        return state.new_ones(len(state), mask_size(space), dtype=torch.bool)
+    if isinstance(masks, Tensor):
+        return masks.bool()
+    if isinstance(space, Dict) and isinstance(masks, dict):
+        masks = [_flat_masks(entry, masks.get(name), state) for name, entry in space.entries.items()]
+    elif isinstance(space, Tuple) and len(masks) == len(space.items):
+        masks = [_flat_masks(item, part, state) for item, part in zip(space.items, masks, strict=True)]
+    return torch.cat(list(masks), 1).bool()
 
 
 class TensorBatch(EnvBatch):
@@ -68,7 +83,8 @@ class TensorBatch(EnvBatch):
         self, states: Tensor, deadlines: Tensor, actions: Leaves, starts: Tensor, now: Tensor, renewed_deadline: Tensor
     ) -> tuple[TimeStep, Tensor, Tensor]:
         """A step, and the states and deadlines after any resets. It changes nothing, so it can be compiled."""
-        reached, rewards, terminated = self._env.step(states, actions[0], self._generator)
+        action = unflatten(self._task.action_space, iter(actions))
+        reached, rewards, terminated = self._env.step(states, action, self._generator)
         truncated = deadlines == now
         ended = truncated | terminated
         states = torch.where(ended.view(-1, *[1] * (reached.ndim - 1)), starts, reached)
@@ -109,7 +125,8 @@ class TensorBatch(EnvBatch):
         return torch.cat([self._players[count].returns() for count in counts])
 
     def _observed(self, states: Tensor) -> Observed:
-        return Observed(self._leaves(states), masks_of(self._env, states) if self._task.masked else None)
+        masks = masks_of(self._env, states, self._task.action_space) if self._task.masked else None
+        return Observed(self._leaves(states), masks)
 
     def _leaves(self, states: Tensor) -> Leaves:
         return flatten(self._task.observation_space, self._env.observe(states))

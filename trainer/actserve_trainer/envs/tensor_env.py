@@ -18,8 +18,11 @@ class TensorEnv(Protocol):
     def reset(self, count: int, generator: torch.Generator) -> Tensor:
         """[count, ...] starting states, of any one dtype."""
 
-    def step(self, state: Tensor, action: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """The next states, [N] rewards, and [N] booleans for termination. Actions are int64 or, for a Box, float32."""
+    def step(self, state: Tensor, action: Any, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """The next states, [N] rewards, and [N] booleans for termination.
+
+        Actions are int64 or, for a Box, float32. Dict and Tuple actions have such a tensor at each leaf.
+        """
 
     def observe(self, state: Tensor) -> Any:
         """The observations in gymnasium's vector layout: [N, ...], or tuples and dicts of such tensors."""

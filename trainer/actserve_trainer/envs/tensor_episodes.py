@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from actserve_policy.spaces import unflatten
 from actserve_trainer.envs.batch import Observed
 from actserve_trainer.envs.tensor_env import TensorEnv
 from actserve_trainer.networks.policy import PolicyNetwork
@@ -55,7 +56,8 @@ class GreedyEpisodes:
         memory = self._memory
         for _ in range(self._length):
             actions, memory = policy.act(*self._observe(states), memory)
-            states, rewards, terminated = self._env.step(states, policy.heads.clip(actions)[0], self._generator)
+            action = unflatten(policy.heads.space, iter(policy.heads.clip(actions)))
+            states, rewards, terminated = self._env.step(states, action, self._generator)
             self._returns += rewards.masked_fill(self._over, 0)
             self._over |= terminated
         self._states.copy_(states)

@@ -11,8 +11,8 @@ import torch
 
 from actserve_evaluation.environments.user_code import find_function
 from actserve_policy.errors import InvalidInput
-from actserve_policy.inputs import Inputs, is_mask_path
-from actserve_policy.spaces import Box, Space, flatten, leaves, unflatten
+from actserve_policy.inputs import Inputs, mask_leaves
+from actserve_policy.spaces import Box, Space, flatten, leaves, stack, unflatten
 from actserve_trainer.envs.classic_control import VERSIONS
 from actserve_trainer.envs.task import Task
 from actserve_trainer.envs.tensor_batch import masks_of
@@ -79,17 +79,17 @@ def _try_out(env: TensorEnv, task: Task, inputs: Inputs) -> None:
     if len(observations[0]) != count:
         raise InvalidInput(f"observe gave {len(observations[0])} observations for {count} states")
     if task.masked:
-        if not hasattr(env, "mask") and not any(is_mask_path(path) for path, _ in leaves(task.observation_space)):
+        if not hasattr(env, "mask") and not mask_leaves(task.observation_space, task.action_space):
             raise InvalidInput(f"{task.spec.id} has action masks, so it needs a method mask(state)")
-        inputs.masks(masks_of(env, state).numpy(), observations)
+        if isinstance(by_name := env.mask(state) if hasattr(env, "mask") else None, dict):
+            inputs.masks(by_name, observations)  # a misspelt name would leave its part without a mask
+        inputs.masks(masks_of(env, state, task.action_space).numpy(), observations)
     with closing(task.make_env()) as original:
         original.action_space.seed(0)
-        actions = torch.tensor(np.array([original.action_space.sample() for _ in range(count)]))
+        drawn = stack(task.action_space, [original.action_space.sample() for _ in range(count)])
     before = state.clone()
     held_before = _held_by(env)
-    reached, rewards, terminated = env.step(
-        state, actions.float() if isinstance(task.action_space, Box) else actions.long(), generator
-    )
+    reached, rewards, terminated = env.step(state, _as_tensors(task.action_space, drawn), generator)
     _expect("the state from step", reached, state.shape, state.dtype)
     _expect("the reward", rewards, (count,))
     _expect("terminated", terminated, (count,), torch.bool)
@@ -117,6 +117,12 @@ def _held_by(env: TensorEnv) -> dict[str, Any]:
 
 def _as_arrays(space: Space, observations: Any) -> Any:
     return unflatten(space, (part.numpy() for part in flatten(space, observations)))
+
+
+def _as_tensors(space: Space, actions: Any) -> Any:
+    dtypes = [torch.float32 if isinstance(leaf, Box) else torch.int64 for _, leaf in leaves(space)]
+    pairs = zip(flatten(space, actions), dtypes, strict=True)
+    return unflatten(space, (torch.tensor(part).to(dtype) for part, dtype in pairs))
 
 
 def _expect(what: str, tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from actserve_policy.decisions.following import Cursor
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.errors import InvalidInput
-from actserve_policy.spaces import Box
+from actserve_policy.spaces import mask_size
 from actserve_policy.store import Store
 from actserve_trainer.catalogue import settings_on_log
 from actserve_trainer.following.followed_policy import FollowedPolicy, Saved
@@ -110,7 +110,7 @@ def _setup(
 def _for_one_step(followed: FollowedPolicy, spec: PolicySpec, saved: Saved | None) -> dict[str, Any]:
     """A network soon grows certain of a one-step choice. It would then try no other, and not see the rewards change."""
     field = settings_on_log(spec.algorithm).model_fields.get("entropy_bonus")
-    if field is None or isinstance(spec.action_space, Box) or not followed.store.reward_rules(followed.name).one_step:
+    if field is None or not mask_size(spec.action_space) or not followed.store.reward_rules(followed.name).one_step:
         return {}
     was_chosen = saved and saved.start.bundle.manifest.settings.get("entropy_bonus") != field.default
     return {} if was_chosen else {"entropy_bonus": _ONE_STEP_ENTROPY_BONUS}

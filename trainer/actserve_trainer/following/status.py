@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from actserve_policy.actions import boxes, continuous_size
 from actserve_policy.bundle.manifest import Manifest
-from actserve_policy.spaces import Box
+from actserve_policy.spaces import mask_size
 from actserve_trainer.traffic.outcome import LeftOut
 
 if TYPE_CHECKING:
@@ -40,9 +41,11 @@ def exploration(live: Manifest, latest: "Steps | None") -> str | None:
     if latest is None or not latest.sampled.any():
         return None
     log_probs = latest.log_probs[np.isfinite(latest.log_probs)]
-    if not isinstance(live.action_space, Box):
+    if not boxes(live.action_space):
         return f"the latest actions were drawn with a mean probability of {np.exp(log_probs).mean():.0%}"
+    if mask_size(live.action_space):
+        return f"the latest actions were drawn with a mean log-probability of {log_probs.mean():.2g}"
     # A Gaussian's entropy is log(deviation) + log(2 pi e) / 2 for each dimension.
-    entropy = -log_probs.mean() / math.prod(live.action_space.shape)
+    entropy = -log_probs.mean() / continuous_size(live.action_space)
     deviation = np.exp(entropy - math.log(2 * math.pi * math.e) / 2)
     return f"the latest actions were drawn with a deviation of about {deviation:.2g}"

@@ -19,6 +19,7 @@ class ActionHeads(nn.Module):
 
     def __init__(self, space: Space, initial_std: float) -> None:
         super().__init__()
+        self.space = space
         self.heads = [
             Gaussian(leaf, initial_std) if isinstance(leaf, Box) else Categorical(leaf) for _, leaf in leaves(space)
         ]

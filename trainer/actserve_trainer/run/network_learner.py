@@ -14,9 +14,9 @@ import torch
 from actserve_policy.bundle import NETWORK, Bundle
 from actserve_policy.bundle.manifest import Range
 from actserve_policy.bundle.probes import Outputs
-from actserve_policy.description import Output, StateTensor
+from actserve_policy.description import StateTensor, output_for
 from actserve_policy.errors import InvalidInput
-from actserve_policy.spaces import ActionSpace, Array, Box
+from actserve_policy.spaces import Array
 from actserve_trainer.algorithms.algorithm import Algorithm, Setup
 from actserve_trainer.data.snapshots import load, save
 from actserve_trainer.envs.task import Spaces
@@ -31,10 +31,6 @@ AlgorithmClass: TypeAlias = Callable[[Setup, Any], Algorithm]
 _traced: dict[str, bytes] = {}
 """The graphs of this process's latest runs, by all that they depend on."""
 _MOST_TRACED_BYTES = 2**24
-
-
-def output_for(space: ActionSpace) -> Output:
-    return "gaussian" if isinstance(space, Box) else "logits"
 
 
 @contextmanager

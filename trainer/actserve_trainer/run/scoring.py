@@ -8,12 +8,13 @@ import numpy as np
 
 from actserve_evaluation.episodes import Actor, Batch, Player, SlotStates, row_of
 from actserve_policy import states
+from actserve_policy.actions import boxes, packed
 from actserve_policy.bundle.manifest import Probe
 from actserve_policy.bundle.probes import Outputs, probe_model
 from actserve_policy.description import OUTPUT_NAMES, Description, Score
 from actserve_policy.heads import head_for
 from actserve_policy.inputs import Inputs
-from actserve_policy.spaces import ActionSpace, Array, Box, Space, element_count
+from actserve_policy.spaces import Array, Space, element_count, flatten
 from actserve_trainer.envs.seeds import scoring_seeds
 
 _PROBES, _PROBE_ELEMENTS = 32, 100_000
@@ -33,7 +34,7 @@ def greedy_actor(description: Description, outputs: Outputs) -> Actor:
         else:
             given = outputs(parts)
         masks = inputs.masks(batch.masks, parts) if description.needs_mask else None
-        return head.greedy([given[name] for name in names], masks)
+        return packed(flatten(description.action_space, head.greedy([given[name] for name in names], masks)))
 
     return act
 
@@ -79,13 +80,13 @@ def score_and_sample(
     return Score(mean_return=mean, episodes=episodes), actor.probes()
 
 
-def without_rounding_noise(probes: list[Probe], space: ActionSpace) -> list[Probe]:
+def without_rounding_noise(probes: list[Probe], space: Space) -> list[Probe]:
     """A network's mean is scaled to the bounds, and so is its rounding error. Between wide bounds, a mean near 0 is
     mostly that error, and no export could repeat it.
     """
-    if not isinstance(space, Box):
+    if not boxes(space):
         return probes
-    sizes = np.abs(space.bounds())
+    sizes = np.abs(np.concatenate([np.ravel(box.bounds()) for box in boxes(space)]))
     largest = sizes.max(initial=0, where=sizes < 3e38)
 
     def size(probe: Probe) -> float:

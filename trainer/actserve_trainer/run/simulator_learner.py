@@ -13,6 +13,7 @@ from torch import Tensor
 from actserve_evaluation.environments.instance import EnvFailed
 from actserve_evaluation.environments.pool import Stopped
 from actserve_policy.bundle import Bundle
+from actserve_policy.description import output_for
 from actserve_policy.inputs import Inputs
 from actserve_trainer.data.episode_totals import EpisodeTotals
 from actserve_trainer.data.snapshots import load, save
@@ -27,7 +28,7 @@ from actserve_trainer.networks.layers import HiddenLayers, in_bfloat16
 from actserve_trainer.run.compiling import compile_method
 from actserve_trainer.run.cuda_graph import CapturedUpdate, capture
 from actserve_trainer.run.learner import Arrays, Candidate, Diverged, EndedEpisodes, Findings, Report
-from actserve_trainer.run.network_learner import AlgorithmClass, NetworkLearner, check_finite, output_for, torch_state
+from actserve_trainer.run.network_learner import AlgorithmClass, NetworkLearner, check_finite, torch_state
 from actserve_trainer.run.sizing import check_size, device_for, uses_bfloat16
 from actserve_trainer.settings.networks import NetworkSettings
 from actserve_trainer.sources.collector import Collector

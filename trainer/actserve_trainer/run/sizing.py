@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from actserve_policy.actions import continuous_size
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import mask_size
 from actserve_trainer.envs.task import Spaces, Task
@@ -44,7 +45,7 @@ def _size(spaces: Spaces, settings: NetworkSettings) -> _Size:
     layout = ObservationLayout(spaces.observation_space, settings)
     encoded = encoded_width(layout, settings.frames)
     trunk = (encoded + (settings.memory_size if settings.memory else 0), *settings.hidden)
-    actions = mask_size(spaces.action_space) or math.prod(spaces.action_space.shape)
+    actions = mask_size(spaces.action_space) + continuous_size(spaces.action_space)
     perceptrons = [(*trunk, actions + 1)] if settings.network == "shared" else [(*trunk, actions), (*trunk, 1)]
     if settings.memory:
         perceptrons.append((encoded, settings.memory_size, 8 * settings.memory_size))

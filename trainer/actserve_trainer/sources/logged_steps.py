@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from actserve_policy.actions import unclipped_space, unpacked
+from actserve_policy.spaces import flatten
 from actserve_trainer.data.trajectory import Leaves, State, Trajectory, as_tensor, selected
 from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.traffic.steps import Steps
@@ -17,6 +19,7 @@ def trajectory_of(steps: Steps, length: int, policy: PolicyNetwork) -> Trajector
     positions = torch.arange(slots * length).view(slots, length).T.contiguous()
     rows = positions % len(steps)
     observations = [as_tensor(leaf.copy()) for leaf in steps.observations]
+    drawn = unclipped_space(policy.heads.space)
     ended = torch.tensor(steps.ended)
     terminated = torch.tensor(steps.terminated)
     truncated = ended & ~terminated
@@ -33,7 +36,7 @@ def trajectory_of(steps: Steps, length: int, policy: PolicyNetwork) -> Trajector
     return Trajectory(
         observations=[leaf[rows] for leaf in observations],
         masks=None if steps.masks is None else torch.tensor(steps.masks)[rows],
-        actions=[as_tensor(steps.actions.copy())[rows]],
+        actions=[as_tensor(leaf)[rows] for leaf in flatten(drawn, unpacked(drawn, steps.actions))],
         rewards=torch.tensor(steps.rewards).float()[rows],
         terminated=terminated[rows],
         truncated=truncated[rows],

@@ -4,29 +4,31 @@ import math
 
 import numpy as np
 
+from actserve_policy.actions import boxes
 from actserve_policy.errors import InvalidInput
-from actserve_policy.spaces import ActionSpace, Array, Box
+from actserve_policy.spaces import Array, Space, mask_size
 
 LEAST_STEPS, LEAST_SHARE = 100, 0.002
 _NARROW = 0.01  # of the distance between a Box's bounds
 
 
-def explores(log_probs: Array, space: ActionSpace) -> Array:
+def explores(log_probs: Array, space: Space) -> Array:
     """Whether each action was one that its policy takes at most half of the time, or lies where it spreads them."""
-    if not isinstance(space, Box):
-        return log_probs <= math.log(0.5) + 1e-6
-    low, high = space.bounds()
-    widths = np.where((high > low) & (np.maximum(-low, high) < 2**31 - 1), high - low, 2)
-    return np.asarray(log_probs <= -np.log(_NARROW * widths).sum())
+    most = math.log(0.5) + 1e-6 if mask_size(space) else 0
+    for box in boxes(space):
+        low, high = box.bounds()
+        widths = np.where((high > low) & (np.maximum(-low, high) < 2**31 - 1), high - low, 2)
+        most -= np.log(_NARROW * widths).sum()
+    return log_probs <= most
 
 
-def check_exploration(name: str, log_probs: Array, space: ActionSpace, episodes: int, greedy: int) -> None:
+def check_exploration(name: str, log_probs: Array, space: Space, episodes: int, greedy: int) -> None:
     """`log_probs` are those of the episodes whose actions were all drawn, and `greedy` counts the others."""
     found, needed = int(explores(log_probs, space).sum()), max(LEAST_STEPS, math.ceil(LEAST_SHARE * len(log_probs)))
     if found >= needed:
         return
     problem = f"the log of {name} explores too little to learn from"
-    more = "a policy with more noise" if isinstance(space, Box) else "a larger epsilon if the policy is a table"
+    more = "a policy with more noise" if boxes(space) else "a larger epsilon if the policy is a table"
     if not episodes:
         raise InvalidInput(
             f"{problem}: in each of its {greedy:,} episodes, an action was the greedy one and not drawn. Have callers"

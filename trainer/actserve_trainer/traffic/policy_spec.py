@@ -8,9 +8,8 @@ import numpy as np
 
 from actserve_policy.bundle.manifest import Manifest
 from actserve_policy.description import Description
-from actserve_policy.errors import InvalidInput
-from actserve_policy.inputs import is_mask_path
-from actserve_policy.spaces import ActionSpace, Array, Dict, Space, Tuple, leaves, mask_size, unflatten
+from actserve_policy.inputs import mask_leaves
+from actserve_policy.spaces import Array, Space, mask_size, unflatten
 from actserve_trainer.importing.given_spaces import random_leaves
 from actserve_trainer.run.judge import Judged
 from actserve_trainer.run.learner import Arrays, Exporter
@@ -23,7 +22,7 @@ _INHERITED = "env", "action_names", "observation_names"
 class PolicySpec:
     algorithm: str
     observation_space: Space
-    action_space: ActionSpace
+    action_space: Space
     earlier: Manifest | None = None
     """A version whose callers the new ones will serve."""
 
@@ -33,14 +32,6 @@ class PolicySpec:
     def like(cls, algorithm: str, earlier: Manifest) -> "PolicySpec":
         return cls(algorithm, earlier.observation_space, earlier.action_space, earlier)
 
-    @classmethod
-    def of(cls, algorithm: str, observation_space: Space, action_space: Space) -> "PolicySpec":
-        if isinstance(action_space, Tuple | Dict):
-            raise InvalidInput(
-                f"the action space is ({action_space}), but Discrete, MultiDiscrete, MultiBinary or Box is needed"
-            )
-        return cls(algorithm, observation_space, action_space)
-
     def describe(self, learner: Exporter, parameters: Arrays, epsilon: float | None, needs_mask: bool | None) -> Judged:
         """With no score. With None, `needs_mask` is that of the earlier version."""
         space = self.observation_space
@@ -49,7 +40,7 @@ class PolicySpec:
             needs_mask = self.earlier is not None and self.earlier.needs_mask
         description = Description.checked(
             **inherited,
-            needs_mask=needs_mask or any(is_mask_path(path) for path, _ in leaves(space)),
+            needs_mask=needs_mask or bool(mask_leaves(space, self.action_space)),
             algorithm=self.algorithm,
             observation_space=space,
             action_space=self.action_space,
@@ -66,7 +57,6 @@ class PolicySpec:
             probes = self.earlier.probes
             return [(p.observation, everything if p.mask is None else np.array(p.mask)) for p in probes]
         batch = random_leaves(space, probe_count(space))
-        for (path, _), leaf in zip(leaves(space), batch, strict=True):
-            if is_mask_path(path):
-                leaf.fill(1)
+        for i in mask_leaves(space, self.action_space):
+            batch[i].fill(1)
         return [(unflatten(space, iter(row)), everything) for row in zip(*batch, strict=True)]

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from actserve_policy.actions import boxes, packed, unclipped_space
 from actserve_policy.decisions.columns import from_column, masks_from_column
-from actserve_policy.spaces import Array, Box
+from actserve_policy.spaces import Array
 from actserve_trainer.envs.task import Spaces
 from actserve_trainer.run.learner import EndedEpisodes
 
@@ -28,7 +29,7 @@ class Steps:
     """What each episode's last step led to. Where the caller did not say, that step's own observation."""
     masks: Array | None
     actions: Array
-    """As they were drawn, which for a Box is before any clipping."""
+    """As they were drawn, which for a Box is before any clipping. Dict and Tuple actions are `packed`."""
     log_probs: Array
     """Under the version that answered the step. NaN where no action was drawn."""
     versions: Array
@@ -40,14 +41,14 @@ class Steps:
     def of(cls, table: pa.Table, spaces: Spaces) -> "Steps":
         """From a table that the log's readers give."""
         ended, actions = np.roll(table["step"].to_numpy() == 0, -1), table["action"]
-        if continuous := isinstance(spaces.action_space, Box):
+        if boxes(spaces.action_space):
             actions = pc.coalesce(table["unclipped_action"], actions.cast(table["unclipped_action"].type))
         last = table.select(["last_observation", "observation"]).filter(ended)
         return cls(
             observations=from_column(spaces.observation_space, table["observation"]),
             last_observations=from_column(spaces.observation_space, pc.coalesce(*last.columns)),
             masks=masks_from_column(table["mask"]),
-            actions=from_column(spaces.action_space, actions, np.float64 if continuous else None)[0],
+            actions=packed(from_column(unclipped_space(spaces.action_space), actions)),
             log_probs=table["log_prob"].to_numpy(),
             versions=table["version"].to_numpy(),
             rewards=table["reward"].to_numpy(),

@@ -67,7 +67,7 @@ def train_on_traffic(
         raise InvalidInput("`observation_space=` and `action_space=` are needed together")
     given = None
     if observation_space is not None and action_space is not None:
-        given = PolicySpec.of(algorithm, read_space(observation_space), read_space(action_space))
+        given = PolicySpec(algorithm, read_space(observation_space), read_space(action_space))
     store, log = Store(models), DecisionLog(decisions, check_name(name) if follow else source or name)
     runs = work_folder(store, check_name(name), work_dir) / "runs"
     if not follow:
