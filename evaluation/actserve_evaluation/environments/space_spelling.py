@@ -1,6 +1,8 @@
 """Spaces that a user gives directly."""
 
 import ast
+from collections import OrderedDict
+from functools import partial
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -28,14 +30,17 @@ _CONSTRUCTORS: dict[str, Any] = {
 }
 
 
-def read_space(space: SpaceLike) -> Space:
-    """Text is gymnasium's spelling, such as `Box(-1, 1, (3,))`. It is parsed, never run."""
+def read_space(space: SpaceLike, *, sort_keys: bool = True) -> Space:
+    """Text is gymnasium's spelling, such as `Box(-1, 1, (3,))`. It is parsed, never run.
+
+    gymnasium sorts the entries of `Dict({...})`. Without `sort_keys`, they stay in the order that they are written in.
+    """
     if isinstance(space, Space):
         return space
     if not isinstance(space, str):
         return from_gymnasium(space)
     try:
-        return from_gymnasium(_value(ast.parse(space.strip(), mode="eval").body))
+        return from_gymnasium(_value(ast.parse(space.strip(), mode="eval").body, dict if sort_keys else OrderedDict))
     except InvalidInput:
         raise
     except Exception as error:  # gymnasium's constructors can raise anything
@@ -45,18 +50,19 @@ def read_space(space: SpaceLike) -> Space:
         ) from error
 
 
-def _value(node: ast.expr) -> Any:
+def _value(node: ast.expr, mapping: type[dict[Any, Any]]) -> Any:
+    inner = partial(_value, mapping=mapping)
     match node:
         case ast.Call(ast.Name(name) | ast.Attribute(_, name), arguments, keywords) if name in _CONSTRUCTORS:
-            return _CONSTRUCTORS[name](*map(_value, arguments), **{str(k.arg): _value(k.value) for k in keywords})
+            return _CONSTRUCTORS[name](*map(inner, arguments), **{str(k.arg): inner(k.value) for k in keywords})
         case ast.Name(name) | ast.Attribute(_, name):
             return np.inf if name == "inf" else np.dtype(name)
         case ast.UnaryOp(ast.USub(), operand):
-            return -_value(operand)
+            return -inner(operand)
         case ast.Tuple(items) | ast.List(items):
-            return tuple(map(_value, items))
+            return tuple(map(inner, items))
         case ast.Dict(keys, values):
-            return {key and _value(key): _value(value) for key, value in zip(keys, values, strict=True)}
+            return mapping((key and inner(key), inner(value)) for key, value in zip(keys, values, strict=True))
         case ast.Constant(value):
             return value
     raise ValueError(f"{ast.unparse(node)} is none of {', '.join(_CONSTRUCTORS)}, a number or a dtype")

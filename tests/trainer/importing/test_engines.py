@@ -93,20 +93,58 @@ def test_unitys_soft_actor_critic_is_squashed(imported):
     np.testing.assert_allclose(policy.predict_batch(X).actions, np.tanh(X @ W2), atol=1e-6)
 
 
-def test_a_hybrid_unity_file_is_refused_by_name_and_can_be_served_by_kind(imported, tmp_path):
-    model = unity(
-        "float[N, 4] obs_0, float[N, 3] action_masks",
-        "float[N, 2] continuous_actions, int64[N, 1] discrete_actions",
-        f"{CLAMPED} x = Identity(obs_0) {branch(0, 0, 3, DRAWN)} discrete_actions = Concat<axis=1>(part0)",
+def hybrid():
+    return unity(
+        "float[N, 4] obs_0, float[N, 5] action_masks",
+        "float[N, 2] continuous_actions, int64[N, 2] discrete_actions",
+        f"{CLAMPED} x = Identity(obs_0) {branch(0, 0, 2, DRAWN)} {branch(1, 2, 5, DRAWN)}"
+        " discrete_actions = Concat<axis=1>(part0, part1)",
         continuous=2,
-        branches=(3,),
+        branches=(2, 3),
         w=W2,
-        w0=W3,
+        w0=-W2,
+        w1=W3,
     )
-    with pytest.raises(InvalidInput, match="hybrid actions, both continuous and discrete"):
-        imported(model)
-    assert not (tmp_path / "models").exists()
-    actions = imported(model, graph_outputs=["continuous_actions"]).predict_batch(X).actions
+
+
+def test_a_hybrid_unity_file_gives_both_kinds_of_action(imported):
+    policy = imported(hybrid())
+    entries = {"continuous": spaces.Box.of(-1, 1, (2,)), "discrete": spaces.MultiDiscrete.of([2, 3])}
+    assert policy.info.action_space == spaces.Dict(entries)
+    parts = np.hsplit(np.where(MASKS, X @ np.hstack([-W2, W3]), -np.inf), [2])
+    actions = policy.predict_batch(X, MASKS).actions
+    np.testing.assert_allclose(actions["continuous"], np.clip(X @ W2 / 3, -1, 1), atol=1e-6)
+    assert np.array_equal(actions["discrete"].T, [part.argmax(axis=1) for part in parts])
+
+    drawn = policy.sample_batch(X, MASKS, seeds=range(60))
+    expected = norm.logpdf(drawn.unclipped_actions["continuous"], X @ W2 / 3, STD / 3).sum(axis=1)
+    for part, picks in zip(parts, drawn.actions["discrete"].T, strict=True):
+        expected += np.log(softmax(part, axis=1)[range(60), picks])
+    np.testing.assert_allclose(drawn.log_probs, expected, atol=1e-4)
+
+
+def test_a_hybrid_unity_file_may_have_the_games_own_entries(imported):
+    space = "Tuple(Discrete(2), Box(-1, 1, (1,)), Discrete(3), Box(-1, 1, (1,)))"
+    jump, left, gear, right = imported(hybrid(), action_space=space).predict_batch(X).actions
+    np.testing.assert_allclose(np.hstack([left, right]), np.clip(X @ W2 / 3, -1, 1), atol=1e-6)
+    assert np.array_equal([jump, gear], [(X @ -W2).argmax(axis=1), (X @ W3).argmax(axis=1)])
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ("Box(-1, 1, (2,))", "both continuous and discrete actions"),
+        ("Tuple(Box(-1, 1, (2,)), MultiDiscrete([3, 2]))", "action space of the network"),
+        ("Tuple(Box(-2, 2, (2,)), MultiDiscrete([2, 3]))", "action space of the network"),
+    ],
+)
+def test_other_actions_than_a_hybrid_unity_files_are_refused(space, message, imported):
+    with pytest.raises(InvalidInput, match=message):
+        imported(hybrid(), action_space=space)
+
+
+def test_one_kind_of_a_hybrid_unity_file_can_be_served_alone(imported):
+    actions = imported(hybrid(), graph_outputs=["continuous_actions"]).predict_batch(X).actions
     np.testing.assert_allclose(actions, np.clip(X @ W2 / 3, -1, 1), atol=1e-6)
 
 
@@ -172,6 +210,49 @@ def test_a_discrete_godot_file_is_asked_for_its_parts(imported):
             imported(godot(), **options)
     actions = imported(godot(), action_space="MultiDiscrete([2, 2])").predict_batch(X).actions
     assert np.array_equal(actions, (X @ W4).reshape(-1, 2, 2).argmax(axis=2))
+
+
+@pytest.mark.parametrize(
+    "space", ["Dict(turn=Box(-1, 1, (1,)), jump=Discrete(2))", "Dict({'turn': Box(-1, 1, (1,)), 'jump': Discrete(2)})"]
+)
+def test_a_hybrid_godot_file_has_each_entrys_numbers_in_turn(space, imported):
+    policy = imported(godot("_logits._model.0.weight"), action_space=space)
+    mean, log_std, logits = np.hsplit(X @ W4, [1, 2])
+    actions = policy.predict_batch(X).actions
+    np.testing.assert_allclose(actions["turn"], np.clip(mean, -1, 1), atol=1e-6)
+    assert np.array_equal(actions["jump"], logits.argmax(axis=1))
+    drawn = policy.sample_batch(X, seeds=range(60))
+    expected = norm.logpdf(drawn.unclipped_actions["turn"], mean, np.exp(log_std))[:, 0]
+    expected += np.log(softmax(logits, axis=1)[range(60), drawn.actions["jump"]])
+    np.testing.assert_allclose(drawn.log_probs, expected, atol=1e-3)
+
+
+def test_stable_baselines3s_hybrid_godot_file_has_one_number_for_a_choice_of_two(imported):
+    policy = imported(godot(), action_space="Dict(shoot=Discrete(2), move=Box(-1, 1, (2,)), jump=Discrete(2))")
+    observations = np.vstack([X, np.zeros((1, 4), np.float32)])
+    numbers = observations @ W4
+    for actions in policy.predict_batch(observations).actions, policy.sample_batch(observations[:-1]).actions:
+        rows = len(actions["move"])
+        np.testing.assert_allclose(actions["move"], np.clip(numbers[:rows, 1:3], -1, 1), atol=1e-6)
+        assert np.array_equal([actions["shoot"], actions["jump"]], numbers[:rows, [0, 3]].T > 0)
+
+
+@pytest.mark.parametrize(
+    ("layer", "space", "message"),
+    [
+        ("w", "Dict(move=Box(-1, 1, (3,)), gear=Discrete(3))", "gives 4 numbers, but the action space .* needs 9:"),
+        ("_logits._model.0.weight", "Dict(move=Box(-1, 1, (3,)), jump=Discrete(2))", "needs 8:"),
+        ("_logits._model.0.weight", "Dict(move=Box(-2, 2, (1,)), jump=Discrete(2))", "normalized_gaussian"),
+    ],
+)
+def test_entries_that_do_not_settle_a_godot_files_numbers_are_refused(layer, space, message, imported):
+    with pytest.raises(InvalidInput, match=message):
+        imported(godot(layer), action_space=space)
+
+
+def test_a_godot_files_entries_of_one_kind_may_have_names_too(imported):
+    actions = imported(godot(), action_space="Dict(z=Discrete(2), a=Discrete(2))").predict_batch(X).actions
+    assert np.array_equal([actions["z"], actions["a"]], (X @ W4).reshape(-1, 2, 2).argmax(axis=2).T)
 
 
 RSL_RL = "(float[1, 4] obs) => (float[1, 2] actions) { actions = MatMul(obs, w) }"

@@ -66,6 +66,32 @@ def test_a_graph_for_one_observation_answers_batches(text, row_by_row, imported,
     assert ("Scan" in operators(tmp_path)) == row_by_row
 
 
+BOTH_KINDS = "Dict(steer=Box([-1], [3]), gear=Discrete(2, start=1), pedal=Box([0], [0.5]))"
+TWO_OUTPUTS = "(float[N, 4] x) => (float[N, 2] y, float[N, 2] {0}) {{ y = MatMul(x, w) {0} = Neg(y) }}"
+
+
+@pytest.mark.parametrize(("name", "options"), [("logits", {}), ("z", {"graph_outputs": ["z", "y"]})])
+def test_a_mixed_action_takes_logits_and_then_its_continuous_outputs(name, options, imported):
+    file = network(TWO_OUTPUTS.format(name))
+    actions = imported(file, action_space=BOTH_KINDS, output="normalized_action", **options).predict_batch(X).actions
+    assert np.array_equal(actions["gear"], 1 + (X @ W).argmin(axis=1))
+    scaled = np.clip(X @ W, -1, 1) * [2, 0.25] + [1, 0.25]
+    np.testing.assert_allclose(np.hstack([actions["steer"], actions["pedal"]]), scaled, atol=1e-5)
+
+
+@pytest.mark.parametrize("text", [LINEAR, TWO_OUTPUTS.format("z")])
+def test_a_mixed_action_is_asked_which_output_is_the_logits(text, imported):
+    with pytest.raises(InvalidInput, match="first the logits"):
+        imported(network(text), action_space=BOTH_KINDS, output="action")
+
+
+def test_a_tuple_of_boxes_takes_one_output_end_to_end(imported):
+    policy = imported(network(LINEAR), action_space="Tuple(Box(-1, 1, (1,)), Box(0, 9, (), int64))", output="action")
+    first, second = policy.predict_batch(X).actions
+    np.testing.assert_allclose(first, np.clip(X @ W[:, :1], -1, 1), atol=1e-6)
+    assert np.array_equal(second, np.clip(X @ W[:, 1], 0, 9).round())
+
+
 def test_a_branch_may_read_the_networks_weights(imported):
     text = """(float[N, 4] x) => (float[N, 2] y) <bool yes = {1}> { y = If(yes) <
         then_branch = first () => (float[N, 2] a) { a = MatMul(x, w) },

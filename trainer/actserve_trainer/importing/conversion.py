@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from actserve_policy.description import Description, Output, StateTensor
 from actserve_policy.errors import ActserveError, InvalidInput
-from actserve_policy.spaces import ActionSpace, Array, Space
+from actserve_policy.spaces import Array, Space
 from actserve_trainer.envs.task import Task
 
 OutputKind: TypeAlias = Literal[
@@ -37,7 +37,7 @@ class ImportOptions:
 
     task: Task | None
     observation_space: Space | None
-    action_space: ActionSpace | None
+    action_space: Space | None
     output: OutputKind | None
     spread: Spread | None
     graph_inputs: Sequence[str]
@@ -54,7 +54,7 @@ class ImportOptions:
 class Converted:
     algorithm: str
     observation_space: Space
-    action_space: ActionSpace
+    action_space: Space
     output: Output
     model: tuple[str, bytes]
     """The `model` argument of `Bundle.build`."""

@@ -34,6 +34,12 @@ def mismatch(kind: str, own: Space, whose: str, other: Space) -> InvalidInput:
     )
 
 
+def check_same(kind: str, own: Space, whose: str, other: Space | None) -> None:
+    """An action's entries must be in the same order too, as that is the order of a network's outputs."""
+    if other is not None and (own != other or (kind == "action" and leaves(own) != leaves(other))):
+        raise mismatch(kind, own, whose, other)
+
+
 def random_leaves(space: Space, count: int) -> list[Array]:
     """A batch that fits the space, and is the same each time."""
     rng = np.random.default_rng(0)

@@ -15,12 +15,12 @@ from actserve_policy.bundle.manifest import Probe
 from actserve_policy.bundle.probes import Outputs
 from actserve_policy.description import Description, Score
 from actserve_policy.errors import BrokenBundle, InvalidInput, brief
-from actserve_policy.spaces import ActionSpace, Array, Space, mask_size, unflatten
+from actserve_policy.spaces import Array, Space, mask_size, unflatten
 from actserve_policy.store import Store, check_name
 from actserve_trainer.envs.seeds import selection_seeds
 from actserve_trainer.envs.task import Task
 from actserve_trainer.importing.conversion import Ambiguous, Converted, ImportOptions, OutputKind, Spread
-from actserve_trainer.importing.given_spaces import SpaceLike, mismatch, random_leaves, read_space
+from actserve_trainer.importing.given_spaces import SpaceLike, check_same, random_leaves, read_space
 from actserve_trainer.importing.normalized import convert_for_raw_observations
 from actserve_trainer.importing.sequences import check_episodes, served_outputs
 from actserve_trainer.run.provenance import provenance_of
@@ -101,10 +101,6 @@ def import_policy(
     provenance = provenance_of(task.env) if task else None
     observations = _space("observation", observation_space, task.observation_space if task else None)
     actions = _space("action", action_space, task.action_space if task else None)
-    if not isinstance(actions, ActionSpace | None):
-        raise InvalidInput(
-            f"the action space ({actions}) is not supported: Discrete, MultiDiscrete, MultiBinary and Box are"
-        )
     graph = _names(graph_inputs), _names(graph_outputs), _names(graph_state)
     given = ImportOptions(
         task, observations, actions, output, spread, *graph, entry_sizes, memory, vec_normalize, frames, trust_pickle
@@ -144,9 +140,9 @@ def _names(names: Sequence[str]) -> Sequence[str]:
 
 
 def _space(kind: str, direct: SpaceLike | None, of_env: Space | None) -> Space | None:
-    space = of_env if direct is None else read_space(direct)
-    if space is not None and of_env is not None and space != of_env:
-        raise mismatch(kind, of_env, "the environment", space)
+    space = of_env if direct is None else read_space(direct, sort_keys=kind != "action")
+    if of_env is not None:
+        check_same(kind, of_env, "the environment", space)
     return of_env or space
 
 

@@ -14,9 +14,9 @@ from actserve_policy.description import StateTensor
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array, Space
 from actserve_trainer.importing.conversion import Converted, ImportOptions, explaining
+from actserve_trainer.importing.networks.composite import find_meanings
 from actserve_trainer.importing.networks.feeds import Feed, GraphInput
 from actserve_trainer.importing.networks.masks import check_mask
-from actserve_trainer.importing.networks.meanings import find_meaning
 from actserve_trainer.importing.networks.memories import Memory
 from actserve_trainer.importing.networks.rewriting import Rewriting
 from actserve_trainer.importing.sequences import first_difference, sample_steps, served_outputs
@@ -78,7 +78,7 @@ def convert_network(source: SourceNetwork, given: ImportOptions) -> Converted:
     outputs = source.outputs(samples)
     of_state = {*(tensor.output_name for tensor in source.state), *(memory.output for memory in source.memories)}
     of_state -= set(given.graph_outputs)
-    meaning = find_meaning(source.model.graph, {k: v for k, v in outputs.items() if k not in of_state}, given)
+    meaning = find_meanings(source.model.graph, {k: v for k, v in outputs.items() if k not in of_state}, given)
     if (leaner := _without_unread(source, meaning.sources)) is not source:
         return convert_network(leaner, replace(given, graph_outputs=meaning.sources))
     _check_repeatable(source, meaning.sources, samples, outputs)
@@ -89,7 +89,7 @@ def convert_network(source: SourceNetwork, given: ImportOptions) -> Converted:
 
     if source.mask:
         check_mask(source.mask, meaning.space, len(samples[0]), lambda masks: forward(samples, masks))
-    sizes = [outputs[name].shape[1] for name in meaning.sources]
+    sizes = {name: outputs[name].shape[1] for name in meaning.sources}
     rewriting = Rewriting(source.model, source.space, source.feeds, source.memories, source.mask, meaning, sizes)
 
     def converted(batch_axis: int | None) -> Converted:

@@ -7,9 +7,10 @@ import numpy as np
 import onnx
 
 from actserve_policy.errors import InvalidInput
-from actserve_policy.spaces import ActionSpace, Box, Discrete, MultiDiscrete, choices
+from actserve_policy.spaces import Box, Discrete, MultiDiscrete, Space, choices, mask_size
 from actserve_trainer.importing.conversion import CERTAIN, ImportOptions, OutputKind
 from actserve_trainer.importing.given_spaces import mismatch
+from actserve_trainer.importing.networks.composite import continuous_part
 from actserve_trainer.importing.networks.onnx_files import OnnxFile
 from actserve_trainer.onnx.graphs import attribute, clip_bounds, origin, scalar
 from actserve_trainer.onnx.nodes import Nodes
@@ -33,10 +34,10 @@ class DiscreteDraw:
                 " instead, and give the parts' sizes as a MultiDiscrete in `action_space=`"
             )
         counts = [values.size for values in parts_scores]
-        own: ActionSpace = MultiDiscrete.of(counts) if counts[1:] else Discrete(counts[0])
+        own: Space = MultiDiscrete.of(counts) if counts[1:] else Discrete(counts[0])
         if given.action_space and list(choices(given.action_space)[0]) != counts:
             raise mismatch("action", own, "the network", given.action_space)
-        graph = Nodes("cut/")
+        graph = Nodes("cut/discrete/")
         parts = [graph.reshape(part, -1, count) for part, count in zip(self.parts, counts, strict=True)]
         scores = graph.cast(graph("Concat", *parts, axis=1), np.float32)
         as_they_are = self.drawn or given.output in ("logits", "q_values")
@@ -61,14 +62,16 @@ class GaussianDraw:
         own = Box.of(self.scale * self.bounds[0], self.scale * self.bounds[1], (size,))
         space = given.action_space or own
         kind = self._kind(own, space, given.output)
-        graph, scale = Nodes("cut/"), np.float32(1 if self.squashed else self.scale)
+        graph = Nodes("cut/continuous/")
+        scale = np.float32(1 if self.squashed else self.scale)
         outputs = [graph("Mul", graph.cast(tensor, np.float32), scale) for tensor in (self.mean, self.std)]
         file.extend(graph, outputs)
         return replace(given, output=kind, spread="std", graph_outputs=outputs, action_space=space)
 
-    def _kind(self, own: Box, space: ActionSpace, said: OutputKind | None) -> OutputKind:
+    def _kind(self, own: Box, space: Space, said: OutputKind | None) -> OutputKind:
         """`own` is what the graph keeps its action to. With no such bounds, only the user knows the scale."""
-        same = isinstance(space, Box) and (space.low, space.high) == (own.low, own.high)
+        box = None if mask_size(space) else continuous_part(space)
+        same = box is not None and (box.low, box.high) == (own.low, own.high)
         unbounded = np.isinf(self.bounds).all()
         if self.squashed:
             if same or said in ("normalized_action", "squashed_gaussian"):

@@ -5,7 +5,6 @@ from pathlib import Path
 import onnx
 
 from actserve_policy.bundle import NETWORK, TABLE
-from actserve_policy.description import Description
 from actserve_policy.errors import BrokenBundle, InvalidInput
 from actserve_policy.models import table
 from actserve_policy.models.network import Network
@@ -15,7 +14,7 @@ from actserve_trainer.exporting.graph import bundle_model
 from actserve_trainer.exporting.metadata import KEY, description_in
 from actserve_trainer.exporting.models import table_of
 from actserve_trainer.importing.conversion import Converted, ImportOptions
-from actserve_trainer.importing.given_spaces import mismatch
+from actserve_trainer.importing.given_spaces import check_same
 from actserve_trainer.importing.sequences import sample_steps
 from actserve_trainer.onnx.graphs import serialised
 
@@ -29,7 +28,8 @@ def is_exported(model: onnx.ModelProto) -> bool:
 def convert_exported(path: Path, model: onnx.ModelProto, given: ImportOptions) -> Converted:
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     description = description_in(metadata, str(path))
-    _check_spaces(description, given)
+    check_same("observation", description.observation_space, "the file", given.observation_space)
+    check_same("action", description.action_space, "the file", given.action_space)
     try:
         data = serialised(bundle_model(model, description))
         network = Network(data, description)
@@ -57,12 +57,3 @@ def convert_exported(path: Path, model: onnx.ModelProto, given: ImportOptions) -
         action_names=description.action_names,
         observation_names=description.observation_names,
     )
-
-
-def _check_spaces(description: Description, given: ImportOptions) -> None:
-    for kind, own, other in (
-        ("observation", description.observation_space, given.observation_space),
-        ("action", description.action_space, given.action_space),
-    ):
-        if other is not None and own != other:
-            raise mismatch(kind, own, "the file", other)

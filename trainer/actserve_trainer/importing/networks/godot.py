@@ -1,6 +1,7 @@
 """Files of Godot RL Agents. They give one row of numbers, and only the game knows which actions those are."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from actserve_policy.errors import InvalidInput, brief
-from actserve_policy.spaces import Box, Dict, Space
-from actserve_trainer.importing.conversion import GAUSSIANS, Ambiguous, ImportOptions, OutputKind
+from actserve_policy.spaces import BRANCHES, Box, Dict, Leaf, Space, choices, leaves, mask_size
+from actserve_trainer.importing.conversion import CERTAIN, GAUSSIANS, Ambiguous, ImportOptions, OutputKind
+from actserve_trainer.importing.networks.composite import continuous_part
 from actserve_trainer.importing.networks.meanings import check_unit_output
 from actserve_trainer.importing.networks.onnx_files import OnnxFile
 from actserve_trainer.onnx.nodes import Nodes
@@ -20,6 +22,7 @@ _ONE_ENTRY_OR_MORE: dict[str, dict[str, Any]] = {
     "it has one continuous entry": {"output": "action"},
     "it has several continuous entries, with these sizes": {"output": "action", "entry_sizes": ["SIZE", "SIZE"]},
 }
+_BOTH_KINDS = "Dict(NAME=Box(-1, 1, (SIZE,)), NAME=Discrete(SIZE))"
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +36,11 @@ def godot_options(file: OnnxFile, given: ImportOptions) -> ImportOptions:
     given = replace(given, observation_space=given.observation_space or _observation_space(file))
     width = file.evaluate(["output"])[0].size
     space = given.action_space
-    output = given.output or (None if space is None else "action" if isinstance(space, Box) else "logits")
     # RLlib's networks give a log deviation for each mean. Each of their layers keeps its weights under this name.
     with_spread = any("._model." in tensor.name for tensor in file.model.graph.initializer)
+    if isinstance(space, BRANCHES):
+        return _by_entries(file, given, space, width, with_spread)
+    output = given.output or (None if space is None else "action" if isinstance(space, Box) else "logits")
     # Fewer than four logits cannot be split into parts.
     if output is None or (space is None and output == "logits" and width >= 4):
         one, several = f"Discrete({width})", "MultiDiscrete([SIZE, SIZE])"
@@ -50,6 +55,7 @@ def godot_options(file: OnnxFile, given: ImportOptions) -> ImportOptions:
                 ),
                 "it has one discrete action": {"output": "logits", "action_space": one},
                 "it has several, with these sizes": {"output": "logits", "action_space": several},
+                "it has both kinds, with these entries in this order": {"output": None, "action_space": _BOTH_KINDS},
             },
         )
     if isinstance(space, Box) and given.output is None:
@@ -66,6 +72,52 @@ def godot_options(file: OnnxFile, given: ImportOptions) -> ImportOptions:
         space = Box.of(-1, 1, (width // 2 if gaussian else width,))  # the engine clamps to these
     spread = given.spread or ("log_std" if gaussian else None)
     return replace(given, output=output, spread=spread, action_space=space, graph_outputs=[tensor])
+
+
+def _by_entries(file: OnnxFile, given: ImportOptions, space: Space, width: int, with_spread: bool) -> ImportOptions:
+    """The space's leaves are the entries of get_action_space(), and the row has each one's numbers in turn."""
+    entries = [leaf for _, leaf in leaves(space)]
+    engines = [role for leaf in entries for role in _engines_roles(leaf)]
+    flat = [role for leaf in entries for role in ["mean" if isinstance(leaf, Box) else "sign"] * math.prod(leaf.shape)]
+    can_be_flat = set(choices(space)[0]) <= {2} and not with_spread
+    if width != len(engines) and not (can_be_flat and width == len(flat)):
+        raise InvalidInput(
+            f"{file.path} gives {width} numbers, but the action space ({space}) needs {len(engines)}"
+            f"{f', or {len(flat)} from Stable-Baselines3 or CleanRL' if can_be_flat else ''}:"
+            " give every entry of get_action_space(), in its order"
+        )
+    roles = engines if width == len(engines) else flat
+
+    graph = Nodes("entries/")
+    tensors = {
+        role: graph("Gather", "output", np.flatnonzero(np.equal(roles, role)), axis=1)
+        for role in ("logit", "sign", "mean", "log_std")
+        if role in roles
+    }
+    if "sign" in tensors:
+        # The logits 0 and x, so far apart that a draw is the greedy action too.
+        logits = np.kron(np.eye(roles.count("sign"), dtype=np.float32), np.float32([0, CERTAIN]))
+        tensors["sign"] = graph("MatMul", tensors["sign"], logits)
+    file.extend(graph, list(tensors.values()))
+
+    output = given.output or ("action" if "mean" in roles else "logits")
+    if "log_std" in roles:
+        given = replace(given, spread="log_std")
+        output = _GAUSSIAN_OF.get(output, output)
+    elif given.output is None and (box := continuous_part(space)):
+        check_unit_output(file.model.graph, "output", box)
+    return replace(given, output=output, graph_outputs=list(tensors.values()))
+
+
+def _engines_roles(leaf: Leaf) -> list[str]:
+    """What each number is, as the engine reads an entry and RLlib writes it.
+
+    Stable-Baselines3 and CleanRL learn a mix as one Box instead, where a number above 0 is the second of two choices.
+    """
+    if not isinstance(leaf, Box):
+        return ["logit"] * mask_size(leaf)
+    size = math.prod(leaf.shape)
+    return ["mean"] * size + ["log_std"] * size
 
 
 def _observation_space(file: OnnxFile) -> Space | None:

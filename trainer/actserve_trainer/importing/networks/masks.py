@@ -11,7 +11,9 @@ import numpy as np
 from actserve_policy.description import OUTPUT_NAMES
 from actserve_policy.errors import InvalidInput
 from actserve_policy.heads import Categorical
-from actserve_policy.spaces import ActionSpace, Array, Box, choices, mask_size
+from actserve_policy.spaces import Array, Space, mask_size
+from actserve_trainer.exporting.checks import random_masks
+from actserve_trainer.importing.networks.composite import discrete_part
 from actserve_trainer.importing.networks.feeds import GraphInput
 
 _MASK = re.compile(
@@ -25,13 +27,13 @@ def is_mask(name: str) -> bool:
     return _MASK.fullmatch(name.lower().partition(":")[0]) is not None
 
 
-def check_mask(port: GraphInput, space: ActionSpace, rows: int, source: Callable[[Array], Mapping[str, Array]]) -> None:
+def check_mask(port: GraphInput, space: Space, rows: int, source: Callable[[Array], Mapping[str, Array]]) -> None:
     """`source` gives a bundle's outputs on some steps, with a mask for each of those rows."""
-    if isinstance(space, Box) or port.zeros().size != mask_size(space):
+    discrete = discrete_part(space)
+    if discrete is None or port.zeros().size != mask_size(space):
         raise InvalidInput(f"the input {port} does not have an entry for each action ({space}): {_WAY_OUT}")
-    rng, head = np.random.default_rng(0), Categorical(space)
-    draws = [rng.random((rows, count)) for count in choices(space)[0]]
-    masks = np.hstack([part >= np.minimum(part.max(axis=1, keepdims=True), 0.5) for part in draws])
+    head = Categorical(discrete)
+    masks = random_masks(space, rows)
     with np.errstate(invalid="ignore"):
         inside, outside, none = (source(mask) for mask in (masks, np.ones_like(masks), np.zeros_like(masks)))
         name = next(name for name in _SCORES if name in inside)

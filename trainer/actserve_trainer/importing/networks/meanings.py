@@ -10,7 +10,7 @@ import onnx
 
 from actserve_policy.description import OUTPUT_NAMES, Output
 from actserve_policy.errors import InvalidInput, brief, listed
-from actserve_policy.spaces import ActionSpace, Array, Box, Discrete, choices, mask_size
+from actserve_policy.spaces import BRANCHES, Array, Box, Discrete, Leaf, choices, mask_size
 from actserve_trainer.importing.conversion import GAUSSIANS, Ambiguous, ImportOptions, OutputKind
 from actserve_trainer.onnx.graphs import clip_bounds, origin
 from actserve_trainer.onnx.nodes import Nodes, one_hot_columns
@@ -46,7 +46,7 @@ class Meaning:
     kind: OutputKind
     sources: tuple[str, ...]
     """The network's outputs that are used."""
-    space: ActionSpace
+    space: Leaf
     logarithm: bool = False
     """Whether the last of them is probabilities or a standard deviation, whose logarithm is needed."""
 
@@ -119,14 +119,15 @@ class Meaning:
 
 
 def find_meaning(graph: onnx.GraphProto, outputs: Mapping[str, Array], given: ImportOptions) -> Meaning:
-    """`outputs` holds each output's [N, size] values on some observations."""
+    """`outputs` holds each output's [N, size] values on some observations. The action is one leaf."""
     shown = listed([f"{name!r} ({values.shape[1]} of {values.dtype})" for name, values in outputs.items()])
     if unknown := set(given.graph_outputs) - outputs.keys():
         raise InvalidInput(f"the network has no output {min(unknown)!r}; it has {shown}")
     outputs = {name: outputs[name] for name in given.graph_outputs or outputs}
-    evident = {name: _evident_kind(graph, name, values) for name, values in outputs.items()}
+    evident = {name: evident_kind(graph, name, values) for name, values in outputs.items()}
     kind = given.output or _certain_kind(evident, shown)
     space = given.action_space
+    assert not isinstance(space, BRANCHES)
     floats = kind == "action" and all(values.dtype.kind == "f" for values in outputs.values())
     as_it_is = floats and given.output == "action"
     scores = kind in ("logits", "probabilities", "q_values")
@@ -156,7 +157,7 @@ def find_meaning(graph: onnx.GraphProto, outputs: Mapping[str, Array], given: Im
         raise InvalidInput(f"which of the outputs {shown} is the {kind}? Name it with `graph_outputs=`")
     name = fitting[0]
     width = outputs[name].shape[1]
-    space = space or (Box.of(*_action_bounds(graph, name), (width,)) if as_it_is else Discrete(width))
+    space = space or (Box.of(*action_bounds(graph, name), (width,)) if as_it_is else Discrete(width))
     if kind == "action" and given.output is None and isinstance(space, Box):
         _check_scale_is_certain(graph, name, outputs[name], space, given)
     if kind == "logits" and origin(graph, name).op_type == "Softmax":
@@ -172,11 +173,11 @@ def find_meaning(graph: onnx.GraphProto, outputs: Mapping[str, Array], given: Im
     return Meaning(kind, (name,), space, logarithm=kind == "probabilities")
 
 
-def _action_bounds(graph: onnx.GraphProto, name: str) -> tuple[float, float]:
+def action_bounds(graph: onnx.GraphProto, name: str) -> tuple[float, float]:
     """What the graph's last steps confine an output to."""
     node = origin(graph, name)
     if node.op_type == "Clip":
-        (low, high), inner = clip_bounds(graph, node) or (-np.inf, np.inf), _action_bounds(graph, node.input[0])
+        (low, high), inner = clip_bounds(graph, node) or (-np.inf, np.inf), action_bounds(graph, node.input[0])
         return max(low, inner[0]), min(high, inner[1])
     return (-1, 1) if node.op_type == "Tanh" else (-np.inf, np.inf)
 
@@ -185,7 +186,7 @@ def check_unit_output(graph: onnx.GraphProto, name: str, space: Box) -> None:
     """Asks about an action that the graph keeps from -1 to 1, if the space's bounds are others."""
     low, high = (bound.ravel() for bound in space.bounds())
     other_bounds = np.isfinite([low, high]).any() and (space.low, space.high) != ((-1,), (1,))
-    if other_bounds and _action_bounds(graph, name) == (-1, 1):
+    if other_bounds and action_bounds(graph, name) == (-1, 1):
         raise Ambiguous(
             f"the output {name!r} lies between -1 and 1, but actions go from {brief(low.tolist())} to"
             f" {brief(high.tolist())}, so its scale is not certain",
@@ -196,7 +197,7 @@ def check_unit_output(graph: onnx.GraphProto, name: str, space: Box) -> None:
         )
 
 
-def _check_gaussian_scale(space: ActionSpace) -> None:
+def _check_gaussian_scale(space: Leaf) -> None:
     """Nothing in a network shows whether its trainer mapped [-1, 1] to the bounds."""
     assert isinstance(space, Box)
     low, high = (bound.ravel() for bound in space.bounds())
@@ -228,7 +229,7 @@ def _check_scale_is_certain(graph: onnx.GraphProto, name: str, values: Array, sp
         )
 
 
-def _evident_kind(graph: onnx.GraphProto, name: str, values: Array) -> OutputKind | None:
+def evident_kind(graph: onnx.GraphProto, name: str, values: Array) -> OutputKind | None:
     if values.dtype.kind != "f":
         return "action"
     by_name = next((kind for kind, names in _NAMES.items() if name.lower() in names), None)
@@ -245,9 +246,7 @@ def _certain_kind(evident: Mapping[str, OutputKind | None], shown: str) -> Outpu
     return kinds.pop()
 
 
-def _gaussian(
-    kind: OutputKind, outputs: Mapping[str, Array], space: ActionSpace, given: ImportOptions, shown: str
-) -> Meaning:
+def _gaussian(kind: OutputKind, outputs: Mapping[str, Array], space: Leaf, given: ImportOptions, shown: str) -> Meaning:
     """The mean and the spread are two outputs, or the halves of one."""
     size = math.prod(space.shape)
     names = list(outputs)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from actserve_policy.actions import boxes
 from actserve_policy.errors import InvalidInput, listed
 from actserve_policy.inputs import is_mask_path
-from actserve_policy.spaces import Box, Space, leaves
+from actserve_policy.spaces import Box, Space, leaves, mask_size
 from actserve_trainer.importing.conversion import Converted, ImportOptions
 from actserve_trainer.importing.networks.conversion import SourceNetwork, convert_network
 from actserve_trainer.importing.networks.draws import DiscreteDraw, find_draw
@@ -43,6 +44,8 @@ def convert_onnx(file: OnnxFile, given: ImportOptions) -> Converted:
 
 def _cut_before_draw(file: OnnxFile, given: ImportOptions) -> ImportOptions:
     """A greedy choice needs no cut, unless it comes after a mask."""
+    if given.action_space and boxes(given.action_space) and mask_size(given.action_space):
+        return given  # no one draw is the whole action
     outputs = [name for name in given.graph_outputs or file.outputs if name in file.outputs]
     masked = any(is_mask(port.name) for port in file.ports)
     draws = {name: draw for name in outputs if (draw := find_draw(file.model.graph, name))}

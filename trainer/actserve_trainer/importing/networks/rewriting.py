@@ -1,6 +1,6 @@
 """Wraps a graph, so that it takes a batch of raw observations and states, and gives a bundle's outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +9,8 @@ from onnx import helper
 
 from actserve_policy.description import OUTPUT_NAMES
 from actserve_policy.spaces import Space, leaves
+from actserve_trainer.importing.networks.composite import Meanings
 from actserve_trainer.importing.networks.feeds import Feed, GraphInput
-from actserve_trainer.importing.networks.meanings import Meaning
 from actserve_trainer.importing.networks.memories import Memory
 from actserve_trainer.onnx.graphs import constants, needed, prefixed
 from actserve_trainer.onnx.nodes import Nodes, tensor_info
@@ -25,8 +25,8 @@ class Rewriting:
     feeds: Sequence[Feed]
     memories: Sequence[Memory]
     mask: GraphInput | None
-    meaning: Meaning
-    sizes: Sequence[int]
+    meaning: Meanings
+    sizes: Mapping[str, int]
     """Of the outputs that the meaning uses."""
 
     def model(self, batch_axis: int | None) -> onnx.ModelProto:
@@ -37,7 +37,8 @@ class Rewriting:
         state = [memory.tensor(place) for place, memory in enumerate(self.memories)]
         taken = [(path, leaf.dtype, leaf.shape) for path, leaf in leaves(self.space)]
         taken += [(tensor.input_name, np.dtype(tensor.dtype), tensor.shape) for tensor in state]
-        gives = [(name, "float32", self.meaning.width) for name in OUTPUT_NAMES[self.meaning.output]]
+        widths = zip(OUTPUT_NAMES[self.meaning.output], self.meaning.widths, strict=True)
+        gives = [(name, "float32", width) for name, width in widths]
         gives += [(tensor.output_name, tensor.dtype, tensor.shape[0]) for tensor in state]
         inputs = [tensor_info(name, dtype, ["N", *shape]) for name, dtype, shape in taken]
         rows = [tensor_info(f"row/{name}", dtype, shape) for name, dtype, shape in taken]
@@ -48,7 +49,7 @@ class Rewriting:
         if 1 in first_axes and batch_axis is not None:
             _free_batch_axis(graph, nodes, source)
         graph.nodes += nodes
-        results = self.meaning.build(graph, used, self.sizes)
+        results = self.meaning.build(graph, _SOURCE, self.sizes)
         results += [memory.build_output(graph, _SOURCE + memory.output, batch_axis) for memory in self.memories]
         if batch_axis is None:
             ends = [tensor_info(name, dtype, None) for name, (_, dtype, _) in zip(results, gives, strict=True)]
