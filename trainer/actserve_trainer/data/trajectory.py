@@ -44,6 +44,8 @@ class Trajectory(NamedTuple):
 
     Running statistics still see such a step, so it should repeat a real one.
     """
+    final_masks: Tensor | None = None
+    """[K, ...]: those of `final_observations`, if there are masks. Where one is not known, it is the step's own."""
 
     @property
     def ended(self) -> Tensor:

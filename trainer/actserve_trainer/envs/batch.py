@@ -24,6 +24,8 @@ class TimeStep(NamedTuple):
     truncated: Tensor
     final_observations: Leaves
     """What it led to, before any reset. They may be anything where it terminated."""
+    final_masks: Tensor | None = None
+    """Their masks, if it knows them. Only those of truncated slots are read."""
 
 
 class EnvBatch(ABC):

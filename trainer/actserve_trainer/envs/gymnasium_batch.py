@@ -57,6 +57,7 @@ class GymnasiumBatch(EnvBatch):
         for (_, leaf), tensor in zip(self._action_leaves, actions, strict=True):
             values = tensor.numpy(force=True)
             given.append(leaf.fitted(values) if isinstance(leaf, Box) else values)
+        before = self._envs.now
         with _ordinary_torch():
             steps = self._envs.step(packed(given).tolist())
             ended = [slot for slot, step in enumerate(steps) if step.ended]
@@ -71,11 +72,16 @@ class GymnasiumBatch(EnvBatch):
         finals = self._shown
         if truncated:
             finals = [_with_rows(leaf, truncated, rows) for leaf, rows in zip(finals, cut_off, strict=True)]
+        final_masks = None
+        if truncated and self._task.masked:  # a last step need not offer any action
+            masks = [own.mask if step.mask is None else step.mask for own, step in zip(before, steps, strict=True)]
+            final_masks = self._tensor(np.array(masks))
         return TimeStep(
             rewards=self._tensor(np.array([step.reward for step in steps])),
             terminated=self._flags([slot for slot in ended if steps[slot].terminated]),
             truncated=self._flags(truncated),
             final_observations=finals,
+            final_masks=final_masks,
         )
 
     def take_scalars(self) -> dict[str, float]:

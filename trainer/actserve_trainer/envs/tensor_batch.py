@@ -89,7 +89,7 @@ class TensorBatch(EnvBatch):
         ended = truncated | terminated
         states = torch.where(ended.view(-1, *[1] * (reached.ndim - 1)), starts, reached)
         deadlines = torch.where(ended, renewed_deadline, deadlines)
-        return TimeStep(rewards, terminated, truncated, self._leaves(reached)), states, deadlines
+        return TimeStep(rewards, terminated, truncated, *self._observed(reached)), states, deadlines
 
     def mark(self) -> None:
         self._marked_states.copy_(self._states)

@@ -94,7 +94,17 @@ class Collector:
             final_indices=final_indices,
             final_observations=selected(flat(_stacked([step.final_observations for step in steps])), final_indices),
             first_state={name: held.clone() for name, held in self.state.items()},
+            final_masks=self._next_masks(masks, steps).index_select(0, final_indices) if masks else None,
         )
+
+    def _next_masks(self, masks: list[Tensor], steps: list[TimeStep]) -> Tensor:
+        """[T × N, ...]: those of the observations that the steps led to."""
+        newest = self.envs.observe().masks
+        assert newest is not None
+        pairs = zip(masks, steps, strict=True)
+        at_time_limits = torch.cat([own if step.final_masks is None else step.final_masks for own, step in pairs])
+        truncated = torch.cat([step.truncated for step in steps])
+        return torch.where(truncated[:, None], at_time_limits, torch.cat([*masks[1:], newest]))
 
     def _final_indices(self, truncated: Tensor) -> Tensor:
         if not self._fixed_shapes:

@@ -33,9 +33,11 @@ def trajectory_of(steps: Steps, length: int, policy: PolicyNetwork) -> Trajector
     pairs = zip(observations, steps.last_observations, strict=True)
     reachable = [torch.cat([leaf, as_tensor(last.copy())]) for leaf, last in pairs]
 
+    masks = None if steps.masks is None else torch.tensor(steps.masks)
+
     return Trajectory(
         observations=[leaf[rows] for leaf in observations],
-        masks=None if steps.masks is None else torch.tensor(steps.masks)[rows],
+        masks=None if masks is None else masks[rows],
         actions=[as_tensor(leaf)[rows] for leaf in flatten(drawn, unpacked(drawn, steps.actions))],
         rewards=torch.tensor(steps.rewards).float()[rows],
         terminated=terminated[rows],
@@ -45,6 +47,7 @@ def trajectory_of(steps: Steps, length: int, policy: PolicyNetwork) -> Trajector
         first_state=_states_before(rows[0], steps, observations, policy),
         log_probs=torch.tensor(steps.log_probs).float()[rows],
         valid=positions < len(steps),
+        final_masks=None if masks is None else masks[final_rows + ~ended[final_rows]],
     )
 
 
