@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from actserve_trainer.algorithms.needs import Needs
 from actserve_trainer.data.trajectory import Trajectory
-from actserve_trainer.envs.task import Spaces
+from actserve_trainer.envs.task import Spaces, Task
 from actserve_trainer.networks.policy import PolicyNetwork
 
 _UPDATES_ON_A_LOG = 40
@@ -26,6 +26,11 @@ class Setup(NamedTuple):
     slots: int
     """How many slots go on from one trajectory to the next. 0 for a log."""
     source: Literal["simulator", "fixed log", "growing log"] = "simulator"
+
+    @property
+    def task(self) -> Task | None:
+        """The simulator, if there is one."""
+        return self.spaces if isinstance(self.spaces, Task) else None
 
 
 class Algorithm(nn.Module, ABC):

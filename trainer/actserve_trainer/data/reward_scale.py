@@ -28,23 +28,12 @@ class RewardScale(nn.Module):
 
     def forward(self, data: Trajectory) -> tuple[Tensor, Tensor]:
         """Takes the rewards into the statistics. Gives them in the new unit, and that unit."""
-        rewards = self._limited(data.rewards)
+        rewards = limited(data.rewards, self.largest)
         squares = self._discounted_sums(rewards, data.ended).double().square_()
         share = squares.numel() / self.count.add_(squares.numel())
         unit = self.mean_square.lerp_(squares.mean(), share).sqrt().float()
         unit.masked_fill_(unit == 0, 1)
         return rewards / unit, unit
-
-    def _limited(self, rewards: Tensor) -> Tensor:
-        """A reward counts for at most 100 times the largest before it, or at first the second largest beside it.
-
-        So one wild reward cannot drown all others for good, and a large one that recurs soon counts in full.
-        """
-        sizes = rewards.abs().flatten().topk(min(2, rewards.numel())).values
-        usual = torch.where(self.largest > 0, self.largest, sizes[-1])
-        limit = (usual * _MOST_GROWTH).masked_fill_(usual == 0, math.inf)
-        self.largest.clamp_(min=torch.minimum(sizes[0], limit))
-        return rewards.clamp(-limit, limit)
 
     def _discounted_sums(self, rewards: Tensor, ended: Tensor) -> Tensor:
         if not len(self.open_sums):
@@ -58,3 +47,16 @@ class RewardScale(nn.Module):
         sums = running_sums(rewards, earlier_factors, self.open_sums)
         torch.mul(sums[-1], factors[-1], out=self.open_sums)
         return sums
+
+
+def limited(rewards: Tensor, largest: Tensor) -> Tensor:
+    """A reward counts for at most 100 times the largest before it, or at first the second largest beside it.
+
+    So one wild reward cannot drown all others for good, and a large one that recurs soon counts in full.
+    `largest` is kept up to date.
+    """
+    sizes = rewards.abs().flatten().topk(min(2, rewards.numel())).values
+    usual = torch.where(largest > 0, largest, sizes[-1])
+    limit = (usual * _MOST_GROWTH).masked_fill_(usual == 0, math.inf)
+    largest.clamp_(min=torch.minimum(sizes[0], limit))
+    return rewards.clamp(-limit, limit)

@@ -9,6 +9,7 @@ Inner modules are called by their `forward`: at these sizes, looking for hooks t
 import torch
 from torch import Tensor, nn
 
+from actserve_policy.description import output_for
 from actserve_trainer.data.trajectory import Leaves, State, Trajectory, flat
 from actserve_trainer.envs.task import Spaces
 from actserve_trainer.networks.batch import Batch, Prediction
@@ -30,6 +31,8 @@ class PolicyNetwork(nn.Module):
     def __init__(self, spaces: Spaces, settings: NetworkSettings, value_gain: float = 0.1) -> None:
         """`value_gain` scales the critic's first output weights. At 0.1, all states start about equally good."""
         super().__init__()
+        self.output = output_for(spaces.action_space)
+        """What the exported outputs mean."""
         self.exports_value = settings.has_value
         self.layout = ObservationLayout(spaces.observation_space, settings)
         normalize = settings.normalize_observations or spaces.needs_normalizing

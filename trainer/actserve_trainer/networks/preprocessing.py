@@ -74,6 +74,13 @@ class Preprocessor(nn.Module):
         final_inputs, _ = self.forward(data.final_observations, dict(zip(state, final_state, strict=True)))
         return _concatenated(steps), final_inputs
 
+    def of_stacks(self, stacks: Leaves) -> list[Tensor]:
+        """The inputs for steps whose frames are given whole, as [N, frames, ...]."""
+        observations = flat(stacks)
+        inputs = [self.rows.forward(self.rows.pack(observations))] if self.rows else []
+        inputs += [_channels_first(observations[image.leaf], image) for image in self.layout.images]
+        return [frames.reshape(len(stacks[0]), -1, *frames.shape[2:]) for frames in inputs]
+
     def observe(self, observations: Leaves) -> None:
         """Takes a batch into the running statistics."""
         if self.rows:

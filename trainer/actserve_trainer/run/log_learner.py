@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from actserve_policy.bundle import Bundle
 from actserve_trainer.algorithms.algorithm import Algorithm, Setup
@@ -16,7 +17,7 @@ from actserve_trainer.settings.networks import NetworkSettings
 from actserve_trainer.sources.logs import FixedLog, GrowingLog, batch_steps, in_order
 from actserve_trainer.traffic.steps import Steps
 
-_PAUSE_SECONDS = 0.5
+PAUSE_SECONDS = 0.5
 
 
 class LogLearner(NetworkLearner):
@@ -56,7 +57,7 @@ class LogLearner(NetworkLearner):
         self._least_progress = progress
 
     def advance(self, until: float) -> EndedEpisodes:
-        pause = time.monotonic() + _PAUSE_SECONDS
+        pause = time.monotonic() + PAUSE_SECONDS
         with self._torch():
             while self.progress < min(until, 1) and time.monotonic() < pause:
                 progress = self.progress
@@ -94,8 +95,10 @@ class LogLearner(NetworkLearner):
         if self._needs_calibrating:
             self.algorithm.calibrate(data)
             self._needs_calibrating = False
-        figures = self.algorithm.update(data, self._progress.fill_(progress))
+        self._report(self.algorithm.update(data, self._progress.fill_(progress)), data.rewards.numel())
+
+    def _report(self, figures: dict[str, Tensor], steps: int) -> None:
         scalars = {name: figure.item() for name, figure in figures.items()}
-        self.steps += data.rewards.numel()
+        self.steps += steps
         check_finite(scalars, self.steps)
         self._reports.append(Report(self.steps, scalars))

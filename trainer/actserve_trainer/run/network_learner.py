@@ -14,7 +14,7 @@ import torch
 from actserve_policy.bundle import NETWORK, Bundle
 from actserve_policy.bundle.manifest import Range
 from actserve_policy.bundle.probes import Outputs
-from actserve_policy.description import StateTensor, output_for
+from actserve_policy.description import StateTensor
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array
 from actserve_trainer.algorithms.algorithm import Algorithm, Setup
@@ -24,7 +24,7 @@ from actserve_trainer.migrations.graphs import is_handwritten, weights_of_handwr
 from actserve_trainer.networks import export
 from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.run.learner import Arrays, Diverged
-from actserve_trainer.settings.networks import ARCHITECTURE, NetworkSettings
+from actserve_trainer.settings.networks import NetworkSettings
 
 AlgorithmClass: TypeAlias = Callable[[Setup, Any], Algorithm]
 
@@ -63,7 +63,6 @@ class NetworkLearner:
     ) -> None:
         self._spaces = spaces
         self._settings = settings
-        self.output = output_for(spaces.action_space)
         # torch's CPU generator reads only 32 bits of a seed, so all of it is hashed into those.
         weights_seed, play_seed = np.random.SeedSequence(settings.seed).generate_state(2).tolist()
         self._generator = torch.Generator(device).manual_seed(play_seed)
@@ -74,6 +73,7 @@ class NetworkLearner:
             self._progress = torch.zeros((), device=device)
             if settings.encoder:
                 _ = self._graph  # so that one that cannot be exported is refused before it is trained
+        self.output = self.policy.output
         self.state_tensors = tuple(
             StateTensor(name=name, shape=held.shape[1:], dtype=str(held.dtype).removeprefix("torch."))
             for name, held in self.policy.initial_state(0).items()
@@ -130,7 +130,7 @@ class NetworkLearner:
         return {name for name in exported.keys() & self.policy.state_dict() if not name.startswith(("critic", "value"))}
 
     def _architecture(self) -> dict[str, Any]:
-        return self._settings.model_dump(mode="json", include=set(ARCHITECTURE))
+        return self._settings.model_dump(mode="json", include=set(self._settings.ARCHITECTURE))
 
     def _torch(self) -> AbstractContextManager[None]:
         return torch_state(self._settings.threads)
@@ -142,7 +142,7 @@ class NetworkLearner:
     def _graph(self) -> bytes:
         spaces = self._spaces
         design = spaces.observation_space, spaces.action_space, spaces.needs_normalizing, self._settings.has_value
-        key = f"{design!r} {self._architecture()}"
+        key = f"{type(self.policy)} {design!r} {self._architecture()}"
         if key in _traced and not self._settings.encoder:
             return _traced[key]
         with self._torch():

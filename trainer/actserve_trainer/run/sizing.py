@@ -27,6 +27,8 @@ Below it, the launches that each step of a simulator outside a CUDA graph needs 
 _GPU_BATCH_STEPS = 10_000
 _GPU_RUN_WORK = 10**10
 """A tensor environment is quicker on a GPU at any size. From either of these, a run outlasts the start of CUDA."""
+_GPU_REPLAYED_STEPS = 2000
+"""Each takes a gradient step on hundreds of others, which is quicker on a GPU whatever the simulator."""
 _WIDE_LAYER = 256
 _LARGE_ROLLOUT = 2**14
 
@@ -109,6 +111,8 @@ def uses_bfloat16(settings: NetworkSettings, device: Device) -> bool:
 
 
 def _too_small(task: Task, settings: NetworkSettings, on_tensors: bool) -> str | None:
+    if settings.replays:
+        return None if settings.steps >= _GPU_REPLAYED_STEPS else "the run is too short to gain from a GPU"
     multiplications = _size(task, settings).multiplications
     if on_tensors:
         is_long = (

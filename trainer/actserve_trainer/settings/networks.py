@@ -14,25 +14,24 @@ Widths: TypeAlias = Annotated[tuple[Annotated[int, Field(ge=1, le=16_384)], ...]
 
 _SHORT_RUN = 50_000
 
-ARCHITECTURE = (
-    "network",
-    "hidden",
-    "activation",
-    "convolve",
-    "convolve_stacks",
-    "cell_bits",
-    "memory",
-    "memory_size",
-    "frames",
-    "normalize_observations",
-)
-"""The settings that decide what the weights mean."""
-
 
 class NetworkSettings(RunSettings):
     """The network, and how it is played in a simulator."""
 
     BUDGET = "steps"
+    ARCHITECTURE: ClassVar[tuple[str, ...]] = (
+        "network",
+        "hidden",
+        "activation",
+        "convolve",
+        "convolve_stacks",
+        "cell_bits",
+        "memory",
+        "memory_size",
+        "frames",
+        "normalize_observations",
+    )
+    """The settings that decide what the weights mean."""
     AS_FIRST_RELEASED: ClassVar[dict[str, Any]] = {"convolve": False, "convolve_stacks": False, "cell_bits": False}
 
     steps: Count = 500_000
@@ -86,7 +85,7 @@ class NetworkSettings(RunSettings):
         if not {"hidden", "steps_used"} <= manifest.settings.keys():
             raise InvalidInput("it is a table or an import, but a network that a2c or ppo trained here is needed")
         settings = cls.AS_FIRST_RELEASED | manifest.settings
-        return {name: settings[name] for name in ARCHITECTURE if name in settings}
+        return {name: settings[name] for name in cls.ARCHITECTURE if name in settings and name in cls.model_fields}
 
     @property
     def whole_episodes(self) -> bool:
@@ -97,6 +96,11 @@ class NetworkSettings(RunSettings):
     def has_value(self) -> bool:
         """Whether the critic's output can be turned into reward units."""
         return True
+
+    @property
+    def replays(self) -> bool:
+        """Whether each step is learnt from many times, so that learning takes far longer than playing."""
+        return False
 
     @property
     def held_noise_steps(self) -> int:
@@ -222,14 +226,14 @@ class PPOSettings(ActorCriticSettings):
         return self
 
 
-def _set_defaults(settings: type[NetworkSettings], **defaults: Any) -> None:
+def set_defaults(settings: type[NetworkSettings], **defaults: Any) -> None:
     """Declaring a shared setting again would repeat its limits and its help."""
     for name, default in defaults.items():
         settings.model_fields[name].default = default
     settings.model_rebuild(force=True)
 
 
-_set_defaults(
+set_defaults(
     PPOSettings,
     steps=1_000_000,
     rollout_steps=128,
