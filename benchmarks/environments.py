@@ -20,7 +20,7 @@ from actserve_evaluation.tasks import Variant
 from actserve_policy import Store
 from benchmarks.figures import report
 from tests.bundles import table_bundle
-from tests.commands import actserve
+from tests.commands import actserve_process
 from tests.evaluation.simulators import FILE
 from tests.known_tasks import better_rate, failing
 
@@ -61,7 +61,7 @@ def _speedups(what, kwargs, instances, jobs):
             command = ["eval", "fixed", "--models=models", "--env"] if job == "eval" else ["train", job]
             time.sleep(delay)
             began = time.perf_counter()
-            actserve(*command, *env, *jobs[job], f"--concurrency={concurrency}", cwd=folder)
+            actserve_process(*command, *env, *jobs[job], f"--concurrency={concurrency}", cwd=folder)
             return time.perf_counter() - began
 
         if "wait" in kwargs:  # one waiting instance leaves the cores idle, so these overlap once each has started

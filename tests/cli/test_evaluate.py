@@ -14,7 +14,7 @@ from actserve_policy.bundle import TABLE, Bundle
 from actserve_policy.bundle.manifest import Curve, History
 from actserve_policy.description import Description, EnvSpec
 from tests.bundles import cartpole_bundle, cliff_bundle, table_bundle
-from tests.commands import actserve
+from tests.commands import actserve, actserve_process
 from tests.evaluation.simulators import FILE
 from tests.servers import Server, wait_until
 
@@ -58,9 +58,9 @@ def store(tmp_path):
     return store
 
 
-def run(store, *arguments, status=0, server=None, env=None):
+def run(store, *arguments, status=0, server=None, env=None, command=actserve):
     where = ["--server", server.address] if server else ["--models", store.root]
-    return actserve("eval", *where, *arguments, cwd=store.root.parent, status=status, env=env)
+    return command("eval", *where, *arguments, cwd=store.root.parent, status=status, env=env)
 
 
 def records(done):
@@ -96,7 +96,9 @@ def while_paused(store, server, act, *arguments, status):
     paused, kwargs = store.root.parent / "paused", '{"pause": true, "scale": 7}'
     options = "--env", LEVER, "--env-kwargs", kwargs, "--episodes", 9, "--concurrency", 1, "--json"
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(run, store, "lever", *options, *arguments, server=server, status=status)
+        running = pool.submit(
+            run, store, "lever", *options, *arguments, server=server, status=status, command=actserve_process
+        )
         try:
             wait_until(paused.exists)
             act()
@@ -184,7 +186,7 @@ def test_render_opens_the_environment_for_a_person(store, tmp_path):
         "    return gymnasium.make('CliffWalking-v1', **kwargs)"
     )
     options = "--render", "--env", "shown.py:make", "--env-kwargs", '{"max_episode_steps": 1}'
-    done = run(store, *options, env={"SDL_VIDEODRIVER": "dummy"})
+    done = run(store, *options, env={"SDL_VIDEODRIVER": "dummy"}, command=actserve_process)
     assert done.stderr.count("{'render_mode': 'human'}") == 1
     assert done.stdout.count("return -1 in 1 step") == 3
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from actserve_policy import Store
-from tests.commands import ACTSERVE, actserve, environment
+from tests.commands import ACTSERVE, actserve_process, environment
 from tests.servers import Server, free_address, http, wait_until
 
 CLICK_RATES = np.array([[0.1, 0.7, 0.1], [0.1, 0.1, 0.7], [0.7, 0.1, 0.1]])
@@ -104,7 +104,7 @@ class Judge:
 @pytest.mark.slow
 def test_no_version_that_is_clearly_worse_goes_live(tmp_path):
     store = Store(tmp_path / "models")
-    actserve("rewards", "offers", "--one-step", "--missing", 0, "--window", "4s", cwd=tmp_path)
+    actserve_process("rewards", "offers", "--one-step", "--missing", 0, "--window", "4s", cwd=tmp_path)
     spaces = "--observation-space", "Discrete(3)", "--action-space", "Discrete(3)"
     following = "train", "sarsa", "--decisions", "log", "--follow", "--name", "offers", "--canary", "50", *spaces
     watching = "watch", "offers", "--decisions", "log", "--promote", "--max-trial", "12s"

@@ -12,7 +12,7 @@ from actserve_policy.cores import usable_cores
 from actserve_policy.errors import InvalidInput
 from actserve_server.process.addresses import claimed
 from actserve_server.settings import Settings
-from tests.commands import actserve
+from tests.commands import actserve, actserve_process
 from tests.server.load import telltale_bundle
 from tests.servers import Server, free_address
 
@@ -37,7 +37,7 @@ def test_health_names_a_server_that_is_down():
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_second_server_does_not_share_a_port(store, workers):
     with Server(store.root, "--workers", workers) as server:
-        done = actserve("serve", "--models", store.root, "--address", server.address, "--workers", 2, status=1)
+        done = actserve_process("serve", "--models", store.root, "--address", server.address, "--workers", 2, status=1)
         assert (
             done.stderr == f"error: {server.address} is already in use: stop what listens there, or change --address\n"
         )
@@ -57,7 +57,7 @@ def test_port_zero_never_gives_a_port_that_is_claimed_already():
 
 def test_settings_default_to_the_loopback_and_name_a_misfit():
     assert Settings().address == "127.0.0.1:50051"
-    assert actserve("serve", "--workers", 0, status=2).stderr == "error: --workers is 0, but 1 to 1024 fit\n"
+    assert actserve_process("serve", "--workers", 0, status=2).stderr == "error: --workers is 0, but 1 to 1024 fit\n"
 
 
 def test_serving_loads_no_training_library(catalogue_server, catalogue_client):

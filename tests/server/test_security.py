@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from actserve_client import Client, Tls, Unauthenticated, Unavailable
-from tests.commands import actserve
+from tests.commands import actserve, actserve_process
 from tests.programs import program
 from tests.servers import ANY_PORT, Server, http, wait_until
 
@@ -87,7 +87,7 @@ def test_an_authoritys_own_certificate_is_no_client_certificate(store, pem):
 
 def test_a_key_that_does_not_fit_is_named(store, pem):
     files = "--tls-cert", pem / "server.crt", "--tls-key", pem / "client.key"
-    done = actserve("serve", "--models", store.root, "--address", ANY_PORT, *files, status=2)
+    done = actserve_process("serve", "--models", store.root, "--address", ANY_PORT, *files, status=2)
     assert "must be a PEM certificate and its unencrypted key" in done.stderr
 
 

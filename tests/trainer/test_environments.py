@@ -16,7 +16,7 @@ from actserve_policy import ActserveError, InvalidInput, Store, load
 from actserve_trainer import Interrupted, train
 from actserve_trainer.envs.seeds import training_seed
 from actserve_trainer.envs.task import Task
-from tests.commands import ACTSERVE, actserve, environment
+from tests.commands import ACTSERVE, actserve_process, environment
 from tests.evaluation.simulators import FILE, Prices, Walk
 
 BRIEF = {"evaluations": 3, "eval_episodes": 4, "score_episodes": 8}
@@ -45,8 +45,8 @@ def test_the_policy_does_not_depend_on_where_instances_run_or_on_lending_them(
 def test_one_instance_is_enough_to_train_score_and_promote(tmp_path, budget):
     env = f"{FILE}:Licensed", "--env-kwargs", f'{{"folder": "{tmp_path}", "seats": 2}}'
     command = "train", *budget, *env, "--name=walk", "--evaluations=2", "--concurrency=1", "--promote"
-    actserve(*command, cwd=tmp_path)
-    assert "walk@2 is live" in actserve(*command, cwd=tmp_path).stdout
+    actserve_process(*command, cwd=tmp_path)
+    assert "walk@2 is live" in actserve_process(*command, cwd=tmp_path).stdout
     assert [path.name for path in tmp_path.glob("used-*")] == ["used-0"]
     assert load(tmp_path / "models" / "walk").info.score.mean_return == pytest.approx(-6.25, abs=0.4)
 

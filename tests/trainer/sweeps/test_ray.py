@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import ACTSERVE, ROOT, actserve, environment
+from tests.commands import ACTSERVE, ROOT, actserve_process, environment
 from tests.programs import isolated
 from tests.servers import wait_until
 from tests.trainer.sweeps.projects import SWEEP, outcome, write_project
@@ -31,13 +31,13 @@ def sweep_on_two_nodes(folder):
     assert process.returncode == 0
 
     (project / "gpu.toml").write_text(SWEEP.replace("[settings]", '[settings]\ndevice = "cuda"'))
-    assert "has no GPU" in actserve("sweep", "gpu.toml", "--ray", cluster.address, cwd=project, status=2).stderr
+    assert "has no GPU" in actserve_process("sweep", "gpu.toml", "--ray", cluster.address, cwd=project, status=2).stderr
 
 
 @pytest.mark.slow
 def test_a_cluster_that_loses_a_node_gives_the_same_results_as_local_cores(tmp_path):
     local, project = write_project(tmp_path / "local"), write_project(tmp_path / "project")
-    actserve("sweep", "sweep.toml", "--workers=1", cwd=local)
+    actserve_process("sweep", "sweep.toml", "--workers=1", cwd=local)
 
     # Without this file Ray asks the clouds' metadata services where it runs, even with usage statistics off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
