@@ -2,7 +2,7 @@ import json
 import re
 
 from actserve_cli.main import main
-from tests.commands import actserve
+from tests.commands import actserve, actserve_process
 from tests.evaluation.simulators import FILE
 
 
@@ -43,5 +43,5 @@ def make():
 
 Log.shared = Log()
 """)
-    actserve("check", "pond.py:make", cwd=tmp_path)
+    actserve_process("check", "pond.py:make", cwd=tmp_path)
     assert (tmp_path / "closed").exists()

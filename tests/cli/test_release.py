@@ -83,6 +83,7 @@ def test_the_example_is_a_request_that_the_server_answers(store):
     assert words == ["grpcurl", "-plaintext", "-d", server.address, "actserve.v1.PolicyService/PredictAction"]
 
 
+@pytest.mark.slow
 def test_train_canary_promote_and_roll_back_under_load(tmp_path):
     store, stop, keys = Store(tmp_path / "models"), threading.Event(), itertools.count()
     train = "train", "q-learning", "CliffWalking-v1", "--name", "cliff", "--episodes", 1000

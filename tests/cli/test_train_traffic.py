@@ -26,6 +26,7 @@ SIMULATOR = ROOT / "examples" / "simulator" / "greenhouse.mjs"
 SPACES = "--observation-space", "MultiDiscrete([12, 2])", "--action-space", "Discrete(3)"
 
 
+@pytest.mark.slow
 def test_the_node_simulator_trains_a_policy_through_crashes_and_then_runs_on_it(tmp_path):
     assert len(SIMULATOR.read_text().splitlines()) < 60
     store, log, address = Store(tmp_path), tmp_path / ".log", free_address()

@@ -44,6 +44,7 @@ def canaries(**variables):
     )
 
 
+@pytest.mark.slow
 def test_a_policy_learns_through_a_canary_and_every_query_finds_its_metrics(tmp_path):
     project = Project(canaries(), tmp_path)
     project.services["server"]["environment"]["ACTSERVE_DECISIONS_FLUSH"] = "1"

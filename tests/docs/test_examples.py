@@ -66,6 +66,7 @@ def test_the_readme(tmp_path):
     assert (tmp_path / "reports" / "first" / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_the_walk_from_an_own_environment(tmp_path):
     program("curl")
     shutil.copy(SHOP, tmp_path)
@@ -111,6 +112,7 @@ def test_releasing(folder):
     assert changes(folder, "cartpole-a2c") == ["publish", *["canary", "promote", "rollback"] * 2]
 
 
+@pytest.mark.slow
 def test_the_walk_from_a_canary_to_a_promotion(tmp_path):
     program("node")
     shutil.copytree(ROOT / "examples" / "canary", tmp_path / "examples" / "canary")
@@ -141,7 +143,6 @@ def test_training(page, tmp_path):
 
 @pytest.mark.slow
 def test_learning_from_traffic(tmp_path):
-    """tests/cli/test_train_traffic.py runs the same simulator on fewer steps."""
     program("node")
     shutil.copytree(ROOT / "examples" / "simulator", tmp_path / "examples" / "simulator")
     printed = follow(blocks("docs/learning-from-traffic.md"), tmp_path)

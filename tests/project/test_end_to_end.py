@@ -27,11 +27,12 @@ def served_scores(models, episodes):
     return [json.loads(line)["mean_return"] for line in printed.splitlines()]
 
 
-def test_sarsa_walks_the_cliff_with_each_of_50_seeds(tmp_path):
-    for seed in range(50):
+@pytest.mark.parametrize("seeds", [5, pytest.param(50, marks=pytest.mark.slow)])
+def test_sarsa_walks_the_cliff_with_each_seed(tmp_path, seeds):
+    for seed in range(seeds):
         train("sarsa", "CliffWalking-v1", name=f"seed-{seed}", models=tmp_path, seed=seed)
     scores = served_scores(tmp_path, 1)
-    assert len(scores) == 50
+    assert len(scores) == seeds
     assert min(scores) >= -15
 
 

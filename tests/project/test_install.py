@@ -132,6 +132,7 @@ def test_the_demo_runs_from_the_wheel(wheel, tmp_path):
     venv.check_demo()
 
 
+@pytest.mark.slow
 def test_the_base_install_from_git_is_light_and_names_what_a_command_lacks(tmp_path):
     venv = Venv(tmp_path)
     venv.install(f"git+{ROOT.as_uri()}")

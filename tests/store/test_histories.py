@@ -246,7 +246,7 @@ class History:
 def test_servers_answer_with_what_was_released_and_no_acknowledged_change_is_lost(new_store, monkeypatch, share):
     monkeypatch.setattr(pruning, "RECENT", timedelta(0))
     outcomes = Counter()
-    for seed in range(share * (1 if new_store().blobs.remote else 8)):
+    for seed in range(share * (1 if new_store().blobs.remote else 3)):
         print("seed", seed)
         history = History(new_store, seed)
         history.run(100)

@@ -41,7 +41,13 @@ def test_the_policy_does_not_depend_on_where_instances_run_or_on_lending_them(
     assert alone.score == lent.score == isolated.score == in_workers.score
 
 
-@pytest.mark.parametrize("budget", [["a2c", "--steps=4000", "--learning-rate=0.01"], ["sarsa", "--episodes=300"]])
+@pytest.mark.parametrize(
+    "budget",
+    [
+        pytest.param(["a2c", "--steps=4000", "--learning-rate=0.01"], marks=pytest.mark.slow),
+        ["sarsa", "--episodes=300"],
+    ],
+)
 def test_one_instance_is_enough_to_train_score_and_promote(tmp_path, budget):
     env = f"{FILE}:Licensed", "--env-kwargs", f'{{"folder": "{tmp_path}", "seats": 2}}'
     command = "train", *budget, *env, "--name=walk", "--evaluations=2", "--concurrency=1", "--promote"

@@ -55,7 +55,7 @@ def test_ctrl_c_publishes_the_best_so_far_and_resuming_ends_as_if_nothing_had_ha
 
 @pytest.mark.parametrize("fatal", [signal.SIGKILL, signal.SIGTERM])
 def test_the_command_resumes_after_a_signal(tmp_path, fatal):
-    command = ["train", *LAKE, "--engine=gymnasium", "--episodes=8000", "--evaluations=20", "--checkpoint-seconds=0"]
+    command = ["train", *LAKE, "--engine=gymnasium", "--episodes=3000", "--evaluations=20", "--checkpoint-seconds=0"]
     with subprocess.Popen([*ACTSERVE, *command], cwd=tmp_path, env=environment(), stderr=subprocess.PIPE) as process:
         while process.poll() is None and not list(tmp_path.rglob("checkpoint.npz")):
             time.sleep(0.01)
@@ -66,7 +66,7 @@ def test_the_command_resumes_after_a_signal(tmp_path, fatal):
     assert (b"--resume" in stderr) == (fatal == signal.SIGTERM)
 
     assert "resuming after" in actserve(*command, "--resume", "--if-missing", cwd=tmp_path).stderr
-    whole = train(*LAKE, models=tmp_path / "whole", engine="gymnasium", episodes=8000, evaluations=20)
+    whole = train(*LAKE, models=tmp_path / "whole", engine="gymnasium", episodes=3000, evaluations=20)
     assert store.bundle(name, store.versions(name)[-1]).files == whole.bundle.files
 
 

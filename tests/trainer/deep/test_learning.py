@@ -58,7 +58,12 @@ def test_a_brief_run_comes_close(algorithm, env, steps, tmp_path):
 
 @pytest.mark.parametrize(
     ("algorithm", "remembering"),
-    [("a2c", {"memory": "gru"}), ("ppo", {"memory": "lstm"}), ("a2c", {"frames": 4}), ("a2c", {"frames": 3})],
+    [
+        ("a2c", {"memory": "gru"}),
+        pytest.param("ppo", {"memory": "lstm"}, marks=pytest.mark.slow),
+        ("a2c", {"frames": 4}),
+        ("a2c", {"frames": 3}),
+    ],
 )
 def test_a_cue_is_remembered_only_with_memory_that_reaches_back_to_it(algorithm, remembering, tmp_path):
     trained = train(algorithm, Cue, models=tmp_path, steps=20_000, evaluations=2, **remembering)
@@ -106,7 +111,8 @@ def test_an_image_is_read_by_convolutions(tmp_path):
     assert trained.score.mean_return == 2
 
 
-@pytest.mark.parametrize("form", ["shared", pytest.param("separate", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["shared", "separate"])
 def test_the_textbook_experiment_reaches_200(form, tmp_path):
     trained = train("a2c", "CartPole-v1", models=tmp_path, config=ROOT / f"examples/a2c-{form}.toml")
     assert trained.score.mean_return == 200
