@@ -21,9 +21,10 @@ def check_baseline(name: str) -> None:
         raise InvalidInput(f"{brief(name)} is no baseline: give random, or a rule as file.py:function")
 
 
-def baseline_actor(name: str, observation_space: Space, space: Space) -> Actor:
+def baseline_actor(name: str, observation_space: Space, space: Space, accepted: Space | None = None) -> Actor:
+    """A rule may give any action that is `accepted`, where wrappers take more than the `space`."""
     check_baseline(name)
-    return random_actor(space) if name == RANDOM else rule_actor(name, observation_space, space)
+    return random_actor(space) if name == RANDOM else rule_actor(name, observation_space, accepted or space)
 
 
 def random_actor(space: Space) -> Actor:

@@ -72,6 +72,39 @@ def limits(leaf: Leaf) -> tuple[Array, Array]:
     return low, low + np.reshape(counts, leaf.shape) - 1
 
 
+def open_sides(leaf: Leaf) -> tuple[Array, Array]:
+    """Where a leaf has no lower bound, and no upper one. The largest number that a type holds stands for none."""
+    low, high = limits(leaf)
+    largest = np.inf
+    if isinstance(leaf, Box) and leaf.dtype.kind in "fi":
+        largest = float(np.finfo(leaf.dtype).max if leaf.dtype.kind == "f" else np.iinfo(leaf.dtype).max)
+    return low <= -largest, high >= largest
+
+
+def tightest(first: Space, second: Space) -> Space | None:
+    """If two action spaces differ only in bounds that one of them leaves open: the space with all those bounds.
+
+    The order of a Dict's entries counts, as a mask follows it.
+    """
+    if [path for path, _ in leaves(first)] != [path for path, _ in leaves(second)]:
+        return None
+    merged = [_tightest(one, other) for (_, one), (_, other) in zip(leaves(first), leaves(second), strict=True)]
+    return with_leaves(first, filter(None, merged)) if all(merged) else None
+
+
+def _tightest(one: Leaf, other: Leaf) -> Leaf | None:
+    if one == other:
+        return one
+    if not isinstance(one, Box) or not isinstance(other, Box) or (one.shape, one.dtype) != (other.shape, other.dtype):
+        return None
+    others = np.array(other.bounds())
+    bounds = np.where(open_sides(one), others, one.bounds())
+    agreed = (bounds == others) | np.array(open_sides(other))
+    if not agreed.all() or (bounds[0] > bounds[1]).any():
+        return None
+    return Box.of(bounds[0], bounds[1], one.shape, one.dtype)
+
+
 def action_at(space: Space, actions: Any, row: int) -> Any:
     """One action of a batch, as `env.step` takes it."""
     if type(space) is Discrete:

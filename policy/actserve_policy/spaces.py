@@ -177,7 +177,6 @@ class Dict:
 
 Leaf: TypeAlias = Discrete | Box | MultiDiscrete | MultiBinary
 Space: TypeAlias = Leaf | Tuple | Dict
-ActionSpace: TypeAlias = Leaf
 BRANCHES = Tuple, Dict
 
 

@@ -17,6 +17,7 @@ from actserve_cli.options import DEFAULT_MODELS, FLAG_ONLY, Json, Models
 from actserve_cli.tables import number, print_fields, print_table
 from actserve_cli.terminal import err, out, show_logs
 from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound
+from actserve_policy.signature import same_spaces
 from actserve_policy.store import Store, parse_reference
 
 with needs("client"):
@@ -108,7 +109,7 @@ def _rows(log: DecisionLog, store: Store, version: int | None) -> DecisionRows:
     spaces = log.spaces
     with contextlib.suppress(NotFound, BrokenBundle):
         found = store.manifest(log.name, version or log.newest(["version"])[0]["version"][-1].as_py())
-        if (found.observation_space, found.action_space) == spaces:
+        if same_spaces((found.observation_space, found.action_space), spaces):
             return DecisionRows(
                 found.observation_space, found.action_space, found.observation_names, found.action_names
             )

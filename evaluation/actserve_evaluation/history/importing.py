@@ -16,6 +16,7 @@ from actserve_evaluation.history.writing import Imported, write
 from actserve_policy.decisions.imports import Import, Layout, imports_of
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound
+from actserve_policy.signature import same_spaces
 from actserve_policy.spaces import Space
 from actserve_policy.store import Store
 from actserve_policy.store.blobs import open_blobs
@@ -73,7 +74,7 @@ def _known_layout(log: DecisionLog, store: Store, earlier: list[Import]) -> Layo
     for version in reversed(store.versions(log.name)):
         with contextlib.suppress(BrokenBundle, NotFound):
             manifest = store.manifest(log.name, version)
-            if not log.has_decisions() or log.spaces == (manifest.observation_space, manifest.action_space):
+            if not log.has_decisions() or same_spaces(log.spaces, (manifest.observation_space, manifest.action_space)):
                 return Layout(**{field: value for field, value in manifest if field in Layout.model_fields})
     return Layout(observation_space=log.spaces[0], action_space=log.spaces[1]) if log.has_decisions() else None
 

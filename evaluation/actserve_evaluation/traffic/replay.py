@@ -15,6 +15,7 @@ from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.decisions.selecting import Selection, select_decisions
 from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound
 from actserve_policy.query import Decisions
+from actserve_policy.signature import same_spaces
 from actserve_policy.spaces import Array, flatten
 from actserve_policy.store import Store
 
@@ -26,7 +27,7 @@ _MOST_STATE_BYTES = 2**28
 class Replay:
     def __init__(self, log: DecisionLog, store: Store, version: int) -> None:
         self.policy = store.load(log.name, version)
-        if (self.policy.info.observation_space, self.policy.info.action_space) != log.spaces:
+        if not same_spaces((self.policy.info.observation_space, self.policy.info.action_space), log.spaces):
             raise InvalidInput(f"{log.name}@{version} has other spaces than the policy whose decisions were logged")
         self._log, self._store, self._own_epsilon = log, store, cache(self._stored_epsilon)
         self._states: OrderedDict[tuple[str, int], bytes] = OrderedDict()

@@ -19,6 +19,7 @@ from actserve_policy.decisions.pieces import TEXTS, Piece, Spaces, open_piece, p
 from actserve_policy.decisions.records import ORIGIN_COLUMN, without_imported
 from actserve_policy.decisions.sources import Seen
 from actserve_policy.errors import InvalidInput, NotFound, listed
+from actserve_policy.signature import same_spaces
 from actserve_policy.spaces import Array
 from actserve_policy.store.blobs import open_blobs
 from actserve_policy.store.names import check_name, names_among
@@ -117,7 +118,7 @@ class DecisionLog:
             yield from mapped_ahead(lambda file: (file, opener(file)), alike, threads)
 
     def check_spaces(self, piece: Piece, columns: Collection[str]) -> Piece:
-        if _SHAPED_BY_SPACES.intersection(columns) and piece.spaces != self.spaces:
+        if _SHAPED_BY_SPACES.intersection(columns) and not same_spaces(piece.spaces, self.spaces):
             raise InvalidInput(
                 f"{place_of(self.blobs, piece.file)} is from an earlier policy named {self.name}, which had other"
                 " spaces: read from a later time on, or move that policy's files away"

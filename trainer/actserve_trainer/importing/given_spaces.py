@@ -4,6 +4,7 @@ import numpy as np
 
 from actserve_evaluation.environments.space_spelling import SpaceLike as SpaceLike
 from actserve_evaluation.environments.space_spelling import read_space as read_space
+from actserve_policy.actions import tightest
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array, Box, Dict, Discrete, Leaf, MultiDiscrete, Space, Tuple, choices, leaves
 from actserve_policy.wire_spaces import told_apart
@@ -34,10 +35,14 @@ def mismatch(kind: str, own: Space, whose: str, other: Space) -> InvalidInput:
     )
 
 
-def check_same(kind: str, own: Space, whose: str, other: Space | None) -> None:
-    """An action's entries must be in the same order too, as that is the order of a network's outputs."""
-    if other is not None and (own != other or (kind == "action" and leaves(own) != leaves(other))):
+def check_same(kind: str, own: Space, whose: str, other: Space | None) -> Space:
+    """The space to serve. Actions get the bounds that either has, as a wrapper may have hidden them from the other."""
+    if other is None:
+        return own
+    common = tightest(own, other) if kind == "action" else own if own == other else None
+    if common is None:
         raise mismatch(kind, own, whose, other)
+    return common
 
 
 def random_leaves(space: Space, count: int) -> list[Array]:

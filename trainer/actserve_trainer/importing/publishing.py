@@ -141,9 +141,7 @@ def _names(names: Sequence[str]) -> Sequence[str]:
 
 def _space(kind: str, direct: SpaceLike | None, of_env: Space | None) -> Space | None:
     space = of_env if direct is None else read_space(direct, sort_keys=kind != "action")
-    if of_env is not None:
-        check_same(kind, of_env, "the environment", space)
-    return of_env or space
+    return space if of_env is None else check_same(kind, of_env, "the environment", space)
 
 
 def _play(

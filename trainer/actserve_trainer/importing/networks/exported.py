@@ -29,7 +29,7 @@ def convert_exported(path: Path, model: onnx.ModelProto, given: ImportOptions) -
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     description = description_in(metadata, str(path))
     check_same("observation", description.observation_space, "the file", given.observation_space)
-    check_same("action", description.action_space, "the file", given.action_space)
+    action_space = check_same("action", description.action_space, "the file", given.action_space)
     try:
         data = serialised(bundle_model(model, description))
         network = Network(data, description)
@@ -46,7 +46,7 @@ def convert_exported(path: Path, model: onnx.ModelProto, given: ImportOptions) -
     return Converted(
         algorithm=description.algorithm,
         observation_space=description.observation_space,
-        action_space=description.action_space,
+        action_space=action_space,
         output=description.output,
         model=(NETWORK, data) if q_values is None else (TABLE, table.dumps(q_values)),
         forward=forward,

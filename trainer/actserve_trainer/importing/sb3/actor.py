@@ -15,7 +15,7 @@ from stable_baselines3.sac.policies import SACPolicy
 from stable_baselines3.td3.policies import TD3Policy
 
 from actserve_policy.description import OUTPUT_NAMES, Output, StateTensor
-from actserve_policy.spaces import ActionSpace, Array, Box, MultiDiscrete, leaves
+from actserve_policy.spaces import Array, Box, MultiDiscrete, Space, leaves
 from actserve_trainer.importing.conversion import CERTAIN
 from actserve_trainer.importing.sb3.observations import Preparation
 
@@ -25,7 +25,7 @@ Tensors = Sequence[torch.Tensor]
 class ExportedActor(torch.nn.Module):
     """From the leaves of raw observations, then the state, to the outputs that `names` lists."""
 
-    def __init__(self, policy: Any, space: ActionSpace, preparation: Preparation, value: bool) -> None:
+    def __init__(self, policy: Any, space: Space, preparation: Preparation, value: bool) -> None:
         super().__init__()
         self.policy, self.preparation = policy, preparation
         self._space = space

@@ -11,7 +11,7 @@ from actserve_evaluation.environments.spaces import action_space_from_gymnasium,
 from actserve_policy.bundle import NETWORK
 from actserve_policy.errors import InvalidInput, listed
 from actserve_policy.heads import head_for
-from actserve_policy.spaces import ActionSpace, Array, Box, Space, choices, element_count, leaves
+from actserve_policy.spaces import Array, Box, Space, choices, element_count, leaves
 from actserve_trainer.importing.conversion import Ambiguous, Converted, ImportOptions, explaining
 from actserve_trainer.importing.given_spaces import mismatch, spelling
 from actserve_trainer.importing.networks.torch_export import export, frozen_copy
@@ -102,8 +102,8 @@ def _check_wrappers_are_known(model: BaseAlgorithm, agent: SavedAgent, given: Im
         )
 
 
-def _check_starts(observation_space: Space, action_space: ActionSpace) -> None:
-    for path, leaf in [*leaves(observation_space), ("action", action_space)]:
+def _check_starts(observation_space: Space, action_space: Space) -> None:
+    for path, leaf in [*leaves(observation_space), *leaves(action_space, "action")]:
         if any(choices(leaf)[1]):
             raise InvalidInput(
                 f"the model's {path} space ({leaf}) does not start at 0. Stable-Baselines3 ignores the start, so the"

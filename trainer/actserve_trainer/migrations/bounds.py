@@ -1,0 +1,46 @@
+"""A network that was made for other bounds: earlier releases took a wrapper's word that its actions have none.
+
+A Gaussian's outputs are in units where the bounds are -1 and 1, so the same actions need other weights.
+"""
+
+import numpy as np
+
+from actserve_policy.spaces import Array, Space
+from actserve_trainer.networks.distributions import Gaussian
+from actserve_trainer.networks.heads import ActionHeads
+from actserve_trainer.run.learner import Arrays
+
+
+def rebounded(weights: Arrays, earlier: Space, heads: ActionHeads) -> Arrays:
+    """A policy's weights for the actions `earlier`, as those that give the same means and deviations with `heads`."""
+    if earlier == heads.space:
+        return weights
+    scale, shift = change_of_units(earlier, heads)
+    changed = {
+        "actor_output.weight": weights["actor_output.weight"] * scale[:, None],
+        "actor_output.bias": weights["actor_output.bias"] * scale + shift,
+    }
+    start = 0
+    for number, head in enumerate(heads.heads):
+        if isinstance(head, Gaussian):
+            name = f"heads.{number}.log_std"
+            changed[name] = weights[name] + np.log(scale[start : start + head.width])
+        start += head.width
+    return weights | changed
+
+
+def change_of_units(earlier: Space, heads: ActionHeads) -> tuple[Array, Array]:
+    """For each of the actor's outputs: now = scale × earlier + shift."""
+    old_center, old_radius = _units(ActionHeads(earlier, initial_std=1))
+    center, radius = _units(heads)
+    return old_radius / radius, (old_center - center) / radius
+
+
+def _units(heads: ActionHeads) -> tuple[Array, Array]:
+    centers = []
+    radii = []
+    for head in heads.heads:
+        continuous = isinstance(head, Gaussian)
+        centers.append(head.center.numpy(force=True) if continuous else np.zeros(head.width, np.float32))
+        radii.append(head.radius.numpy(force=True) if continuous else np.ones(head.width, np.float32))
+    return np.concatenate(centers), np.concatenate(radii)
