@@ -82,7 +82,8 @@ class Gaussian(nn.Module):
 
     mask_width = 0
 
-    def __init__(self, space: Box, initial_std: float) -> None:
+    def __init__(self, space: Box, initial_std: float, scaled: bool = True) -> None:
+        """Unless it is `scaled`, the outputs are in the environment's units, and the bounds only clip."""
         super().__init__()
         self.width = math.prod(space.shape)
         self.shape = space.shape
@@ -90,7 +91,7 @@ class Gaussian(nn.Module):
         low, high = (np.clip(bound.ravel(), -_LARGEST, _LARGEST) for bound in space.bounds())
         # The largest number that a type holds stands for "no bound", and says nothing about the size of a good action.
         largest = np.iinfo(space.dtype).max if space.dtype.kind in "iu" and space.dtype.itemsize >= 4 else _LARGEST
-        bounded = (low < high) & (np.maximum(-low, high) < largest)
+        bounded = scaled & (low < high) & (np.maximum(-low, high) < largest)
         center = np.where(bounded, (low + high) / 2, np.clip(0, low, high))
         radius = np.where(bounded, (high - low) / 2, 1)
         self.center = _constant(center)

@@ -17,11 +17,12 @@ from actserve_trainer.networks.rows import joined
 class ActionHeads(nn.Module):
     """The actor's outputs are those of each head, end to end, and so are the masks of the discrete ones."""
 
-    def __init__(self, space: Space, initial_std: float) -> None:
+    def __init__(self, space: Space, initial_std: float, scaled: bool = True) -> None:
         super().__init__()
         self.space = space
         self.heads = [
-            Gaussian(leaf, initial_std) if isinstance(leaf, Box) else Categorical(leaf) for _, leaf in leaves(space)
+            Gaussian(leaf, initial_std, scaled) if isinstance(leaf, Box) else Categorical(leaf)
+            for _, leaf in leaves(space)
         ]
         for number, head in enumerate(self.heads):
             self.add_module(str(number), head)

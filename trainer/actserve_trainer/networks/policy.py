@@ -45,7 +45,7 @@ class PolicyNetwork(nn.Module):
         self.memory = Recurrent(settings.memory, self.encoder.width, settings.memory_size) if settings.memory else None
 
         widths = [self.encoder.width + (self.memory.size if self.memory else 0), *settings.hidden]
-        self.heads = ActionHeads(spaces.action_space, settings.initial_std)
+        self.heads = ActionHeads(spaces.action_space, settings.initial_std, settings.scale_actions)
         self.actor = HiddenLayers(widths, settings.activation)
         self.actor_output = orthogonal(nn.Linear(widths[-1], self.heads.width), _ACTOR_GAIN)
         self.critic = HiddenLayers(widths, settings.activation) if settings.network == "separate" else None

@@ -142,7 +142,7 @@ class NetworkLearner:
     def _graph(self) -> bytes:
         spaces = self._spaces
         design = spaces.observation_space, spaces.action_space, spaces.needs_normalizing, self._settings.has_value
-        key = f"{type(self.policy)} {design!r} {self._architecture()}"
+        key = f"{type(self.policy)} {design!r} {self._architecture()} {self._settings.privileged}"
         if key in _traced and not self._settings.encoder:
             return _traced[key]
         with self._torch():

@@ -1,18 +1,25 @@
 """The settings of the algorithms that train networks."""
 
+import math
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import Field, model_validator
 
+from actserve_policy.actions import boxes
 from actserve_policy.bundle.manifest import Manifest
 from actserve_policy.errors import InvalidInput, brief
+from actserve_policy.spaces import Space
 from actserve_trainer.settings.run import Count, Entries, RunSettings, Share
 
 Rate: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 Widths: TypeAlias = Annotated[tuple[Annotated[int, Field(ge=1, le=16_384)], ...], Field(max_length=16)]
 
 _SHORT_RUN = 50_000
+_MANY_ENVS = 256
+_FEWEST_UPDATES = 300
+_NO_REAL_BOUND = 100
+"""Isaac Lab declares it for actions that are meant to be about 1."""
 
 
 class NetworkSettings(RunSettings):
@@ -30,9 +37,15 @@ class NetworkSettings(RunSettings):
         "memory_size",
         "frames",
         "normalize_observations",
+        "scale_actions",
     )
     """The settings that decide what the weights mean."""
-    AS_FIRST_RELEASED: ClassVar[dict[str, Any]] = {"convolve": False, "convolve_stacks": False, "cell_bits": False}
+    AS_FIRST_RELEASED: ClassVar[dict[str, Any]] = {
+        "convolve": False,
+        "convolve_stacks": False,
+        "cell_bits": False,
+        "scale_actions": True,
+    }
 
     steps: Count = 500_000
     """Environment steps to train for. The last rollout is finished, so a run may take a few more."""
@@ -65,6 +78,8 @@ class NetworkSettings(RunSettings):
     """Decide on this many of the latest observations. Callers still send one a step."""
     normalize_observations: bool = True
     """Scale Box observations by their running mean and deviation. The exported policy does the same."""
+    scale_actions: bool = True
+    """Learn Box actions in units where finite bounds are -1 and 1. Off for a batch whose bounds are all ±100."""
     initial_std: Annotated[float, Field(ge=0.001, le=7)] = 0.6
     """For Box actions: the noise's deviation at the start, where the bounds are -1 and 1.
 
@@ -86,6 +101,21 @@ class NetworkSettings(RunSettings):
             raise InvalidInput("it is a table or an import, but a network that a2c or ppo trained here is needed")
         settings = cls.AS_FIRST_RELEASED | manifest.settings
         return {name: settings[name] for name in cls.ARCHITECTURE if name in settings and name in cls.model_fields}
+
+    def for_size(self) -> dict[str, Any]:
+        """The settings that replace defaults and presets, for so many `envs`."""
+        return {}
+
+    def for_batch(self, slots: int, on_gpu: bool, actions: Space) -> dict[str, Any]:
+        """The settings that replace defaults on a batched simulator."""
+        bounds = [box.bounds() for box in boxes(actions)]
+        unreal = [(low == -_NO_REAL_BOUND).all() and (high == _NO_REAL_BOUND).all() for low, high in bounds]
+        return {"scale_actions": False} if unreal and all(unreal) else {}
+
+    @property
+    def fewest_steps(self) -> int:
+        """Unless `steps` is given, a run takes at least so many."""
+        return 0
 
     @property
     def whole_episodes(self) -> bool:
@@ -146,6 +176,12 @@ class ActorCriticSettings(NetworkSettings):
     """The weight of the policy's entropy, which keeps it exploring."""
     max_gradient_norm: Annotated[float, Field(ge=0, le=1e9)] = 0.5
     """Clip each network's gradient to this norm. 0 turns clipping off."""
+
+    @property
+    def fewest_steps(self) -> int:
+        """The usual steps would last thousands of environments only a few updates."""
+        is_large = self.envs >= _MANY_ENVS and not self.whole_episodes
+        return _FEWEST_UPDATES * self.envs * self.rollout_steps if is_large else 0
 
     @property
     def return_lambda(self) -> float:
@@ -214,6 +250,19 @@ class PPOSettings(ActorCriticSettings):
             return {}
         rates = {"learning_rate": 0.002, "critic_learning_rate": 0.005}
         return {"rollout_steps": 32, "minibatches": 4, "discount": 0.97} | rates
+
+    def for_size(self) -> dict[str, Any]:
+        """So many environments fill an update with a short rollout, and its many steps need fewer passes."""
+        return {"rollout_steps": 32, "epochs": 5, "minibatches": 8} if self.envs >= _MANY_ENVS else {}
+
+    def for_batch(self, slots: int, on_gpu: bool, actions: Space) -> dict[str, Any]:
+        """Steps are cheap there, so it takes more of them, and learns less from each."""
+        defaults = super().for_batch(slots, on_gpu, actions)
+        defaults |= {"rollout_steps": 32 * math.ceil(64 / slots), "epochs": 5, "minibatches": 4, "evaluations": 3}
+        defaults |= {"learning_rate": 0.0015, "critic_learning_rate": 0.002, "activation": "elu"}
+        if on_gpu and slots >= _MANY_ENVS:
+            defaults["hidden"] = (256, 128)
+        return defaults
 
     @property
     def sequence_length(self) -> int:

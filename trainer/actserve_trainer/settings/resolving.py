@@ -11,7 +11,9 @@ from pydantic import ValidationError
 
 from actserve_policy.bundle.manifest import Manifest
 from actserve_policy.errors import InvalidInput, brief, first_problem
+from actserve_policy.spaces import Space
 from actserve_trainer.catalogue import algorithm_named
+from actserve_trainer.settings.networks import NetworkSettings
 from actserve_trainer.settings.run import RunSettings
 from actserve_trainer.settings.toml_files import read_toml
 
@@ -65,9 +67,30 @@ def resolve_settings(
         preset[chosen.settings.BUDGET] = _ENDLESS
     settings = validated(chosen.settings, preset | own)
     budget = getattr(settings, settings.BUDGET)
-    if start or not budget:
+    defaults = preset if start or not budget else settings.for_budget(budget) | preset
+    return _sized(chosen.settings, defaults, own)
+
+
+def on_a_batch(settings: Settings, slots: int, on_gpu: bool, actions: Space) -> Settings:
+    """A simulator's size is known only once it is made. What is set stays, so a resumed run keeps all its settings."""
+    if not isinstance(settings, NetworkSettings):
+        return settings.model_copy(update={"envs": slots})
+    defaults = settings.for_batch(slots, on_gpu, actions)
+    if settings.start_from:
+        defaults.pop("initial_std", None)  # the version has learnt its own
+    return _sized(type(settings), defaults, settings.model_dump(exclude_unset=True) | {"envs": slots})
+
+
+def _sized(kind: type[Settings], defaults: dict[str, Any], own: dict[str, Any]) -> Settings:
+    """With defaults that fit the number of environments."""
+    settings = validated(kind, defaults | own)
+    if not isinstance(settings, NetworkSettings):
         return settings
-    return validated(chosen.settings, settings.for_budget(budget) | preset | own)
+    defaults = defaults | settings.for_size()
+    sized = validated(type(settings), defaults | own)
+    if sized.fewest_steps > (sized.steps or 0):
+        defaults["steps"] = sized.fewest_steps
+    return validated(kind, defaults | own)
 
 
 def validated(kind: type[Settings], fields: Mapping[str, Any]) -> Settings:
