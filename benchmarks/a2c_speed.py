@@ -38,6 +38,9 @@ ZOO = {
         "ent_coef": 0.00001,
     },
 }
+# The size of our preset, with 64-64 networks.
+REJAX = {"steps": 200_000, "envs": 64, "rollout_steps": 12, "hidden": (64, 64), "activation": "tanh"}
+REJAX |= {"learning_rate": 0.003, "discount": 0.98, "gae_lambda": 0.95, "entropy_bonus": 0.01}
 
 
 Ours = partial(learners.Ours, "a2c")
@@ -101,7 +104,9 @@ def beside_rejax():
     for seed in map(str, range(5)):
         with tempfile.TemporaryDirectory() as models:
             ours, result = whole(*ACTSERVE, "train", "a2c", "CartPole-v1", "--seed", seed, "--models", models, "--json")
-        theirs, peer = whole(ROOT / ".tools" / "rejax" / "bin" / "python", ROOT / "benchmarks" / "rejax_a2c.py", seed)
+        theirs, peer = whole(
+            ROOT / ".tools" / "rejax" / "bin" / "python", ROOT / "benchmarks" / "rejax_ppo.py", seed, json.dumps(REJAX)
+        )
         print(f"  seed {seed}: we score {result['score']['mean_return']:.0f}, and rejax {peer['score']:.0f}")
         side = Ours("CartPole-v1", hidden=(64, 64))
         ours = ours if result["score"]["mean_return"] >= 475 else math.inf
