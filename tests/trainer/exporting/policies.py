@@ -1,4 +1,4 @@
-"""A policy of every kind, each under the name of its kind in one store."""
+"""A policy of every kind that can be made without torch, each published under the name of its kind."""
 
 import shutil
 
@@ -7,7 +7,6 @@ import onnx
 
 from actserve_policy import Store
 from actserve_policy.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from actserve_trainer import train
 from actserve_trainer.importing import import_policy
 from tests.bundles import network_bundle, table_bundle
 from tests.commands import ROOT
@@ -105,16 +104,7 @@ RELEASED = {
     if (folder / "1" / "manifest.json").exists()
 }
 
-_BRIEFLY = {"steps": 64, "eval_episodes": 1, "score_episodes": 1, "max_episode_steps": 20}
-TRAINED = {
-    "trained-with-frames-and-lstm": ("a2c", "Pendulum-v1", {"memory": "lstm", "frames": 3, "noise_steps": 4}),
-}
-TRAINED_SLOWLY = {
-    "trained-with-gru-and-masks": ("ppo", "Taxi-v4", {"memory": "gru"}),
-}
-
-KINDS = [*BUNDLES, *FILES, *RELEASED, *TRAINED]
-SLOW_KINDS = [*TRAINED_SLOWLY]
+KINDS = [*BUNDLES, *FILES, *RELEASED]
 
 
 def publish(kind, models):
@@ -124,8 +114,5 @@ def publish(kind, models):
         text, opset, options = FILES[kind]
         onnx.save(graph(text, opset, w=np.float32(_random(4, 3))), file := models.parent / "source.onnx")
         import_policy(file, name=kind, models=models, **options)
-    elif kind in RELEASED:
-        shutil.copytree(RELEASED[kind] / "1", models / kind / "1")
     else:
-        algorithm, env, settings = (TRAINED | TRAINED_SLOWLY)[kind]
-        train(algorithm, env, name=kind, models=models, **_BRIEFLY, **settings)
+        shutil.copytree(RELEASED[kind] / "1", models / kind / "1")

@@ -9,23 +9,28 @@ import pytest
 from onnx import helper
 
 from actserve_cli.main import main
+from actserve_evaluation.environments.making import EnvMaker
+from actserve_evaluation.scoring import evaluate
 from actserve_policy import BrokenBundle, InvalidInput, Store
 from actserve_policy.description import EnvSpec
-from actserve_policy.spaces import Box, Discrete, MultiDiscrete, Tuple
+from actserve_policy.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from actserve_policy.wire_spaces import space_from_json
+from actserve_trainer.envs.seeds import scoring_seeds
+from actserve_trainer.envs.task import Task
 from actserve_trainer.exporting import export_policy, files, heads
 from actserve_trainer.importing import import_policy
 from tests.bundles import cartpole_bundle, cliff_bundle, network_bundle, table_bundle
+from tests.commands import ROOT
 from tests.evaluation.simulators import FILE as SIMULATORS
 from tests.trainer.importing.graphs import graph
 
+WORKSHOP = f"{ROOT}/examples/workshop.py:Workshop"
 ZEROS = np.zeros((1, 4), np.float32)
 
 
 @pytest.fixture(autouse=True)
 def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("actserve_cli.terminal.show_logs", lambda: None)  # it would take the logs from later tests
 
 
 def exported(bundle):
@@ -153,6 +158,18 @@ def test_a_file_can_go_round_again_and_be_scored():
         export_policy(f"again@{again.version}", "p.onnx")
     assert again.description.score.mean_return == 500
     assert Store("models").manifest("again", 2).settings["exported_from"]["name"] == "again"
+
+
+def test_a_file_with_mixed_actions_is_scored_in_its_environment():
+    """Its entries are taken by their places, so the same ones in another order are refused."""
+    task = Task.inspect(EnvMaker(WORKSHOP))
+    exported(network_bundle(task.observation_space, task.action_space, "logits+gaussian", needs_mask=True))
+    score = import_policy("p.onnx", name="again", env=WORKSHOP, score_episodes=3).description.score
+    returns = evaluate(Store("models").load("p"), EnvMaker(WORKSHOP), scoring_seeds(3)).returns
+    assert score.mean_return == pytest.approx(np.mean(returns))
+    reordered = Dict(dict(reversed(task.action_space.entries.items())))
+    with pytest.raises(InvalidInput, match="action space of the file"):
+        import_policy("p.onnx", name="again", action_space=reordered)
 
 
 def test_a_file_that_holds_its_normalisation_does_not_get_it_twice():

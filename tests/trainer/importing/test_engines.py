@@ -241,6 +241,7 @@ def test_stable_baselines3s_hybrid_godot_file_has_one_number_for_a_choice_of_two
     ("layer", "space", "message"),
     [
         ("w", "Dict(move=Box(-1, 1, (3,)), gear=Discrete(3))", "gives 4 numbers, but the action space .* needs 9:"),
+        ("w", "Dict(move=Box(-1, 1, (3,)), jump=Discrete(1))", r"Discrete\(2\) for a choice of yes or no"),
         ("_logits._model.0.weight", "Dict(move=Box(-1, 1, (3,)), jump=Discrete(2))", "needs 8:"),
         ("_logits._model.0.weight", "Dict(move=Box(-2, 2, (1,)), jump=Discrete(2))", "normalized_gaussian"),
     ],

@@ -10,6 +10,7 @@ from onnx import helper
 
 from actserve_policy.actions import ActionPart, action_parts
 from actserve_policy.description import OUTPUT_NAMES, Description
+from actserve_policy.heads import head_of_leaf
 from actserve_policy.spaces import Array, Box, choices, leaves
 from actserve_trainer.exporting import heads, ports
 from actserve_trainer.exporting.guards import checked_leaf, guarded, within
@@ -90,7 +91,7 @@ def _add_actions(graph: Nodes, description: Description, outputs: dict[str, Tens
     used = 0
     for part in action_parts(description.action_space):
         head = _head(graph, description, part, outputs, mask, epsilon)
-        count = ports.random_count(description, part.leaf)
+        count = head_of_leaf(description, part.leaf).uniforms
         if uniform is None or not count:
             action = head.greedy(graph)
         else:

@@ -9,8 +9,9 @@ import onnx
 from onnx import helper
 
 from actserve_policy.description import Description
+from actserve_policy.heads import head_for
 from actserve_policy.inputs import is_mask_path
-from actserve_policy.spaces import Box, Leaf, Shape, leaves, mask_size
+from actserve_policy.spaces import Leaf, Shape, leaves, mask_size
 from actserve_trainer.onnx.nodes import tensor_info
 
 MASK = "mask"
@@ -51,7 +52,7 @@ def choice_inputs(description: Description, minimal: bool) -> list[Port]:
     if size := mask_size(description.action_space):
         required = description.needs_mask and not mask_leaves(description)
         ports.append(Port(MASK, np.dtype(bool), (size,), optional=not required))
-    if count := sum(random_count(description, leaf) for _, leaf in leaves(description.action_space)):
+    if count := head_for(description).uniforms:
         ports.append(Port(RANDOM, np.dtype(np.float64), (count,), optional=True))
     if description.epsilon is not None:
         ports.append(Port(EPSILON, np.dtype(np.float64), (), optional=True))
@@ -71,10 +72,3 @@ def mask_leaves(description: Description) -> dict[str, Leaf]:
     found = {path: leaf for path, leaf in leaves(description.observation_space) if is_mask_path(path)}
     size = sum(math.prod(leaf.shape) for leaf in found.values())
     return found if description.needs_mask and size == mask_size(description.action_space) else {}
-
-
-def random_count(description: Description, leaf: Leaf) -> int:
-    """How many uniform numbers a draw of this leaf of the action uses."""
-    if description.output_of(leaf) == "action":
-        return 0
-    return math.prod(leaf.shape) * (2 if isinstance(leaf, Box) else 1)

@@ -85,6 +85,7 @@ def _by_entries(file: OnnxFile, given: ImportOptions, space: Space, width: int, 
             f"{file.path} gives {width} numbers, but the action space ({space}) needs {len(engines)}"
             f"{f', or {len(flat)} from Stable-Baselines3 or CleanRL' if can_be_flat else ''}:"
             " give every entry of get_action_space(), in its order"
+            + (", with Discrete(2) for a choice of yes or no whose size is 1" if 1 in choices(space)[0] else "")
         )
     roles = engines if width == len(engines) else flat
 
