@@ -1,0 +1,70 @@
+"""The last batch that was made stays open, for the next job that asks for the same.
+
+Many simulators take minutes to make, and some can be made only once in a process. Yet one command may check, train,
+score and run the gate.
+"""
+
+import atexit
+import contextlib
+from typing import Any, NamedTuple
+
+from actserve_evaluation.environments.making import EnvMaker
+from actserve_evaluation.environments.user_code import running_user_code
+
+
+class Made(NamedTuple):
+    env: Any
+    maker: EnvMaker
+    origin: object
+    """The maker's, at that time. An edited file gives another."""
+
+    def serves(self, maker: EnvMaker) -> bool:
+        """Any size will do, unless one is asked for."""
+        sizes = None, self.maker.envs, getattr(self.env, "unwrapped", self.env).num_envs
+        same_arguments = repr(sorted(maker.arguments.items())) == repr(sorted(self.maker.arguments.items()))
+        return maker.origin() == self.origin and same_arguments and maker.envs in sizes
+
+    def close(self) -> None:
+        with running_user_code(f"the close of {self.maker.id}"):
+            if hasattr(self.env, "close"):
+                self.env.close()
+
+
+_idle: list[Made] = []
+"""At most one. A batch that is in use is not here."""
+
+
+def find(maker: EnvMaker) -> Made | None:
+    return next((made for made in _idle if made.serves(maker)), None)
+
+
+def take(maker: EnvMaker) -> Made:
+    """The kept one or a new one. Give it back with `keep`, or close it."""
+    if find(maker):
+        return _idle.pop()
+    close()
+    return Made(maker.make(), maker, maker.origin())
+
+
+def keep(made: Made) -> None:
+    close()
+    _idle.append(made)
+    # Last, so that it runs before whatever the simulator has registered as it was made.
+    atexit.unregister(_close_quietly)
+    atexit.register(_close_quietly)
+
+
+def make_room_for(maker: EnvMaker) -> None:
+    """Two batches may not fit in memory, or in one process. An ordinary environment leaves the kept one alone."""
+    if maker.takes_envs() or any(made.maker.id == maker.id for made in _idle):
+        close()
+
+
+def close() -> None:
+    while _idle:
+        _idle.pop().close()
+
+
+def _close_quietly() -> None:
+    with contextlib.suppress(Exception):
+        close()

@@ -1,0 +1,150 @@
+"""An `EnvBatch` in a batched simulator of any kind. On a GPU, no value is read, so nothing waits for the device."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actserve_evaluation.environments.batched.batch_pool import BatchPool
+from actserve_evaluation.environments.batched.simulator import Shown, Transition
+from actserve_policy.errors import InvalidInput
+from actserve_policy.spaces import Box, leaves
+from actserve_trainer.data.trajectory import Leaves, as_tensor
+from actserve_trainer.envs.batch import EnvBatch, Observed, TimeStep
+from actserve_trainer.envs.seeds import training_seed
+from actserve_trainer.run.learner import Arrays
+
+logger = logging.getLogger(__name__)
+
+
+class SimulatorBatch(EnvBatch):
+    """Where a simulator spends a step on a reset, that step is an episode of its own, which is not valid."""
+
+    def __init__(self, pool: BatchPool, device: torch.device) -> None:
+        simulator = pool.simulator
+        self.engine = simulator.kind.partition(",")[0]
+        self.size = simulator.size
+        self._pool = pool
+        self._simulator = simulator
+        self._device = device
+        self._forms = [
+            ((self.size, *leaf.shape), as_tensor(np.empty(0, leaf.dtype)).dtype)
+            for _, leaf in leaves(simulator.observation_space)
+        ]
+        self._rounded = [
+            isinstance(leaf, Box) and leaf.dtype.kind != "f" for _, leaf in leaves(simulator.action_space)
+        ]
+        self._nowhere = torch.zeros(self.size, dtype=torch.bool, device=device)
+        self._cuts_episodes = simulator.step_limit != simulator.own_limit
+        self._seed = 0
+        self._resets = 0
+
+    def reset(self, seed: int) -> None:
+        self._seed = seed
+        self._restart()
+
+    def observe(self) -> Observed:
+        return self._observed
+
+    def step(self, actions: Leaves) -> TimeStep:
+        self._pool.stop_if_asked()
+        simulator = self._simulator
+        given = [leaf.round() if whole else leaf for leaf, whole in zip(actions, self._rounded, strict=True)]
+        # A simulator may need autograd, and could not reset tensors that it had made in inference mode.
+        with torch.inference_mode(False):
+            transition = simulator.step(given)
+        terminated = self._copy(transition.terminated, (self.size,), torch.bool)
+        truncated = self._copy(transition.truncated, (self.size,), torch.bool)
+        ended = terminated | truncated
+        cut_off = ended ^ terminated
+        resetting = self._waiting
+        reached = self._advance(transition, ended)
+        is_lost = reached is None
+        final = self._where(cut_off, self._before if reached is None else reached, self._observed)
+        step = TimeStep(
+            rewards=self._copy(transition.rewards, (self.size,), torch.float32),
+            terminated=terminated | resetting if simulator.has_reset_steps else terminated,
+            truncated=truncated,
+            final_observations=final.observations,
+            valid=~resetting if simulator.has_reset_steps else None,
+            lost=(cut_off if is_lost else self._nowhere) if simulator.may_lose_observations else None,
+        )
+        return self._within_step_limit(step) if self._cuts_episodes else step
+
+    def mark(self) -> None:
+        """A simulator cannot return to any point."""
+
+    def rewind(self) -> bool:
+        if not self._pool.disturbed:
+            return True
+        self._restart()
+        return False
+
+    def state(self) -> Arrays:
+        return {"envs.resets": np.array(self._resets), "envs.slots": np.array(self.size)}
+
+    def restore(self, state: Arrays) -> None:
+        if (saved := int(state["envs.slots"])) != self.size:
+            raise InvalidInput(f"the run trained in {saved:,} slots, but {self._simulator.name} now has {self.size:,}")
+        self._resets = int(state["envs.resets"])
+        self._pool.disturbed = True
+        logger.info("the state of %s cannot be saved, so the run goes on with new episodes", self._simulator.name)
+
+    def _restart(self) -> None:
+        with torch.inference_mode(False):
+            shown = self._simulator.reset(training_seed(self._seed, self._resets))
+        self._resets += 1
+        self._pool.disturbed = False
+        self._observed = self._read(shown)
+        self._waiting = self._nowhere
+        """The slots whose next step only resets them."""
+        self._lengths = torch.zeros(self.size, dtype=torch.int64, device=self._device)
+        self._steps_to_limit = self._simulator.step_limit
+
+    def _advance(self, transition: Transition, ended: Tensor) -> Observed | None:
+        """Takes in what the slots show now. Gives what the truncated ones reached, unless that is lost."""
+        self._before = self._observed
+        shown = self._read(transition.shown)
+        if not transition.restarted:
+            # A terminal observation may be anything, so the reset step repeats a real one.
+            self._observed = self._where(ended, self._before, shown)
+            self._waiting = ended
+            return shown
+        self._observed = shown
+        self._waiting = self._nowhere
+        return self._read(transition.reached) if transition.reached else None
+
+    def _within_step_limit(self, step: TimeStep) -> TimeStep:
+        """For a limit that the simulator does not keep itself. As only all slots can be reset, all are truncated."""
+        self._lengths = (self._lengths + 1).masked_fill_(step.terminated | step.truncated, 0)
+        self._steps_to_limit -= 1
+        if self._steps_to_limit == 0:  # only now can any have reached it
+            self._steps_to_limit = self._simulator.step_limit - int(self._lengths.max())
+        if self._steps_to_limit > 0:
+            return step
+        truncated = step.truncated | (self._lengths > 0)
+        self._restart()
+        return step._replace(truncated=truncated)
+
+    def _where(self, slots: Tensor, there: Observed, elsewhere: Observed) -> Observed:
+        if slots.is_cpu and not slots.any():
+            return elsewhere
+        pairs = zip(there.observations, elsewhere.observations, strict=True)
+        observations = [torch.where(slots.view(-1, *[1] * (one.ndim - 1)), one, other) for one, other in pairs]
+        if there.masks is None or elsewhere.masks is None:
+            return Observed(observations, None)
+        return Observed(observations, torch.where(slots[:, None], there.masks, elsewhere.masks))
+
+    def _read(self, shown: Shown) -> Observed:
+        pairs = zip(shown.observations, self._forms, strict=True)
+        observations = [self._copy(leaf, shape, dtype) for leaf, (shape, dtype) in pairs]
+        return Observed(observations, None if shown.masks is None else self._copy(shown.masks, (self.size, -1), torch.bool))
+
+    def _copy(self, array: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """The simulator may overwrite its own. Any library but numpy and torch hands its array over by DLPack."""
+        if isinstance(array, np.ndarray):
+            return as_tensor(np.array(array.reshape(shape), order="C"), self._device).to(dtype)
+        tensor = array.detach() if isinstance(array, Tensor) else torch.from_dlpack(array)
+        return tensor.to(self._device, dtype, copy=True).reshape(shape)
