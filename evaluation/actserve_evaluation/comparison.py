@@ -10,14 +10,14 @@ import numpy as np
 from actserve_evaluation.baselines import baseline_actor
 from actserve_evaluation.environments.checking import check
 from actserve_evaluation.environments.instance import EnvFacts, EnvRecipe
-from actserve_evaluation.episodes import Actor, Player, actor_of
+from actserve_evaluation.episodes import Actor, Batch, OneAtATime, Player, actor_of
 from actserve_evaluation.margins import Margin, check_margin, margin_in_returns
 from actserve_evaluation.scoring import seed_range
 from actserve_evaluation.statistics import Interval, difference_interval, unseen_rate
 from actserve_evaluation.tasks import Variant, check_fit
 from actserve_policy.errors import InvalidInput
 from actserve_policy.interface import Policy
-from actserve_policy.spaces import Array
+from actserve_policy.spaces import Array, Space
 
 Verdict: TypeAlias = Literal["better", "within margin", "worse", "inconclusive"]
 PASSING: tuple[Verdict, ...] = "better", "within margin"
@@ -153,26 +153,52 @@ def compare(
     terms = terms or Terms()
     infos = [side.info for side in (baseline, candidate) if not isinstance(side, str)]
     masks = len(infos) < 2 or any(info.needs_mask for info in infos)
-    checked = check(
-        EnvRecipe(terms.variant.maker(*infos), masks, infos[0].observation_space if infos else None), terms.concurrency
-    )
+    maker = replace(terms.variant.maker(*infos), seed=terms.seed)
+    checked = check(EnvRecipe(maker, masks, infos[0].observation_space if infos else None), terms.concurrency)
+    paired = checked.batch.repeats if checked.batch else checked.seeded
     actors = [_actor(side, checked.facts, terms.sample) for side in (candidate, baseline)]
     with Player(checked) as player:
 
         def play(seeds: range) -> Array:
             returns = np.empty((2, len(seeds)))
             finished, planned = 2 * (seeds.start - terms.seed), 2 * (seeds.stop - terms.seed)
-            for side, share in [(0, seeds), (1, seeds)] if checked.seeded else _alternating(seeds):
-                for outcome in player.play(actors[side], share):
-                    returns[side, seeds.index(outcome.seed)] = outcome.total
-                    on_progress(finished := finished + 1, planned)
+            for side, seed, total in _both_sides(player, actors, seeds, paired):
+                returns[side, seeds.index(seed)] = total
+                on_progress(finished := finished + 1, planned)
             return returns
 
-        comparison = play_rounds((_label(candidate), _label(baseline)), play, terms, checked.seeded)
+        comparison = play_rounds((_label(candidate), _label(baseline)), play, terms, paired)
         player.warn_of_default_limit(2 * comparison.episodes)
     env = checked.spec
     conditions = {"env": env.id, "env_kwargs": env.kwargs, "max_episode_steps": env.max_episode_steps}
     return replace(comparison, conditions=conditions | {"seed": terms.seed, "sample": terms.sample})
+
+
+def _both_sides(
+    player: Player, actors: Sequence[Actor], seeds: range, paired: bool
+) -> Iterator[tuple[int, int, float]]:
+    """The side, the seed and the return of each episode."""
+    if player.env.batch and not paired and not any(isinstance(actor, OneAtATime) for actor in actors):
+        # In the same waves, so that no drift in the simulator, such as a curriculum's, favours one side.
+        doubled = range(2 * seeds.start % 2**63, 2 * seeds.start % 2**63 + 2 * len(seeds))
+        for outcome in player.play(_by_parity(actors, player.env.facts.observation_space), doubled):
+            yield outcome.seed % 2, seeds[doubled.index(outcome.seed) // 2], outcome.total
+        return
+    for side, share in [(0, seeds), (1, seeds)] if paired else _alternating(seeds):
+        for outcome in player.play(actors[side], share):
+            yield side, outcome.seed, outcome.total
+
+
+def _by_parity(actors: Sequence[Actor], space: Space) -> Actor:
+    """The first plays the episodes with even seeds, and the second the others."""
+
+    def act(batch: Batch) -> Array:
+        sides = [np.flatnonzero(batch.seeds % 2 == side) for side in (0, 1)]
+        actions = [actor(batch.rows(space, rows)) for actor, rows in zip(actors, sides, strict=True) if len(rows)]
+        in_order: Array = np.concatenate(actions)[np.concatenate(sides).argsort()]
+        return in_order
+
+    return act
 
 
 def _alternating(seeds: range) -> Iterator[tuple[int, Sequence[int]]]:

@@ -37,6 +37,16 @@ class Batch(NamedTuple):
     """0 where the slot starts an episode."""
     slots: Array
 
+    def rows(self, space: Space, rows: Array) -> "Batch":
+        """Some of the episodes. `space` is that of the observations."""
+        return Batch(
+            observations=unflatten(space, (leaf[rows] for leaf in flatten(space, self.observations))),
+            masks=None if self.masks is None else self.masks[rows],
+            seeds=self.seeds[rows],
+            steps=self.steps[rows],
+            slots=self.slots[rows],
+        )
+
 
 Actor: TypeAlias = Callable[[Batch], Array]
 """Gives an action for each row. Dict and Tuple actions are `packed`."""
@@ -147,7 +157,11 @@ class Player:
         self._watches_ageing = pool is None and env.seeded and not env.facts.builtin and not env.speed.slow
         self._watched: set[Actor] = set()
         self._space = env.facts.observation_space
-        self._width = min(width, env.widest) if width else env.layout.width
+        self.width = min(width, env.widest) if width else env.layout.width
+        self.slots_stepped = env.batch.slots if env.batch and not env.batch.steps_chosen_slots else None
+        """Set if so many slots step, however few are played."""
+        self.steps = 0
+        """How many the simulator has taken, with those of idle slots."""
         self.cut_off = 0
         """How many episodes have reached the step limit."""
 
@@ -160,7 +174,7 @@ class Player:
     def start_workers(self, episodes: int) -> None:
         """A worker imports the environment's file as it starts, and that may be edited in the course of a long job."""
         if self.pool.layout.workers:
-            self.pool.run([(slot, Instance.open, None) for slot in self.pool.free_slots(self._width)[:episodes]])
+            self.pool.run([(slot, Instance.open, None) for slot in self.pool.free_slots(self.width)[:episodes]])
 
     def play(
         self, act: Actor, seeds: Iterable[int], record: int = 0, only: Container[int] | None = None
@@ -170,7 +184,8 @@ class Player:
         Each keeps its first `record` steps, or `only` those with some seeds do.
         """
         waiting, space, step = iter(seeds), self._space, Instance.step
-        free: Iterable[int] = self.pool.free_slots(1 if isinstance(act, OneAtATime) else self._width)
+        slots = self.pool.free_slots(1 if isinstance(act, OneAtATime) else self.width)
+        free: Iterable[int] = slots
         to_keep = _KEPT_EPISODES if self._watches_ageing and act not in self._watched else 0
         kept: list[_OpenEpisode] = []
         playing: list[_OpenEpisode] = []
@@ -181,6 +196,7 @@ class Player:
                 batch = self._batch(playing, earlier)
                 actions = act(batch).tolist()
                 calls = [(episode.slot, step, action) for episode, action in zip(playing, actions, strict=True)]
+                self.steps += self.slots_stepped or len(calls)
             # Resets go with the other slots' steps, so that a slow one keeps no worker idle.
             results: list[TimeStep] = self.pool.run([*calls, *starts])
             going_on, free = [], []
@@ -209,6 +225,8 @@ class Player:
                     going_on[-1].actions = []
                     kept.append(going_on[-1])
             playing, earlier = going_on, None if free or starts else batch
+            if self.pool.in_waves:
+                free = () if playing else slots
         if kept:
             self._watched.add(act)
             self._look_for_ageing(max(kept, key=lambda episode: episode.outcome.total))

@@ -5,7 +5,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -103,6 +103,7 @@ def evaluate(
     """
     info, asked = policy.info, {text: Measure.parse(text) for text in measures}
     keys = tuple({measure.key: None for measure in asked.values()})
+    env = replace(env, seed=seeds.start)
     checked = check(EnvRecipe(env, info.needs_mask or baseline is not None, info.observation_space, keys), concurrency)
     refuse_ageing(env.id, checked.ageing)
     facts = checked.facts

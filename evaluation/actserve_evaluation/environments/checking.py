@@ -2,14 +2,18 @@
 
 import logging
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from actserve_evaluation.environments.batched import kept
+from actserve_evaluation.environments.batched.batch_pool import BatchPool
+from actserve_evaluation.environments.batched.examination import BatchExamination, BatchFacts
 from actserve_evaluation.environments.examination import Examination, Repeatability
 from actserve_evaluation.environments.instance import EnvFacts, EnvRecipe, TimeStep
-from actserve_evaluation.environments.making import EnvMaker
+from actserve_evaluation.environments.making import EnvMaker, MadeBatch
 from actserve_evaluation.environments.pool import MAX_INSTANCES, Pool, PoolLayout
 from actserve_evaluation.environments.recordings import Speed
 from actserve_evaluation.environments.user_code import forget_edited_files, running_user_code
@@ -41,6 +45,8 @@ class CheckedEnv:
     speed: Speed
     opening_seconds: float
     example: TimeStep
+    batch: BatchFacts | None = None
+    """If it is a batched simulator. Then no episode has a seed of its own."""
 
     @property
     def maker(self) -> EnvMaker:
@@ -69,6 +75,8 @@ class CheckedEnv:
     def widest(self) -> int:
         """A bound on the episodes played side by side that, unlike the layout's width, depends on no timing."""
         row = byte_count(self.facts.observation_space)
+        if self.batch:
+            return min(max(1, _BATCH_BYTES // row), self.batch.slots)
         if not self.seeded:
             return 1
         isolated = self.in_workers is not None and self.layout.limit == MAX_INSTANCES
@@ -76,11 +84,17 @@ class CheckedEnv:
 
     def pool(self, **kwargs: Any) -> Pool:
         """`kwargs` adds arguments that do not change the task, such as `render_mode`."""
+        if self.batch and kwargs:
+            raise InvalidInput(f"{self.maker.id} is a batch, which is not rendered: let its factory open a viewer")
+        if self.batch:
+            return BatchPool(self.recipe, self.layout)
         maker = replace(self.maker, kwargs={**self.maker.kwargs, **kwargs})
         return Pool(replace(self.recipe, maker=maker), self.layout)
 
     def notes(self) -> list[str]:
         """What is done differently for this environment, and why."""
+        if self.batch:
+            return self.batch.notes(self.maker.envs)
         notes, own, apart = [], self.in_process, self.in_workers
         if names := self.facts.normalizers.names:
             notes.append(
@@ -130,10 +144,38 @@ def check(recipe: EnvRecipe | EnvMaker, concurrency: int | None = None, *, quiet
     recipe = recipe if isinstance(recipe, EnvRecipe) else EnvRecipe(recipe)
     recipe = replace(recipe, maker=replace(recipe.maker, folder=recipe.maker.folder or Path.cwd()))
     with running_user_code(recipe.maker.id):
-        checked = _checked(recipe, concurrency)
+        checked = _checked_as_made(recipe, concurrency)
     for note in () if quiet else checked.notes():
         logger.info("%s %s", recipe.maker.id, note)
     return checked
+
+
+def _checked_as_made(recipe: EnvRecipe, concurrency: int | None) -> CheckedEnv:
+    """A batch is one instance, so `concurrency` does not bear on it."""
+    maker = recipe.maker
+    began = time.perf_counter()
+    made = kept.find(maker)
+    if made is None or not made.can_start_afresh:
+        kept.make_room_for(maker)
+        try:
+            return _checked(recipe, concurrency)
+        except MadeBatch as batch:
+            kept.keep(kept.Made(batch.env, maker, maker.origin()))
+    opening_seconds = time.perf_counter() - began
+    with BatchPool(recipe, PoolLayout()) as pool:
+        exam = BatchExamination(pool.simulator)
+    checked = CheckedEnv(
+        recipe=recipe,
+        facts=exam.facts,
+        layout=PoolLayout(limit=exam.batch.slots),
+        in_process=Repeatability(used=False),
+        in_workers=None,
+        speed=exam.speed,
+        opening_seconds=opening_seconds,
+        example=exam.example,
+        batch=exam.batch,
+    )
+    return replace(checked, layout=replace(checked.layout, width=checked.widest))
 
 
 def _checked(recipe: EnvRecipe, concurrency: int | None) -> CheckedEnv:

@@ -3,7 +3,6 @@
 import itertools
 import numbers
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +30,7 @@ from actserve_evaluation.environments.spaces import (
     entries_beyond,
     from_gymnasium,
 )
-from actserve_evaluation.environments.user_code import cause_of, running_user_code
+from actserve_evaluation.environments.user_code import cause_of, file_of_class, running_user_code
 from actserve_policy.actions import unpacked_one
 from actserve_policy.errors import ActserveError, InvalidInput, brief
 from actserve_policy.spaces import BRANCHES, Array, Discrete, Space
@@ -169,14 +168,13 @@ class Instance:
         timeout = metadata.get("step_timeout")
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise InvalidInput(f"{self.name} has the step_timeout {brief(timeout)}, but seconds above 0 are needed")
-        file = getattr(sys.modules.get(type(env.unwrapped).__module__), "__file__", None)
         return EnvFacts(
             self.observation_space,
             self.action_space,
             self._step_limit,
             bool(self._read_mask and self._read_mask.present),
             type(env.unwrapped).__name__ if is_plain_builtin(env) else None,
-            Path(file).resolve() if file else None,
+            file_of_class(env.unwrapped),
             self._normalizers,
             *names_of(env),
             grid_of(env),

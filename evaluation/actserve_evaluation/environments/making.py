@@ -1,8 +1,9 @@
-"""Making the environment that a user names: a gymnasium id, `module:Id-v0`, `file.py:factory`, or a factory itself."""
+"""Making the environment that a user names: an id, `module:Id-v0`, `envpool:Id-v0`, `file.py:factory`, or a factory."""
 
 import contextlib
 import functools
 import importlib
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -13,21 +14,34 @@ from typing import Any, TypeAlias
 import gymnasium
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
+from actserve_evaluation.environments.batched.kinds import adapter_for
+from actserve_evaluation.environments.batched.seeds import spread_seed
 from actserve_evaluation.environments.user_code import find_function, importing_from, running_user_code
+from actserve_policy.cores import usable_cores
 from actserve_policy.description import WITHHELD, EnvSpec
-from actserve_policy.errors import InvalidInput, brief, listed
+from actserve_policy.errors import ActserveError, InvalidInput, brief, listed
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
-EnvSource: TypeAlias = str | Callable[..., Env]
+EnvSource: TypeAlias = str | Callable[..., Any]
 
 DEFAULT_STEP_LIMIT = 10_000
 """For an environment with no limit of its own, where a bad greedy policy would never finish."""
+
+DEFAULT_ENVS = 64
+"""For a factory whose `num_envs` has no default."""
+_ENV_POOL = "envpool:"
 
 HARMLESS_WRAPPERS = (
     gymnasium.wrappers.TimeLimit,
     gymnasium.wrappers.OrderEnforcing,
     gymnasium.wrappers.PassiveEnvChecker,
 )
+
+
+class MadeBatch(ActserveError):
+    """What was to be one environment is a batch of them. Only making it tells, and it may not be made again."""
+
+    env: Any
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,10 @@ class EnvMaker:
     """Entries of a Dict observation that policies do not get. A nested one is written `outer.inner`."""
     folder: Path | None = field(default=None, compare=False, repr=False)
     """Where a relative path in `source` starts. By default the working directory, which an environment may change."""
+    envs: int | None = field(default=None, compare=False)
+    """For a factory that takes `num_envs`, unless `kwargs` has that."""
+    seed: int = field(default=0, compare=False)
+    """For `envpool:`, which is seeded only as it is made."""
 
     @classmethod
     def from_spec(
@@ -68,9 +86,31 @@ class EnvMaker:
     def id(self) -> str:
         return source_id(self.source)
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those of `kwargs` that the environment gets."""
+        return {key: value for key, value in self.kwargs.items() if key != "max_episode_steps"}
+
+    @property
+    def step_limit(self) -> int | None:
+        """The one that is asked for."""
+        limit = self.kwargs.get("max_episode_steps", self.max_episode_steps)
+        if limit is not None and (type(limit) is not int or not 1 <= limit < 2**32):
+            raise InvalidInput(f"max_episode_steps is {brief(limit)}, but a whole number from 1 is needed")
+        return limit
+
+    def origin(self) -> EnvSource:
+        """The factory, once its file is imported, or else the id."""
+        if isinstance(self.source, str) and self.source.rpartition(":")[0].endswith(".py"):
+            return find_function(self.source, self.folder)
+        return self.source
+
+    def takes_envs(self) -> bool:
+        return self._default_envs() is not None
+
     def spec(self, max_episode_steps: int) -> EnvSpec:
         """What a bundle records."""
-        kwargs = {key: value for key, value in self.kwargs.items() if key != "max_episode_steps"}
+        kwargs = self.arguments
         for key, value in kwargs.items():
             if not _is_json(value):
                 raise InvalidInput(
@@ -80,21 +120,48 @@ class EnvMaker:
         return EnvSpec(id=self.id, kwargs=kwargs, max_episode_steps=max_episode_steps)
 
     def __call__(self) -> Env:
-        kwargs = dict(self.kwargs)
-        limit = kwargs.pop("max_episode_steps", self.max_episode_steps)
-        if limit is not None and (type(limit) is not int or not 1 <= limit < 2**32):
-            raise InvalidInput(f"max_episode_steps is {brief(limit)}, but a whole number from 1 is needed")
-        with running_user_code(f"making the environment {self.id}", InvalidInput):
-            env = self.source(**kwargs) if callable(self.source) else self._named(self.source, limit, kwargs)
+        """One environment. Raises `MadeBatch` if it is a batch."""
+        env = self.make()
+        if adapter_for(env):
+            made = MadeBatch(f"{self.id} is a batch of environments, but this needs a single one")
+            made.env = env
+            raise made
         if not isinstance(env, gymnasium.Env):
-            raise InvalidInput(f"{self.id} gave {brief(env)}, but a gymnasium.Env is needed")
+            raise InvalidInput(
+                f"{self.id} gave {brief(env)}, but a gymnasium.Env is needed, or a batch of environments: a"
+                " gymnasium.vector.VectorEnv, Stable-Baselines3's VecEnv, or one like Isaac Lab's, with no wrapper"
+                " for another trainer"
+            )
+        limit = self.step_limit
         own = step_limit(env)
         if own is None or (limit is not None and limit < own):
             return gymnasium.wrappers.TimeLimit(env, limit or DEFAULT_STEP_LIMIT)
         return env
 
+    def make(self) -> Any:
+        """Whatever the source gives."""
+        limit = self.step_limit
+        kwargs = self.arguments
+        if (default := self._default_envs()) is not None:
+            kwargs.setdefault("num_envs", self.envs or default)
+        with running_user_code(f"making the environment {self.id}", InvalidInput):
+            return self.source(**kwargs) if callable(self.source) else self._named(self.source, limit, kwargs)
+
+    def _default_envs(self) -> int | None:
+        """None unless it takes `num_envs`."""
+        origin = self.origin()
+        if isinstance(origin, str):
+            return DEFAULT_ENVS if origin.startswith(_ENV_POOL) else None
+        try:
+            default = inspect.signature(origin).parameters["num_envs"].default
+        except (KeyError, ValueError):  # a built-in function has no signature
+            return None
+        return default if type(default) is int else DEFAULT_ENVS
+
     def _named(self, source: str, limit: int | None, kwargs: dict[str, Any]) -> Any:
         """The making is watched for imports too: a factory may import, and so does an id's entry point."""
+        if source.startswith(_ENV_POOL):
+            return _env_pool(source.removeprefix(_ENV_POOL), limit, self.seed, kwargs)
         place, folder = source.rpartition(":")[0], self.folder or Path.cwd()
         if place.endswith(".py"):
             factory = find_function(source, folder)
@@ -105,6 +172,17 @@ class EnvMaker:
             warnings.catch_warnings(action="ignore", category=DeprecationWarning),
         ):
             return gymnasium.make(_registered(source), limit, disable_env_checker=True, **kwargs)
+
+
+def _env_pool(task: str, limit: int | None, seed: int, kwargs: dict[str, Any]) -> Any:
+    # Its own default is a thread for each of the host's cores, whatever a container's quota.
+    defaults = {"seed": spread_seed(seed), "num_threads": min(math.ceil(usable_cores()), kwargs["num_envs"])}
+    limits = {} if limit is None else {"max_episode_steps": min(limit, 2**31 - 1)}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*precision lowered")
+        pool = importlib.import_module("envpool").make_gymnasium(task, **(defaults | limits | kwargs))
+        _ = pool.observation_space  # made when first read
+    return pool
 
 
 def _is_json(value: Any) -> bool:

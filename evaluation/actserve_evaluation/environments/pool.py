@@ -42,6 +42,9 @@ class Pool:
     as it is until its slot gets a reset with a seed. After `close`, the pool can be used again.
     """
 
+    in_waves = False
+    """Whether episodes can only begin together, once all earlier ones have ended."""
+
     def __init__(self, recipe: EnvRecipe, layout: PoolLayout) -> None:
         self.recipe, self.layout = recipe, layout
         self.should_stop: Callable[[], bool] = lambda: False
@@ -56,11 +59,11 @@ class Pool:
 
             count = layout.workers or layout.helpers + 1
             here = None if layout.workers else Host(recipe)
-            self._instances = workers.Workers(recipe, count, layout.timeout, self._stop_if_asked, here)
+            self._instances = workers.Workers(recipe, count, layout.timeout, self.stop_if_asked, here)
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
         """Makes the calls, at the same time where they are in different workers, and gives their results in order."""
-        self._stop_if_asked()
+        self.stop_if_asked()
         return self._instances.run(calls)
 
     def call(self, slot: int, function: Callable[..., Any], argument: Any = None) -> Any:
@@ -74,7 +77,7 @@ class Pool:
         self.disturbed = True
         return range(min(width, limit))
 
-    def _stop_if_asked(self) -> None:
+    def stop_if_asked(self) -> None:
         if self.should_stop():
             raise Stopped
 

@@ -100,6 +100,11 @@ def forget_edited_files() -> None:
         importlib.invalidate_caches()
 
 
+def file_of_class(instance: object) -> Path | None:
+    file = getattr(sys.modules.get(type(instance).__module__), "__file__", None)
+    return Path(file).resolve() if file else None
+
+
 def is_installed(file: Path) -> bool:
     return file.is_relative_to(_STANDARD_LIBRARY) or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
 

@@ -18,6 +18,10 @@ class EpisodeTotals(nn.Module):
         finished = ends_ahead > 0  # whether a step's episode ends within the trajectory
         terms = torch.stack([data.rewards, torch.ones_like(data.rewards)])
         terms[:, 0] += self.open
+        episodes = ends_ahead[0]
+        if data.valid is not None:
+            terms = torch.where(data.valid, terms, 0)
+            episodes = data.ended & data.valid
         torch.sum(terms * ~finished, 1, out=self.open)
         returns, lengths = (terms * finished).sum((1, 2)).unbind()
-        return {"episodes": ends_ahead[0].sum(dtype=torch.float32), "returns": returns, "lengths": lengths}
+        return {"episodes": episodes.sum(dtype=torch.float32), "returns": returns, "lengths": lengths}

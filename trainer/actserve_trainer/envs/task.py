@@ -68,7 +68,7 @@ class Task:
     def player(self, width: int = SCORING_WIDTH) -> Player:
         if self.builtin and isinstance(self.observation_space, Discrete):  # each instance builds a table of all states
             width = min(width, max(2, _STATES_AT_ONCE // self.observation_space.n))
-        return Player(self.env, self.pool, width)
+        return Player(self.env, self.pool, None if self.env.batch else width)
 
     def describe(
         self, algorithm: str, output: Output, epsilon: float | None, score: Score | None = None

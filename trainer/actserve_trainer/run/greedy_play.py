@@ -15,7 +15,7 @@ from actserve_policy.bundle.manifest import History
 from actserve_policy.description import Description, Score
 from actserve_policy.spaces import Array
 from actserve_trainer.envs.seeds import scoring_seeds, selection_seeds
-from actserve_trainer.run.judge import Judged
+from actserve_trainer.run.judge import UNKNOWN, Judged
 from actserve_trainer.run.learner import Arrays, EnvLearner
 from actserve_trainer.run.scoring import SamplingActor, greedy_actor, probes_of
 from actserve_trainer.settings.run import RunSettings
@@ -25,6 +25,10 @@ _EVALUATIONS_SHARE = 0.4
 """Of the training steps. The shares below are of what is left of those steps by then."""
 _FINALIST_SHARE = 0.3
 _SCORE_SHARE = 0.8
+_EVALUATION_SETTINGS = {"evaluations", "eval_episodes", "target_return"}
+_USUAL_LENGTH = 1000
+_CLOSING_WAVES = 5
+"""The last evaluation, two finalists, the score and the untrained policy's."""
 _FIRST_LOOK = 10
 """So many episodes of the untrained policy mostly show that the trained one is better."""
 
@@ -48,16 +52,41 @@ class GreedyPlay:
         self._learner = learner
         self._settings = settings
         self._asked = asked
+        self._batch = player.env.batch
+        self._longest = min(player.env.facts.step_limit, _USUAL_LENGTH)
+        """The longest of the episodes that were played last, or a guess."""
+        self._evaluated_at = 0
+        self._together = player.width if player.slots_stepped else 1
+        """So many episodes cost no more than one."""
 
     @property
     def can_evaluate(self) -> bool:
         """False while earlier evaluations have used up their share."""
-        return "evaluations" in self._asked or self.steps <= _EVALUATIONS_SHARE * self._learner.steps
+        if "evaluations" in self._asked:
+            return True
+        learner = self._learner
+        if self._batch:
+            # An evaluation ends every training episode, so those must get well beyond their first steps in between.
+            trained = learner.steps - self._evaluated_at
+            if _EVALUATIONS_SHARE * trained < self._batch.slots * self._longest:
+                return False
+            if self.steps + (1 + _CLOSING_WAVES) * self._wave_steps > learner.steps / learner.progress:
+                return False
+        return self.steps <= _EVALUATIONS_SHARE * learner.steps
+
+    @property
+    def _wave_steps(self) -> int:
+        """What even one episode costs, where all slots of a batch step along with it. Otherwise 0."""
+        return (self._player.slots_stepped or 0) * self._longest
 
     def evaluation(self) -> Callable[[Arrays], float]:
         """Gives the mean return of some parameters."""
         settings = self._settings
         learner = self._learner
+        is_only_one = not self.steps and learner.progress >= 1 and not _EVALUATION_SETTINGS & set(self._asked)
+        if is_only_one and _CLOSING_WAVES * self._wave_steps > learner.steps:
+            return lambda _: UNKNOWN  # there is nothing to choose from, and the score follows
+        self._evaluated_at = learner.steps
         # A starting version is evaluated before any training, so it borrows from the first stretch.
         first_stretch = learner.steps / (learner.progress * settings.evaluations) if learner.progress else math.inf
         allowance = _EVALUATIONS_SHARE * max(learner.steps, first_stretch) - self.steps
@@ -80,7 +109,7 @@ class GreedyPlay:
         score = Score(mean_return=float(returns.mean()), episodes=len(returns))
         warning = None
         try:
-            if not in_a_hurry():
+            if not in_a_hurry() and self._wave_steps <= max(0, self._steps_left()):
                 warning = lack_of_progress(returns, self._untrained_returns(returns), history.training.returns)
         except (Stopped, EnvFailed):
             if not in_a_hurry():
@@ -96,8 +125,8 @@ class GreedyPlay:
         """On the first of the score's seeds: on a few, and on more if those do not show it to be worse."""
         actor = self._actor(self._learner.untrained())
         seeds = scoring_seeds(len(trained_returns))
-        returns = self._returns(actor, seeds[:_FIRST_LOOK], self._steps_left())
-        if is_better(trained_returns, returns) or self._steps_left() <= 0:
+        returns = self._returns(actor, seeds[: max(_FIRST_LOOK, self._together)], self._steps_left())
+        if is_better(trained_returns, returns) or self._steps_left() <= self._wave_steps:
             return returns
         return np.append(returns, self._returns(actor, seeds[len(returns) :], self._steps_left()))
 
@@ -128,17 +157,25 @@ class GreedyPlay:
         Episodes may be far shorter than their limit, so they are played in growing waves, each to its end.
         """
         returns: dict[int, float] = {}
+        player = self._player
         longest = 1
-        sure_to_fit = min(len(seeds), allowance / self._player.env.facts.step_limit)
-        wave = max(_FEWEST_EPISODES, int(sure_to_fit))
+        sure_to_fit = self._episodes_within(allowance, player.env.facts.step_limit, len(seeds))
+        wave = max(_FEWEST_EPISODES, self._together, sure_to_fit)
         while wave > 0 and len(returns) < len(seeds):
-            for outcome in self._player.play(actor, seeds[len(returns) :][:wave]):
+            before = player.steps
+            for outcome in player.play(actor, seeds[len(returns) :][:wave]):
                 returns[outcome.seed] = outcome.total
                 longest = max(longest, outcome.length)
-                allowance -= outcome.length
-                self.steps += outcome.length
-            wave = int(min(3 * len(returns), allowance / longest))
+            allowance -= player.steps - before
+            self.steps += player.steps - before
+            wave = self._episodes_within(allowance, longest, 3 * len(returns))
+        self._longest = longest if returns else self._longest
         return np.array([returns[seed] for seed in seeds[: len(returns)]])
+
+    def _episodes_within(self, allowance: float, length: int, most: int) -> int:
+        """How many episodes of this length fit."""
+        groups = min(math.ceil(most / self._together), allowance / (length * (self._player.slots_stepped or 1)))
+        return int(groups) * self._together
 
 
 def is_better(returns: Array, other_returns: Array) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from actserve_evaluation.environments.batched.batch_pool import BatchPool
 from actserve_evaluation.environments.instance import EnvFailed
 from actserve_evaluation.environments.pool import Stopped
 from actserve_policy.bundle import Bundle
@@ -20,6 +21,7 @@ from actserve_trainer.data.snapshots import load, save
 from actserve_trainer.data.trajectory import Trajectory
 from actserve_trainer.envs.batch import EnvBatch
 from actserve_trainer.envs.gymnasium_batch import GymnasiumBatch
+from actserve_trainer.envs.simulator_batch import SimulatorBatch
 from actserve_trainer.envs.task import Task
 from actserve_trainer.envs.tensor_batch import TensorBatch
 from actserve_trainer.envs.tensor_selection import find_tensor_env
@@ -58,10 +60,12 @@ class SimulatorLearner(NetworkLearner):
                 slots = min(slots, task.env.layout.limit)
             super().__init__(make, task, settings, device, slots)
             self._envs: EnvBatch
-            if make_tensor_env is None:
-                self._envs = GymnasiumBatch(task, slots, inputs, device)
-            else:
+            if make_tensor_env is not None:
                 self._envs = TensorBatch(make_tensor_env(device), task, slots, settings.rollout_steps, self._generator)
+            elif isinstance(task.pool, BatchPool):
+                self._envs = SimulatorBatch(task.pool, device)
+            else:
+                self._envs = GymnasiumBatch(task, slots, inputs, device)
             self._envs.reset(settings.seed)
             first_state = self.policy.initial_state(slots)
             self.collector = Collector(self._envs, settings, first_state, self._generator, self._acting, self._graphed)
@@ -191,7 +195,7 @@ class SimulatorLearner(NetworkLearner):
 
     def _next_update(self) -> dict[str, float]:
         """If the environment stops or fails, the state stays that of the last whole update."""
-        before = self._generator.get_state() if isinstance(self._envs, GymnasiumBatch) else None
+        before = None if isinstance(self._envs, TensorBatch) else self._generator.get_state()
         self._progress.fill_(self.progress)
         try:
             values = self._iterate().tolist()  # on a GPU, an update's only wait

@@ -44,7 +44,10 @@ class SimulatorRun(Run):
         A run that is `alone` on the machine takes spare cores without being asked.
         """
         self.task = Task.inspect(settings.env_maker(env), settings.masks, settings.concurrency)
-        if isinstance(settings, NetworkSettings) and (alone or settings.helpers):
+        asked_envs = settings.model_dump(include={"envs"} & set(chosen))
+        if self.task.env.batch:
+            settings = settings.model_copy(update={"envs": self.task.env.batch.slots})
+        elif isinstance(settings, NetworkSettings) and (alone or settings.helpers):
             self.task = _on_spare_cores(self.task, settings)
         self.policy_space = policy_space(self.task.observation_space, settings.privileged)
         """The observations that the served policy takes."""
@@ -62,7 +65,7 @@ class SimulatorRun(Run):
         self._job = Job(
             algorithm=algorithm,
             env=self.task.spec.id,
-            settings=settings.model_dump(mode="json") | {"device": learner.device.kind},
+            settings=settings.model_dump(mode="json") | {"device": learner.device.kind} | asked_envs,
             chosen=sorted(chosen),
             source_sha256=self._provenance.source_sha256,
         )

@@ -12,11 +12,14 @@ from collections.abc import Iterator
 from functools import partial
 from types import FrameType
 
+from actserve_evaluation.environments.batched.simulator import Simulator
 from actserve_evaluation.environments.instance import Instance
 from actserve_evaluation.environments.pool import Stopped
 
 GRACE_SECONDS = 3.0
 """How long after the request a run may still play episodes, to score what it will publish."""
+
+_ENVIRONMENT_CALLS = {method.__code__ for method in (Instance.step, Instance.reset, Simulator.step, Simulator.reset)}
 
 logger = logging.getLogger(__name__)
 
@@ -77,5 +80,5 @@ def stop_on_signal() -> Iterator[StopRequest]:
 def _leave_environment(stop: StopRequest, _: int, frame: FrameType | None) -> None:
     """Ends the call of an environment that hangs in this process. Any other work is left to finish."""
     running = {outer.f_code for outer, _ in traceback.walk_stack(frame)}
-    if stop.is_overdue() and running & {Instance.step.__code__, Instance.reset.__code__}:
+    if stop.is_overdue() and running & _ENVIRONMENT_CALLS:
         raise Stopped

@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from actserve_evaluation.environments.making import EnvMaker, EnvSource
 from actserve_policy.bundle.manifest import Manifest
+from actserve_trainer.envs.seeds import training_seed
 
 Count: TypeAlias = Annotated[int, Field(ge=1, lt=2**62)]
 Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
@@ -82,4 +83,7 @@ class RunSettings(BaseModel):
         return ()
 
     def env_maker(self, env: EnvSource) -> EnvMaker:
-        return EnvMaker(env, self.env_kwargs, self.max_episode_steps, self.leave_out)
+        """Unless `envs` is given, a batch's factory keeps its own default."""
+        envs = self.model_dump(include={"envs"}, exclude_unset=True).get("envs")
+        seed = training_seed(self.seed, 0)
+        return EnvMaker(env, self.env_kwargs, self.max_episode_steps, self.leave_out, envs=envs, seed=seed)

@@ -78,6 +78,10 @@ class SteppedEngine(Engine):
                 while not ended:
                     entry = state * n + action
                     observation, mask, reward, terminated, ended, _ = yield slot, step, action + self._first_action
+                    total += reward
+                    length += 1
+                    if observation is None and not terminated:  # lost at a time limit, so there is nothing to learn
+                        break
                     if not terminated:
                         state, allowed = self._state(observation), self._allowed(mask)
                     excesses[i] *= loop.epsilon_step_factor
@@ -87,8 +91,6 @@ class SteppedEngine(Engine):
                         loop.epsilon_end + excesses[i],
                     )
                     action = learn(loop, q, entry, reward, terminated, state * n, allowed, 0, alpha, epsilon, uniform())
-                    total += reward
-                    length += 1
                 rates[i], excesses[i] = next_episode(loop, rates[i], excesses[i])
                 results[job] = total, length
 
@@ -108,7 +110,11 @@ class SteppedEngine(Engine):
         """Makes every slot's next call at once, and hands each its result, until all have run out of episodes."""
         calls, run = [next(worker) for worker in workers], self._pool.run
         while calls:
-            asked, calls = calls, []
+            asked = calls
+            calls = []
+            if self._pool.in_waves and any(call[1] is Instance.step for call in asked):
+                calls = [call for call in asked if call[1] is Instance.reset]  # they wait for the wave's end
+                asked = [call for call in asked if call[1] is Instance.step]
             for call, result in zip(asked, run(asked), strict=True):
                 try:
                     calls.append(workers[call[0]].send(result))

@@ -88,6 +88,9 @@ class BatchPool(Pool):
             for row in np.flatnonzero(ended).tolist():
                 seen[row] = reached[row] if reached and not step.terminated[row] else (None, None)
         ended |= self._wave_length >= simulator.step_limit
+        for row in np.flatnonzero(ended).tolist() if simulator.masked else ():
+            observation, mask = seen[row]
+            seen[row] = observation, mask if mask is not None and mask.any() else None  # none need be offered
         columns = zip(seen, step.rewards.tolist(), step.terminated.tolist(), ended.tolist(), strict=True)
         return [
             TimeStep(observation, mask, reward, terminated, over, _numbers(step.info, row) if step.info else None)

@@ -38,6 +38,15 @@ class BatchFacts:
     loses_last_observations: bool | None
     """None if the check saw no truncated episode, and its kind does not tell."""
 
+    def notes(self, asked_slots: int | None) -> list[str]:
+        """What is done differently for it, and why."""
+        notes = []
+        if asked_slots not in (None, self.slots):
+            notes.append(f"has {self.slots:,} slots, not {asked_slots:,}: `envs=` goes to a factory's num_envs parameter")
+        if self.loses_last_observations:
+            notes.append("loses an episode's last observation, so the one before stands for it at a time limit")
+        return notes
+
 
 class BatchExamination:
     def __init__(self, simulator: Simulator) -> None:

@@ -8,6 +8,7 @@ import atexit
 import contextlib
 from typing import Any, NamedTuple
 
+from actserve_evaluation.environments.batched.kinds import adapter_for
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.environments.user_code import running_user_code
 
@@ -17,6 +18,12 @@ class Made(NamedTuple):
     maker: EnvMaker
     origin: object
     """The maker's, at that time. An edited file gives another."""
+
+    @property
+    def can_start_afresh(self) -> bool:
+        """If not, a job would depend on those before it, so it is made anew for each."""
+        adapter = adapter_for(self.env)
+        return adapter is not None and not adapter.ignores_seeds
 
     def serves(self, maker: EnvMaker) -> bool:
         """Any size will do, unless one is asked for."""

@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 
 from actserve_evaluation.environments.batched import arrays
+from actserve_evaluation.environments.batched.seeds import spread_seed
 from actserve_evaluation.environments.instance import EnvFailed, EnvRecipe
 from actserve_evaluation.environments.making import DEFAULT_STEP_LIMIT
 from actserve_evaluation.environments.pool import Stopped
@@ -17,8 +18,6 @@ from actserve_policy.actions import action_parts
 from actserve_policy.errors import ActserveError, InvalidInput, brief
 from actserve_policy.masks import flat_mask
 from actserve_policy.spaces import MASK_ENTRY, Array, Box, choices, flatten, leaves, mask_size, unflatten
-
-_SEEDS = 2**31 - 2**21  # simulators add each slot's number, and some keep the sum in 32 bits
 
 
 class Shown(NamedTuple):
@@ -47,11 +46,6 @@ class Transition(NamedTuple):
     reached: Shown | None
     """If `restarted`: what the step led to, in the slots that were truncated. None if that is lost."""
     info: Any
-
-
-def spread_seed(seed: int) -> int:
-    """Slots count up from a batch's seed, so seeds that are close would give the same episodes."""
-    return int(np.random.SeedSequence(seed).generate_state(1)[0]) % _SEEDS
 
 
 class Simulator(ABC):
