@@ -22,19 +22,20 @@ with needs("client"):
 
 
 def check(
-    env: Annotated[str, Parameter(help="A gymnasium id, module:Id-v0, or file.py:factory.")],
+    env: Annotated[str, Parameter(help="A gymnasium id, module:Id-v0, envpool:Id-v0, or file.py:factory.")],
     /,
     *,
     env_kwargs: EnvKwargs = None,
     max_episode_steps: Annotated[int | None, Parameter(help="Cut episodes off after this many steps.")] = None,
     leave_out: LeaveOut = None,
+    envs: Annotated[int | None, Parameter(help="The slots of a batch, for a factory that takes num_envs.")] = None,
     masks: Annotated[bool, Parameter(negative="--no-masks", help="Read action masks, if there are any.")] = True,
     concurrency: Concurrency = None,
     json: Json = False,
 ) -> int:
     """Say whether an environment is fit to train and score on. Exits with 2, the cause and the mend if it is not."""
     show_logs()
-    recipe = EnvRecipe(EnvMaker(env, env_kwargs or {}, max_episode_steps, leave_out or ()), masks)
+    recipe = EnvRecipe(EnvMaker(env, env_kwargs or {}, max_episode_steps, leave_out or (), envs=envs), masks)
     with result(json) as fields:
         with playing("checking"):
             checked = checking.check(recipe, concurrency, quiet=True)
@@ -57,6 +58,7 @@ def _record(checked: CheckedEnv) -> dict[str, Any]:
         "seeded": checked.seeded,
         "in_process": dataclasses.asdict(checked.in_process),
         "in_workers": checked.in_workers and dataclasses.asdict(checked.in_workers),
+        "batch": checked.batch and dataclasses.asdict(checked.batch),
         "step_seconds": checked.speed.seconds,
         "opening_seconds": checked.opening_seconds,
         "workers": min(layout.workers, layout.width),
@@ -81,6 +83,10 @@ def _in_words(checked: CheckedEnv) -> dict[str, str]:
         "step limit": f"{facts.step_limit:,}{own_limit}",
         "a seed repeats": _repeats(checked.in_process),
     }
+    if batch := checked.batch:
+        fields["API"] = batch.kind
+        fields["a seed repeats"] = "the whole batch, but no single episode" if batch.repeats else "no"
+        fields["slots"] = f"{batch.slots:,}, on {batch.device}"
     if checked.in_workers:
         fields["  in workers"] = _repeats(checked.in_workers)
     fields["speed"] = (

@@ -142,6 +142,8 @@ class EnvMaker:
         """Whatever the source gives."""
         limit = self.step_limit
         kwargs = self.arguments
+        if self.envs is not None and self.envs < 1:
+            raise InvalidInput(f"envs is {self.envs}, but at least 1 is needed")
         if (default := self._default_envs()) is not None:
             kwargs.setdefault("num_envs", self.envs or default)
         with running_user_code(f"making the environment {self.id}", InvalidInput):

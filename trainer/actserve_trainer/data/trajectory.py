@@ -46,6 +46,8 @@ class Trajectory(NamedTuple):
     """
     final_masks: Tensor | None = None
     """[K, ...]: those of `final_observations`, if there are masks. Where one is not known, it is the step's own."""
+    lost: Tensor | None = None
+    """True for a truncated step whose last observation the simulator has lost. Its own observation stands in."""
 
     @property
     def ended(self) -> Tensor:

@@ -26,6 +26,9 @@ class TimeStep(NamedTuple):
     """What it led to, before any reset. They may be anything where it terminated."""
     final_masks: Tensor | None = None
     """Their masks, if it knows them. Only those of truncated slots are read."""
+    valid: Tensor | None = None
+    lost: Tensor | None = None
+    """As in a `Trajectory`. Each is None at every step of a batch, or at none."""
 
 
 class EnvBatch(ABC):

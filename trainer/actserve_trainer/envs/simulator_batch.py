@@ -33,9 +33,7 @@ class SimulatorBatch(EnvBatch):
             ((self.size, *leaf.shape), as_tensor(np.empty(0, leaf.dtype)).dtype)
             for _, leaf in leaves(simulator.observation_space)
         ]
-        self._rounded = [
-            isinstance(leaf, Box) and leaf.dtype.kind != "f" for _, leaf in leaves(simulator.action_space)
-        ]
+        self._rounded = [isinstance(leaf, Box) and leaf.dtype.kind != "f" for _, leaf in leaves(simulator.action_space)]
         self._nowhere = torch.zeros(self.size, dtype=torch.bool, device=device)
         self._cuts_episodes = simulator.step_limit != simulator.own_limit
         self._seed = 0
@@ -68,6 +66,7 @@ class SimulatorBatch(EnvBatch):
             terminated=terminated | resetting if simulator.has_reset_steps else terminated,
             truncated=truncated,
             final_observations=final.observations,
+            final_masks=self._final_masks(final.masks),
             valid=~resetting if simulator.has_reset_steps else None,
             lost=(cut_off if is_lost else self._nowhere) if simulator.may_lose_observations else None,
         )
@@ -116,6 +115,11 @@ class SimulatorBatch(EnvBatch):
         self._waiting = self._nowhere
         return self._read(transition.reached) if transition.reached else None
 
+    def _final_masks(self, masks: Tensor | None) -> Tensor | None:
+        """An episode that has ended need not offer any action. Then the step's own mask stands in."""
+        own = self._before.masks
+        return None if masks is None or own is None else torch.where(masks.any(1, keepdim=True), masks, own)
+
     def _within_step_limit(self, step: TimeStep) -> TimeStep:
         """For a limit that the simulator does not keep itself. As only all slots can be reset, all are truncated."""
         self._lengths = (self._lengths + 1).masked_fill_(step.terminated | step.truncated, 0)
@@ -140,7 +144,9 @@ class SimulatorBatch(EnvBatch):
     def _read(self, shown: Shown) -> Observed:
         pairs = zip(shown.observations, self._forms, strict=True)
         observations = [self._copy(leaf, shape, dtype) for leaf, (shape, dtype) in pairs]
-        return Observed(observations, None if shown.masks is None else self._copy(shown.masks, (self.size, -1), torch.bool))
+        return Observed(
+            observations, None if shown.masks is None else self._copy(shown.masks, (self.size, -1), torch.bool)
+        )
 
     def _copy(self, array: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """The simulator may overwrite its own. Any library but numpy and torch hands its array over by DLPack."""

@@ -15,6 +15,7 @@ from actserve_evaluation.environments.instance import EnvFailed
 from actserve_evaluation.environments.pool import Stopped
 from actserve_policy.bundle import Bundle
 from actserve_policy.description import output_for
+from actserve_policy.errors import InvalidInput
 from actserve_policy.inputs import Inputs
 from actserve_trainer.data.episode_totals import EpisodeTotals
 from actserve_trainer.data.snapshots import load, save
@@ -41,6 +42,13 @@ _TWIN_EPISODES = 128
 logger = logging.getLogger(__name__)
 
 
+def _check_fits_a_batch(task: Task, settings: NetworkSettings) -> None:
+    if settings.whole_episodes:
+        raise InvalidInput(f"monte-carlo returns take one episode at a time, but {task.spec.id} is a batch")
+    if settings.tensor_env not in ("auto", "off"):
+        raise InvalidInput(f"{task.spec.id} is a batch, which needs no `tensor_env=`")
+
+
 class SimulatorLearner(NetworkLearner):
     def __init__(self, make: AlgorithmClass, task: Task, settings: NetworkSettings) -> None:
         self.steps = 0
@@ -49,6 +57,8 @@ class SimulatorLearner(NetworkLearner):
         self._twins_differ = False
         self._reports: list[Report] = []
         inputs = Inputs("its space", task.describe("network", output_for(task.action_space), None))
+        if task.env.batch:
+            _check_fits_a_batch(task, settings)
         with torch_state(settings.threads):
             make_tensor_env = find_tensor_env(task, settings, inputs)
             check_size(task, settings, make_tensor_env is not None)

@@ -93,7 +93,7 @@ def check_network_size(spaces: Spaces, settings: NetworkSettings, steps: int) ->
 def check_size(task: Task, settings: NetworkSettings, on_tensors: bool) -> None:
     steps = settings.envs * (task.spec.max_episode_steps if settings.whole_episodes else settings.rollout_steps)
     check_network_size(task, settings, steps)
-    if not on_tensors and settings.envs > _MOST_GYMNASIUM_ENVS:
+    if not on_tensors and not task.env.batch and settings.envs > _MOST_GYMNASIUM_ENVS:
         raise InvalidInput(f"envs is {settings.envs:,}, but without a tensor environment {_MOST_GYMNASIUM_ENVS:,} fit")
 
 

@@ -91,6 +91,8 @@ class Collector:
             rewards=torch.stack([step.rewards for step in steps]).float(),
             terminated=torch.stack([step.terminated for step in steps]),
             truncated=truncated,
+            valid=_stacked_if_given([step.valid for step in steps]),
+            lost=_stacked_if_given([step.lost for step in steps]),
             final_indices=final_indices,
             final_observations=selected(flat(_stacked([step.final_observations for step in steps])), final_indices),
             first_state={name: held.clone() for name, held in self.state.items()},
@@ -119,6 +121,11 @@ class Collector:
         most = math.ceil((length - 1) / self.envs.step_limit)
         times = truncated[:-1].float().topk(most, 0).indices
         return torch.cat([indices.gather(0, times).flatten(), indices[-1]])
+
+
+def _stacked_if_given(steps: Sequence[Tensor | None]) -> Tensor | None:
+    given = [step for step in steps if step is not None]
+    return torch.stack(given) if given else None
 
 
 def _stacked(steps: Sequence[Leaves]) -> Leaves:

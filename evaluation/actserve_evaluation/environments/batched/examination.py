@@ -42,7 +42,9 @@ class BatchFacts:
         """What is done differently for it, and why."""
         notes = []
         if asked_slots not in (None, self.slots):
-            notes.append(f"has {self.slots:,} slots, not {asked_slots:,}: `envs=` goes to a factory's num_envs parameter")
+            notes.append(
+                f"has {self.slots:,} slots, not {asked_slots:,}: `envs=` goes to a factory's num_envs parameter"
+            )
         if self.loses_last_observations:
             notes.append("loses an episode's last observation, so the one before stands for it at a time limit")
         return notes

@@ -49,7 +49,9 @@ class VecEnvSimulator(Simulator):
         reached = None
         if len(slots) and all(_FINAL in infos[slot] for slot in slots):
             reached = self._gathered([info.get(_FINAL) for info in infos], slots, self._masks_in(infos))
-        return Transition(self._shown(observations, masks), rewards, ended & ~truncated, truncated, True, reached, infos)
+        return Transition(
+            self._shown(observations, masks), rewards, ended & ~truncated, truncated, True, reached, infos
+        )
 
     def _masks_in(self, infos: Any) -> list[Any] | None:
         masks = [info.get(MASK_ENTRY) for info in infos]

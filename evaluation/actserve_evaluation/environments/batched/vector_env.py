@@ -83,7 +83,7 @@ class VectorEnvSimulator(Simulator):
     def _shown_after_reset(self, result: Any) -> Shown:
         if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping):
             raise InvalidInput(
-                f"the reset of {self.name} gave {brief(result)}, but (observations, info) is needed, where info is a dict"
+                f"the reset of {self.name} gave {brief(result)}, but (observations, a dict of info) is needed"
             )
         return self._shown(result[0], result[1].get(MASK_ENTRY))
 
