@@ -7,14 +7,14 @@ import numpy as np
 from grpc import StatusCode
 
 from actserve.v1 import policy_pb2 as pb
+from actserve_client.actions import OtherActions, reader_for
 from actserve_client.errors import CODES, error_for
-from actserve_policy.actions import limits
 from actserve_policy.description import PolicyInfo
 from actserve_policy.errors import Incompatible, InvalidInput, brief
 from actserve_policy.inputs import Inputs
 from actserve_policy.query import Decisions, Details, Query
 from actserve_policy.rewards import Reward
-from actserve_policy.spaces import BRANCHES, Array, Box, Discrete, Leaf, flatten, leaves, unflatten
+from actserve_policy.spaces import BRANCHES, Array, Discrete
 from actserve_policy.store import parse_reference
 from actserve_policy.store.releases import Canary
 from actserve_policy.wire import decode_info, read_tensor, read_value, write_tensor, write_value
@@ -53,22 +53,6 @@ def checked_key(key: Any) -> str:
     return key or ""
 
 
-class _ActionLeaf:
-    def __init__(self, space: Leaf) -> None:
-        self.space = space
-        low, high = limits(space)
-        self._low = space.fitted(low) if isinstance(space, Box) else low
-        self._high = space.fitted(high) if isinstance(space, Box) else high
-
-    def checked(self, given: Array) -> Array | None:
-        """A copy in the space's dtype, if each row is in the space."""
-        if given.shape[1:] == self.space.shape and ((given >= self._low) & (given <= self._high)).all():
-            actions = given.astype(self.space.dtype)
-            if actions.dtype.kind == "f" or (actions == given).all():
-                return actions
-        return None
-
-
 class PolicyCodec:
     """Checks what all versions of a name share: the spaces. The server says whether a mask, state or epsilon fits."""
 
@@ -78,7 +62,7 @@ class PolicyCodec:
         self.name, self.version, self.key = choice.policy, choice.version, choice.episode_key
         self._space, self._actions = info.observation_space, info.action_space
         self._nested = isinstance(self._actions, BRANCHES)
-        self._leaves = [_ActionLeaf(leaf) for _, leaf in leaves(self._actions)]
+        self._reader = reader_for(self._actions)
 
     def request(self, query: Query) -> tuple[str, Any]:
         """The name of the unary call for a query, and its request."""
@@ -129,18 +113,24 @@ class PolicyCodec:
         return message
 
     def read(self, reply: Any, query: Query) -> Decisions:
-        return self._read_single(reply, query) if query.single else self._read_batch(reply, query)
+        try:
+            return self._read_single(reply, query) if query.single else self._read_batch(reply, query)
+        except (OtherActions, InvalidInput):
+            raise Incompatible(
+                f"{self.name} answered with an action outside ({self._actions}), so it has been made again with other"
+                " actions: call client.policy() again"
+            ) from None
 
     def _read_single(self, reply: Any, query: Query) -> Decisions:
         space = self._actions
+        action = read_value(reply.action, space, "action")
         if isinstance(space, Discrete):
-            action = self._value(reply.action)
             if type(action) is not int or not 0 <= action - space.start < space.n:
-                raise self._remade()
+                raise OtherActions
             decisions = Decisions(np.array((action,)), reply.version)
             decisions.names = {action: name} if (name := reply.action_name) else None
         else:
-            decisions = Decisions(self._checked(self._one_row(reply.action)), reply.version)
+            decisions = Decisions(self._reader.one(action), reply.version)
         if query.details:
             details = reply.details
             rows = (np.array([row[:]]) if row else None for row in (details.q_values, details.probabilities))
@@ -148,74 +138,28 @@ class PolicyCodec:
         if query.steps is not None:
             decisions.log_probs = _number(reply, "log_prob")
             if reply.HasField("unclipped_action"):
-                decisions.unclipped_actions = self._unclipped(self._one_row(reply.unclipped_action))
+                unclipped = read_value(reply.unclipped_action, space, "action")
+                decisions.unclipped_actions = self._reader.one_unclipped(unclipped)
         if query.states:
             decisions.states = [reply.state]
         return decisions
 
     def _read_batch(self, reply: Any, query: Query) -> Decisions:
-        if reply.HasField("nested_actions") != self._nested:
-            raise self._remade()
-        actions = self._parts(reply.nested_actions) if self._nested else [read_tensor(reply.actions, "actions")]
-        for leaf, given in zip(self._leaves, actions, strict=True):
-            if (given.dtype.kind == "f") != (leaf.space.dtype.kind == "f"):
-                raise self._remade()
-        decisions = Decisions(self._checked(actions), reply.version)
+        decisions = Decisions(self._reader.many(self._batch(reply, "actions")), reply.version)
         if query.details:
             decisions.details = Details(*(_tensor(reply.details, f) for f in ("q_values", "probabilities", "values")))
         if query.steps is not None:
             decisions.log_probs = _tensor(reply, "log_probs")
-            decisions.unclipped_actions = _tensor(reply, "unclipped_actions")
-            if reply.HasField("nested_unclipped_actions"):
-                decisions.unclipped_actions = self._unclipped(self._parts(reply.nested_unclipped_actions))
+            if reply.HasField("unclipped_actions") or reply.HasField("nested_unclipped_actions"):
+                decisions.unclipped_actions = self._reader.many_unclipped(self._batch(reply, "unclipped_actions"))
         if query.states:
             decisions.states = reply.states[:]
         return decisions
 
-    def _value(self, message: pb.Value) -> Any:
-        try:
-            return read_value(message, self._actions, "action")
-        except InvalidInput:
-            raise self._remade() from None
-
-    def _parts(self, message: pb.Value) -> list[Any]:
-        """The leaves of an action, or of a batch."""
-        value = self._value(message)
-        if not self._nested:
-            return [value]
-        try:
-            return flatten(self._actions, value)
-        except (LookupError, TypeError, ValueError):
-            raise self._remade() from None
-
-    def _one_row(self, message: pb.Value) -> list[Array]:
-        parts = self._parts(message)
-        for leaf, part in zip(self._leaves, parts, strict=True):
-            if part is None or (type(part) is int) != (type(leaf.space) is Discrete):
-                raise self._remade()
-        return [np.array([part]) for part in parts]
-
-    def _checked(self, parts: list[Array]) -> Any:
-        """The batch, if each row is an action of the space that the caller knows."""
-        checked = []
-        for leaf, part in zip(self._leaves, parts, strict=True):
-            if (actions := leaf.checked(part)) is None:
-                raise self._remade()
-            checked.append(actions)
-        return unflatten(self._actions, iter(checked)) if self._nested else checked[0]
-
-    def _unclipped(self, parts: list[Array]) -> Any:
-        if not self._nested:
-            return parts[0]
-        pairs = zip(self._leaves, parts, strict=True)
-        typed = (part.astype(np.float64 if type(leaf.space) is Box else leaf.space.dtype) for leaf, part in pairs)
-        return unflatten(self._actions, typed)
-
-    def _remade(self) -> Incompatible:
-        return Incompatible(
-            f"{self.name} answered with an action outside ({self._actions}), so it has been made again with other"
-            " actions: call client.policy() again"
-        )
+    def _batch(self, reply: Any, field: str) -> Any:
+        if self._nested:
+            return read_value(getattr(reply, f"nested_{field}"), self._actions, field)
+        return read_tensor(getattr(reply, field), field)
 
 
 def _number(message: Any, field: str) -> Array | None:

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -150,7 +150,7 @@ def _values(field: str, space: Space, batch: Any, version: int = 0) -> list[byte
     parts = flatten(space, batch)
     for row in range(len(parts[0])):
         reply = pb.SampleActionResponse(version=version)
-        write_value(getattr(reply, field), space, iter([part[row, ...] for part in parts]))
+        write_value(getattr(reply, field), space, map(itemgetter((row, ...)), parts))
         replies.append(reply.SerializeToString())
     return replies
 

@@ -40,7 +40,10 @@ def _units(heads: ActionHeads) -> tuple[Array, Array]:
     centers = []
     radii = []
     for head in heads.heads:
-        continuous = isinstance(head, Gaussian)
-        centers.append(head.center.numpy(force=True) if continuous else np.zeros(head.width, np.float32))
-        radii.append(head.radius.numpy(force=True) if continuous else np.ones(head.width, np.float32))
+        if isinstance(head, Gaussian):
+            centers.append(head.center.numpy(force=True))
+            radii.append(head.radius.numpy(force=True))
+        else:
+            centers.append(np.zeros(head.width, np.float32))
+            radii.append(np.ones(head.width, np.float32))
     return np.concatenate(centers), np.concatenate(radii)
