@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from actserve_cli.log_options import Decisions, Since, SparseRewards
+from actserve_cli.log_options import By, Decisions, Since, SparseRewards
 from actserve_cli.options import Concurrency, EnvKwargs
 from actserve_cli.playing import Sample, Seed, playing
 from actserve_cli.terminal import err, printable
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from actserve_evaluation.traffic.verdict import TrafficComparison
     from actserve_policy.store import Store
 
-_FOR_PLAYING, _FOR_TRAFFIC = ("episodes", "seed", "sample", "env", "env_kwargs"), ("since", "sparse_rewards", "report")
+_FOR_PLAYING = "episodes", "seed", "sample", "env", "env_kwargs"
+_FOR_TRAFFIC = "since", "sparse_rewards", "by", "report"
 
 
 @Parameter(name="*", group="Comparison", allow_config=False)
@@ -54,6 +55,7 @@ class GateTerms:
     decisions: Decisions = None
     since: Since = None
     sparse_rewards: SparseRewards = False
+    by: By = None
     report: Annotated[
         Path | None, Parameter(help="With --decisions: a folder for a page with both versions' returns over time.")
     ] = None
@@ -95,6 +97,7 @@ class GateTerms:
                 since=self.since,
                 returns=self.returns,
                 sparse_rewards=self.sparse_rewards,
+                by=self.by,
             )
             comparison = judge_trial(trial, self.margin)
         if self.report:

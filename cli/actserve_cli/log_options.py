@@ -44,6 +44,14 @@ Since: TypeAlias = Annotated[
     TIME,
     Parameter(help="Read the log from this time on: as 2026-03-01T14:30, in UTC unless it says, or an age such as 2h."),
 ]
+By: TypeAlias = Annotated[
+    str | None,
+    FLAG_ONLY,
+    Parameter(
+        metavar="FIELD",
+        help="Also give the figures for each value of this entry of the observation, at an episode's first step.",
+    ),
+]
 SparseRewards: TypeAlias = Annotated[
     bool,
     FLAG_ONLY,

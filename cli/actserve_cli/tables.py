@@ -14,6 +14,10 @@ def number(value: float | None, sign: str = "") -> str:
     return f"{value:{sign}.0f}" if 9999 < abs(value) < 1e15 else f"{value:{sign}.4g}"
 
 
+def interval(low: float | None, high: float | None, sign: str = "") -> str:
+    return f"[{number(low, sign)}, {number(high, sign)}]"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

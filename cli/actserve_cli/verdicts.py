@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from actserve_cli.tables import number, print_fields, print_table
+from actserve_cli.tables import interval, number, print_fields, print_table
 from actserve_cli.terminal import out, with_flags
 from actserve_evaluation.comparison import Comparison
 from actserve_policy.reward_rules import RewardRules
@@ -29,6 +29,9 @@ def print_comparison(comparison: "Evidence") -> None:
     if len(comparison.periods) > 1 and not comparison.blocked:
         out.print()
         print_table(period_rows(comparison))
+    if comparison.groups:
+        out.print()
+        print_table(_group_rows(comparison))
 
 
 def _paired_fields(c: Comparison) -> dict[str, str]:
@@ -64,10 +67,9 @@ def traffic_fields(c: "TrafficComparison") -> dict[str, str]:
 def _result(c: "Evidence", sample: str, advice: str) -> dict[str, str]:
     fields = {}
     if c.interval:
-        low, high = c.interval
         fields = {
             "mean return": f"{number(c.candidate_mean)} for {c.candidate}, {number(c.baseline_mean)} for {c.baseline}",
-            "difference": f"{number(c.difference, '+')}, 95% interval [{number(low, '+')}, {number(high, '+')}]",
+            "difference": f"{number(c.difference, '+')}, 95% interval {interval(*c.interval, '+')}",
             "margin": number(c.margin),
         }
     fields["verdict"] = f"{c.verdict}: {_SENTENCES[c.verdict].format(c.candidate, c.baseline)}"
@@ -96,6 +98,20 @@ def period_rows(c: "TrafficComparison") -> list[dict[str, str]]:
             c.baseline: f"{number(period.baseline_mean)} over {period.baseline_episodes:,}",
         }
         for period in c.periods
+    ]
+
+
+def _group_rows(c: "TrafficComparison") -> list[dict[str, str]]:
+    return [
+        {
+            "group": f"{c.by} {group.value}",
+            c.candidate: f"{number(group.candidate_mean)} over {group.candidate_episodes:,}",
+            c.baseline: f"{number(group.baseline_mean)} over {group.baseline_episodes:,}",
+            "difference": number(group.difference, "+"),
+            "interval": interval(*group.interval, "+") if group.interval else "-",
+            "verdict": group.verdict,
+        }
+        for group in c.groups
     ]
 
 

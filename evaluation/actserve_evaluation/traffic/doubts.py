@@ -11,7 +11,7 @@ from actserve_policy.decisions.episodes import Mark
 from actserve_policy.decisions.fit import misfit
 from actserve_policy.durations import duration_text
 
-_FEWEST_KEYS = 30
+FEWEST_KEYS = 30
 _BEYOND_CHANCE = 2.576
 """Standard errors, which chance exceeds at one look in 100."""
 _MOST_OVERDUE = 10
@@ -58,7 +58,7 @@ def stopped_rewards(trial: CanaryTrial) -> str | None:
 def too_soon_to_pass(found: Difference, margin: float) -> str | None:
     """A failure that has not shown yet widens no interval. A candidate that is ahead can afford more of them."""
     lead = max(found.estimate, 0)
-    needed = max(_FEWEST_KEYS, round(FIRST_ROUND * (margin / (margin + lead) if lead else 1)))
+    needed = max(FEWEST_KEYS, round(FIRST_ROUND * (margin / (margin + lead) if lead else 1)))
     if min(found.keys) >= needed:
         return None
     return f"one side has {min(found.keys)} keys, and a rare failure may not have shown before {needed}"

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from actserve_evaluation.traffic.groups import FirstValues
 from actserve_evaluation.traffic.trial import CanaryTrial, EpisodeStatus, Period
 from actserve_policy.decisions.episodes import EpisodeState, LoggedEpisodes, Mark
 from actserve_policy.decisions.fit import patience
@@ -27,14 +28,16 @@ logger = logging.getLogger(__name__)
 
 
 class DrawnEpisodes:
-    def __init__(self, parts: Iterable[LoggedEpisodes]) -> None:
+    def __init__(self, parts: Iterable[LoggedEpisodes], first_values: FirstValues | None = None) -> None:
         """An episode's label is that of its assignment, or 0 if the draw did not assign it."""
+        self._first_values = first_values
+        codes = _TYPE_CODES | ({"ids": "Q"} if first_values else {})
         self.rewarded = 0
         """Of all the episodes."""
         self._revised = False
         self._last_record = 0.0
         self._slowest_reward = 0.0
-        kept = {name: array.array(code) for name, code in _TYPE_CODES.items()}  # they grow in place, unlike numpy's
+        kept = {name: array.array(code) for name, code in codes.items()}  # they grow in place, unlike numpy's
         durations = array.array("f")
         for part in parts:
             self.rewarded += int(np.count_nonzero(Mark.REWARDED.held(part.marks)))
@@ -71,7 +74,7 @@ class DrawnEpisodes:
         if not wanted.all():
             wanted &= columns["starts"] > columns["starts"][~wanted].max()  # one side may have had the same model then
             logger.warning("%d episodes are left out, as other models had these numbers then", np.sum(~wanted))
-            columns = {column: columns.pop(column)[wanted] for column in _TYPE_CODES}
+            columns = {column: columns.pop(column)[wanted] for column in list(columns)}
         return CanaryTrial(
             name=name,
             candidate=f"{name}@{versions[1]}",
@@ -90,12 +93,15 @@ class DrawnEpisodes:
             last_reward=None if listed else horizon,
             slowest_reward=self._slowest_reward,
             revisable=self._revised and not rules.window and rules.combine != "first",
+            by=self._first_values.field if self._first_values else None,
+            field_values=self._first_values.of(columns["ids"]) if self._first_values else None,
             rules=rules,
         )
 
 
 def _columns(episodes: LoggedEpisodes) -> dict[str, Array]:
     return {
+        "ids": episodes.ids,
         "cells": episodes.first["label"],
         "keys": episodes.first["key"],
         "starts": episodes.first["time"] / 1e6,

@@ -9,10 +9,13 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import pyarrow as pa
+
 from actserve_evaluation.margins import Margin, check_margin
 from actserve_evaluation.returns_file import read_episode_returns
 from actserve_evaluation.traffic.assignments import COLUMNS, Assignments
 from actserve_evaluation.traffic.drawn import DrawnEpisodes
+from actserve_evaluation.traffic.groups import FirstValues
 from actserve_evaluation.traffic.trial import CanaryTrial
 from actserve_evaluation.traffic.verdict import TrafficComparison, judge_trial
 from actserve_policy.decisions.reading import CLOCK_SKEW, DecisionLog
@@ -20,6 +23,7 @@ from actserve_policy.decisions.scanning import EpisodeScan
 from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound
 from actserve_policy.interface import Policy
 from actserve_policy.reward_rules import RewardRules
+from actserve_policy.spaces import Array
 from actserve_policy.store import Store, parse_reference
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -49,13 +53,14 @@ def read_trial(
     since: datetime | None = None,
     returns: Location | None = None,
     sparse_rewards: bool = False,
+    by: str | None = None,
 ) -> CanaryTrial:
     """The episodes of every period in which one of the two was live and the other the canary.
 
     Each is a policy, `NAME@VERSION`, or `NAME` for the live version. A `store` has the reward rules. If it has the
     policy, it says which models those stand for, and when their trial began, which spares reading the older log.
     Otherwise the log's last word on them counts. `returns` is a CSV file of episode and return, which takes the place
-    of the log's rewards.
+    of the log's rewards. `by` is a field of the observation to split the episodes by.
     """
     log, versions = _versions(baseline, candidate, decisions, store)
     rules = store.reward_rules(log.name) if store else RewardRules()
@@ -64,8 +69,17 @@ def read_trial(
     given = None if returns is None else read_episode_returns(Path(returns))
     clock = time.time() - _WRITE_DELAY
     assignments = Assignments(*versions)
-    scan = EpisodeScan(log, COLUMNS, assignments, rules, since=since, returns=given.by_episode if given else None)
-    drawn = DrawnEpisodes(scan)
+    # A file gives returns by episode id, whatever the rules call an episode.
+    first_values = None if by is None else FirstValues(by, log, RewardRules() if given else rules, store, versions[1])
+
+    def annotate(table: pa.Table, rows: Array) -> None:
+        assignments(table, rows)
+        if first_values:
+            first_values.note(table, rows)
+
+    columns = [*COLUMNS, "observation"] if first_values else COLUMNS
+    scan = EpisodeScan(log, columns, annotate, rules, since=since, returns=given.by_episode if given else None)
+    drawn = DrawnEpisodes(scan, first_values)
     if given and (unknown := len(given.by_episode) - drawn.rewarded):
         causes = "their ids differ, they are older than what was read, or the server logs only a share"
         listed = len(given.by_episode)

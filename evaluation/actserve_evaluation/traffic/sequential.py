@@ -36,16 +36,17 @@ class Difference(NamedTuple):
     def estimate(self) -> float:
         return self.candidate - self.baseline
 
-    def confidence_sequence(self) -> Interval:
-        """An interval that holds the true difference at every look at once, 95 times in 100."""
-        tail = math.erfc(boundary(math.prod(self.keys) / sum(self.keys)) / math.sqrt(2)) / 2
+    def confidence_sequence(self, groups: int = 1) -> Interval:
+        """An interval that holds the true difference at every look at once, 95 times in 100, and so do those of all
+        the `groups` together."""
+        tail = math.erfc(boundary(math.prod(self.keys) / sum(self.keys), _LEVEL / groups) / math.sqrt(2)) / 2
         return widened_interval(self.estimate, self.error, self.skew, self.freedom, tail)
 
 
-def boundary(samples: float) -> float:
+def boundary(samples: float, level: float = _LEVEL) -> float:
     """Robbins' normal mixture: how many standard errors a mean may stray, after so many samples."""
     ratio = samples / _MIXTURE_KEYS
-    return math.sqrt((1 + 1 / ratio) * math.log((1 + ratio) / _LEVEL**2))
+    return math.sqrt((1 + 1 / ratio) * math.log((1 + ratio) / level**2))
 
 
 def episode_shares(counts: Array) -> Array:

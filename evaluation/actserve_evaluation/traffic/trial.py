@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from actserve_evaluation.segments import Field
 from actserve_policy.decisions.fit import Tally
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
@@ -63,6 +64,9 @@ class CanaryTrial:
     """The most seconds from a decision to its reward."""
     revisable: bool = False
     """Whether a finished episode may yet get further rewards, as others have, with no window to say until when."""
+    by: Field | None = None
+    field_values: Array | None = None
+    """Those that `by` has at its first step."""
     rules: RewardRules = field(default_factory=RewardRules)
     models: str = "models"
     """Where the rules are kept."""

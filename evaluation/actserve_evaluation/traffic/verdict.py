@@ -1,6 +1,6 @@
 """Whether a canary is better than the live version, by the returns of their traffic. It may be asked at any time."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,6 +16,7 @@ from actserve_evaluation.traffic.doubts import (
     uneven_endings,
     why_no_figures,
 )
+from actserve_evaluation.traffic.groups import GroupResult, group_results
 from actserve_evaluation.traffic.sequential import difference
 from actserve_evaluation.traffic.trial import CanaryTrial, EpisodeStatus
 from actserve_policy.decisions.episodes import Mark
@@ -77,6 +78,9 @@ class TrafficComparison:
     candidate_episodes: EpisodeCounts
     baseline_episodes: EpisodeCounts
     periods: list[PeriodResult]
+    by: str | None = None
+    groups: list[GroupResult] = field(default_factory=list)
+    """They are for a person to read, and change no verdict."""
     conditions: dict[str, Any]
 
     @property
@@ -103,6 +107,8 @@ def judge_trial(trial: CanaryTrial, margin: Margin = None) -> TrafficComparison:
         candidate_episodes=_counts(trial, 1, found.keys[1] if found else 0),
         baseline_episodes=_counts(trial, 0, found.keys[0] if found else 0),
         periods=_periods(trial, returns, cells),
+        by=trial.by.name if trial.by else None,
+        groups=[] if misfit or stopped else group_results(trial),
         conditions=trial.conditions,
     )
     if found is None:

@@ -93,7 +93,8 @@ def newest_episodes(
     """The newest whole episodes, up to the one that reaches `most_steps`.
 
     `returns` holds whole returns by episode id. Each is then its episode's only reward, and terminates it.
-    `leave_out` gets decisions with `held_back.COLUMNS`, and says of each whether to pass over an episode it begins.
+    `leave_out` gets decisions with `sampled` and `held_back.COLUMNS`, and says of each whether to pass over an episode
+    that it begins.
     """
 
     def annotate(table: pa.Table, rows: Array) -> None:
@@ -101,7 +102,7 @@ def newest_episodes(
         if leave_out:
             rows["label"][(rows["label"] == 0) & leave_out(table)] = _PASSED_OVER
 
-    scanned = ["evaluation", *(held_back.COLUMNS if leave_out else ())]
+    scanned = ["evaluation", *(("sampled", *held_back.COLUMNS) if leave_out else ())]
     scan = EpisodeScan(log, scanned, annotate, rules, since=since, returns=returns, imported=imported)
     counted = WholeLogTally()
     passed_over = 0
