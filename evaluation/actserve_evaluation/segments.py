@@ -82,5 +82,5 @@ def _ranges(values: Array) -> list[Segment]:
     digits = next((n for n in range(3, 8) if len({f"{q:.{n}g}" for q in quartiles}) == len(set(quartiles))), 8)
     edges = sorted({float(f"{quartile:.{digits}g}") for quartile in quartiles})
     names = [f"up to {edges[0]:.8g}", *(f"{a:.8g} to {b:.8g}" for a, b in pairwise(edges)), f"over {edges[-1]:.8g}"]
-    places = np.searchsorted(np.float32(edges), values.astype(np.float32))
+    places = np.searchsorted(np.array(edges, np.float32), values.astype(np.float32))
     return [Segment(name, places == place) for place, name in enumerate(names) if (places == place).any()]

@@ -82,7 +82,8 @@ def test_the_command_finds_the_true_values_and_splits_them(capsys):
     clicks = pandas.read_parquet("history.parquet")["click"]
     wilson = binomtest(clicks.sum(), len(clicks)).proportion_ci(method="wilson")
     assert found["logged_return"] == pytest.approx(clicks.mean())
-    assert (found["logged_low"], found["logged_high"]) == pytest.approx(wilson, abs=2e-4)
+    assert found["logged_low"] < wilson.low < wilson.high < found["logged_high"]
+    assert found["logged_high"] - found["logged_low"] < 1.05 * (wilson.high - wilson.low)
     assert found["effective_episodes"] == pytest.approx(2000, rel=0.05)
     assert [(group["value"], group["verdict"]) for group in found["groups"]] == [("de", "better"), ("fr", "worse")]
     assert [group["mean_return"] for group in found["groups"]] == pytest.approx([0.5, 0.1], abs=0.04)

@@ -56,7 +56,7 @@ def means_of(weighted: Weighted, predictions: Predictions, unseen: Unseen, tail:
 def _logged_mean(weighted: Weighted, tail: float) -> Mean:
     returns = weighted.returns
     sizes = np.bincount(weighted.samples)
-    t = _quantile(len(returns) ** 2 / (sizes @ sizes), tail)
+    t = _quantile(len(returns) ** 2 / float(sizes @ sizes), tail)
     jumps = _jumps(returns - returns.mean()) / len(returns)
     return _within(_mean(returns, _widths(weighted.standard_error(returns), t, jumps)), returns)
 
