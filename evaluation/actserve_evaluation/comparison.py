@@ -215,7 +215,7 @@ def _label(side: Side) -> str:
 
 def _actor(side: Side, env: EnvFacts, sample: bool) -> Actor:
     if isinstance(side, str):
-        return baseline_actor(side, env.observation_space, env.action_space)
+        return baseline_actor(side, env.observation_space, env.action_space, env.declared_actions)
     try:
         check_fit(side.info, env)
     except InvalidInput as error:

@@ -110,7 +110,7 @@ def evaluate(
     check_fit(info, facts)
     decide: Actor = actor_of(policy, sample=sample)
     if baseline is not None:
-        decide = baseline_actor(baseline, facts.observation_space, facts.action_space)
+        decide = baseline_actor(baseline, facts.observation_space, facts.action_space, facts.declared_actions)
     episodes, call_seconds = np.zeros(len(seeds), EPISODE), array.array("f")
     numbers = {text: np.full(len(seeds), math.nan) for text in asked}
     shown, short, failure = seeds[:SHOWN_EPISODES], {}, None

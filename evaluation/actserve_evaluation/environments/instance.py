@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 
 from actserve_evaluation.environments import generators
+from actserve_evaluation.environments.bounds import true_action_space
 from actserve_evaluation.environments.making import (
     DEFAULT_STEP_LIMIT,
     HARMLESS_WRAPPERS,
@@ -100,12 +101,14 @@ class EnvFacts:
     frames_per_second: float | None
     """None if it cannot draw itself as an array."""
     step_timeout: float | None
+    declared_actions: Space | None = None
+    """What its wrappers take, which may lack the true bounds that `action_space` has."""
 
 
 def _spaces_of(env: Env, recipe: EnvRecipe) -> tuple[Space, Space]:
     beyond = entries_beyond(env.observation_space, recipe.taken) if recipe.taken else ()
     observations = from_gymnasium(env.observation_space, [*recipe.maker.leave_out, *beyond])
-    return observations, action_space_from_gymnasium(env.action_space)
+    return observations, true_action_space(env)
 
 
 def _action_maker(space: Space, env: Env) -> Callable[[Any], Any] | None:
@@ -180,6 +183,7 @@ class Instance:
             grid_of(env),
             (metadata.get("render_fps") or 10) if "rgb_array" in (metadata.get("render_modes") or ()) else None,
             timeout,
+            declared_actions=action_space_from_gymnasium(env.action_space),
         )
 
     def reset(self, seed: int) -> TimeStep:

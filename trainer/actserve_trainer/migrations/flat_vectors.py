@@ -3,11 +3,12 @@
 import numpy as np
 
 from actserve_policy.errors import InvalidInput
-from actserve_policy.spaces import Array
+from actserve_policy.spaces import Array, Space
 from actserve_trainer.algorithms.actor_critic import ActorCritic
 from actserve_trainer.algorithms.adam import BETA_1, BETA_2
 from actserve_trainer.algorithms.algorithm import Algorithm
 from actserve_trainer.data.snapshots import save
+from actserve_trainer.migrations.bounds import change_of_units, rebounded
 from actserve_trainer.migrations.layers import LOG_STD, preprocessing, weight_names
 from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.run.learner import Arrays
@@ -23,26 +24,32 @@ _RENAMED = {
 }
 
 
-def migrated_parameters(old: Arrays, policy: PolicyNetwork) -> Arrays:
-    """A candidate's. Statistics that decide no output were not among them, and stay as they are in `policy`."""
+def migrated_parameters(old: Arrays, policy: PolicyNetwork, declared: Space) -> Arrays:
+    """A candidate's. Statistics that decide no output were not among them, and stay as they are in `policy`.
+
+    Those formats took the action space as the environment's outermost wrapper `declared` it.
+    """
     current = save(policy.state_dict())
-    found = _by_name(old["actor"], old.get("critic"), policy)
+    found = rebounded(_by_name(old["actor"], old.get("critic"), policy), declared, policy.heads)
     found |= preprocessing(policy, old["features.mean"], old["features.scale"])
     found["value_unit"] = old["reward_scale"]
     return {name: found.get(name, array).astype(array.dtype) for name, array in current.items()}
 
 
-def migrated_state(old: Arrays, algorithm: Algorithm) -> Arrays:
+def migrated_state(old: Arrays, algorithm: Algorithm, declared: Space) -> Arrays:
     """The generator, the environments and the carried state keep their names."""
     assert isinstance(algorithm, ActorCritic)
     policy = algorithm.policy
     settings = algorithm.settings
-    state = old | {f"policy.{name}": array for name, array in migrated_parameters(old, policy).items()}
+    state = old | {f"policy.{name}": array for name, array in migrated_parameters(old, policy, declared).items()}
     state |= {new: old[name] for name, new in _RENAMED.items()}
 
     names = {id(weights): name for name, weights in policy.named_parameters()}
-    for moment in "mean", "square":
+    scale, _ = change_of_units(declared, policy.heads)
+    for moment, power in ("mean", 1), ("square", 2):
         parts = _by_name(old[f"actor.adam_{moment}"], old.get(f"critic.adam_{moment}"), policy)
+        parts["actor_output.weight"] = parts["actor_output.weight"] / scale[:, None] ** power
+        parts["actor_output.bias"] = parts["actor_output.bias"] / scale**power
         in_order = [parts[names[id(weights)]].ravel() for weights in algorithm.optimizer.trained]
         state[f"optimizer.{moment}"] = np.concatenate(in_order)
     steps, updates = old["counts"]

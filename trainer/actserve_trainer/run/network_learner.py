@@ -20,6 +20,7 @@ from actserve_policy.spaces import Array
 from actserve_trainer.algorithms.algorithm import Algorithm, Setup
 from actserve_trainer.data.snapshots import load, save
 from actserve_trainer.envs.task import Spaces
+from actserve_trainer.migrations.bounds import rebounded
 from actserve_trainer.migrations.graphs import is_handwritten, weights_of_handwritten
 from actserve_trainer.networks import export
 from actserve_trainer.networks.policy import PolicyNetwork
@@ -116,6 +117,8 @@ class NetworkLearner:
         same_shapes = all(weights[name].shape == tensor.shape for name, tensor in taken.items())
         if not (same_settings and same_shapes and self._needed_weights() <= taken.keys()):
             raise InvalidInput("its network is not the one that these settings make for this environment")
+        if not is_handwritten(model):  # those graphs were in the environment's units
+            weights = rebounded(weights, bundle.manifest.action_space, self.policy.heads)
         load(taken, weights)
         if "initial_std" in self._settings.model_fields_set:
             for gaussian in self.policy.heads.gaussians:

@@ -162,9 +162,10 @@ class SimulatorLearner(NetworkLearner):
             self.steps = int(state["steps"])
 
     def migrated(self, arrays: Arrays) -> Arrays:
+        declared = self._task.env.facts.declared_actions or self._task.action_space
         if "counts" in arrays:
-            return migrated_state(arrays, self.algorithm)
-        return migrated_parameters(arrays, self.policy)
+            return migrated_state(arrays, self.algorithm, declared)
+        return migrated_parameters(arrays, self.policy, declared)
 
     def close(self) -> None:
         self._task.pool.close()
