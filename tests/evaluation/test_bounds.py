@@ -4,9 +4,13 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers import ClipAction, RescaleAction, TransformAction
 
 from actserve_evaluation.environments.bounds import true_action_space
+from actserve_evaluation.environments.checking import check
+from actserve_evaluation.environments.instance import EnvRecipe
+from actserve_evaluation.environments.making import EnvMaker
 from actserve_policy.actions import tightest
 from actserve_policy.spaces import Box, Dict, Discrete
 
@@ -80,3 +84,20 @@ def test_two_action_spaces_agree_only_where_one_leaves_a_bound_open():
     assert tightest(Box.of(-INF, 2, [1]), Box.of(-2, 3, [1])) is None
     assert tightest(Box.of(-INF, 2, [1]), Box.of(3, INF, [1])) is None
     assert tightest(Box.of(-INF, INF, [1]), Box.of(-2, 2, [2])) is None
+
+
+def clipped_pendulum():
+    return ClipAction(gymnasium.make("Pendulum-v1"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: wrappers.NormalizeObservation(clipped_pendulum()),
+        lambda: wrappers.vector.RecordEpisodeStatistics(SyncVectorEnv([clipped_pendulum] * 2)),
+        lambda: AsyncVectorEnv([clipped_pendulum] * 2, context="spawn"),
+        lambda: wrappers.vector.ClipAction(gymnasium.make_vec("Pendulum-v1", 2)),
+    ],
+)
+def test_a_checked_environment_has_the_true_bounds(make):
+    assert check(EnvRecipe(EnvMaker(make, max_episode_steps=5))).facts.action_space == Box.of(-2, 2, [1])

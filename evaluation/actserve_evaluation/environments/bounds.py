@@ -4,10 +4,13 @@ A server's callers may not have that wrapper, so a policy must keep to the bound
 """
 
 import copy
+from contextlib import closing, suppress
 from typing import Any, NoReturn
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorActionWrapper, VectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import VectorizeTransformAction
 
 from actserve_evaluation.environments.making import Env, layers
 from actserve_evaluation.environments.spaces import action_space_from_gymnasium
@@ -25,12 +28,39 @@ def true_action_space(env: Env) -> Space:
     Behind any other change, such as a tanh, every value means something else, and the side stays open.
     """
     space = action_space_from_gymnasium(env.action_space)
-    if not isinstance(env, gymnasium.Wrapper) or not any(np.any(open_sides(leaf)) for _, leaf in leaves(space)):
+    if not isinstance(env, gymnasium.Wrapper) or not _is_open(space):
         return space
     try:
-        inner = true_action_space(env.env)
-    except InvalidInput:
+        return _seen_through(env, true_action_space(env.env))
+    except InvalidInput:  # the wrapper is there to turn actions into some other kind
         return space
+
+
+def true_slot_action_space(batch: VectorEnv[Any, Any, Any]) -> Space:
+    """As `true_action_space`, for one slot of a vector environment."""
+    space = action_space_from_gymnasium(batch.single_action_space)
+    if not _is_open(space):
+        return space
+    if isinstance(batch, SyncVectorEnv):
+        return true_action_space(batch.envs[0])
+    if isinstance(batch, AsyncVectorEnv):  # it has made such an instance itself, to learn the spaces
+        with closing(batch.env_fns[0]()) as env:
+            return true_action_space(env)
+    if isinstance(batch, VectorizeTransformAction):
+        with suppress(InvalidInput):
+            return _seen_through(batch.wrapper, true_slot_action_space(batch.env))
+    if not isinstance(batch, VectorWrapper) or isinstance(batch, VectorActionWrapper):
+        return space
+    return true_slot_action_space(batch.env) if batch.single_action_space == batch.env.single_action_space else space
+
+
+def _is_open(space: Space) -> bool:
+    return any(np.any(open_sides(leaf)) for _, leaf in leaves(space))
+
+
+def _seen_through(env: gymnasium.Wrapper[Any, Any, Any, Any], inner: Space) -> Space:
+    """The wrapper's action space, with the bounds that follow from the true ones inside it."""
+    space = action_space_from_gymnasium(env.action_space)
     if _form(inner) != _form(space):
         return space
     sent = _trial_actions(space)
@@ -82,8 +112,8 @@ class _StandIn(Env):
     """Takes the place of all that a wrapper wraps, so that no trial reaches the environment."""
 
     def __init__(self, env: Env) -> None:
-        self.observation_space = env.observation_space
-        self.action_space = env.action_space
+        for name in "observation_space", "action_space":
+            setattr(self, name, getattr(env, name, None))
 
     def step(self, action: Any) -> NoReturn:
         raise _Received(action)

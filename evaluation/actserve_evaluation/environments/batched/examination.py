@@ -90,6 +90,7 @@ class BatchExamination:
             grid=(),
             frames_per_second=None,
             step_timeout=None,
+            declared_actions=simulator.declared_actions,
         )
 
     def _play(self) -> bytes:

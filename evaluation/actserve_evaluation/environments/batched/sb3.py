@@ -6,6 +6,7 @@ import numpy as np
 
 from actserve_evaluation.environments.batched.simulator import Shown, Simulator, Transition, entry_of
 from actserve_evaluation.environments.batched.slot_envs import SlotEnvs
+from actserve_evaluation.environments.bounds import true_action_space
 from actserve_evaluation.environments.instance import EnvRecipe
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.spaces import MASK_ENTRY, Array
@@ -26,6 +27,8 @@ class VecEnvSimulator(Simulator):
         self._slot_envs = SlotEnvs(env.env_method) if of_gymnasium else None
         own_limit = self._slot_envs.step_limit() if self._slot_envs else None
         super().__init__(env, recipe, env.observation_space, env.action_space, own_limit)
+        if type(self._core).__name__ == "DummyVecEnv" and env.action_space == self._core.action_space:
+            self.action_space = true_action_space(self._core.envs[0])
         if any("ret_rms" in vars(layer) for layer in layers):
             raise self._refuse_normalizer("VecNormalize")
         if wrapper := self._slot_envs and self._slot_envs.normalizer():

@@ -76,7 +76,9 @@ class Simulator(ABC):
         self.size = int(env.num_envs)
         beyond = entries_beyond(observation_space, recipe.taken) if recipe.taken else ()
         self.observation_space = from_gymnasium(observation_space, [*recipe.maker.leave_out, *beyond])
-        self.action_space = action_space_from_gymnasium(action_space)
+        self.declared_actions = action_space_from_gymnasium(action_space)
+        self.action_space = self.declared_actions
+        """With the true bounds, where a kind of simulator can tell that its wrappers hide them."""
         self.own_limit = own_limit
         self.step_limit = min(filter(None, [recipe.maker.step_limit, own_limit]), default=DEFAULT_STEP_LIMIT)
         self.masked: bool | None = None if recipe.masks and mask_size(self.action_space) else False

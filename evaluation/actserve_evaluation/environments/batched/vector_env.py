@@ -11,6 +11,7 @@ from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward
 from actserve_evaluation.environments.batched import arrays
 from actserve_evaluation.environments.batched.simulator import Shown, Simulator, Transition, entry_of
 from actserve_evaluation.environments.batched.slot_envs import SlotEnvs
+from actserve_evaluation.environments.bounds import true_slot_action_space
 from actserve_evaluation.environments.instance import EnvRecipe
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.spaces import MASK_ENTRY, Array
@@ -35,6 +36,8 @@ class VectorEnvSimulator(Simulator):
         self._slot_envs = SlotEnvs(core.call) if isinstance(core, SyncVectorEnv | AsyncVectorEnv) else None
         super().__init__(core, recipe, *self._spaces(), self._own_limit())
         self.env = env
+        if isinstance(env, gymnasium.vector.VectorEnv) and hasattr(env, "single_action_space"):
+            self.action_space = true_slot_action_space(env)
         self._mode = self._reset_mode()
         self.kind = f"{self.NAME}, which {_MODES[self._mode]}"
         self.has_reset_steps = self._mode in (AutoresetMode.NEXT_STEP, None)
