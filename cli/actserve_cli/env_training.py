@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ def train(
     if_missing: bool = False,
     resume: bool = False,
     work_dir: Path | None = None,
+    decisions: str | None = None,
+    since: datetime | None = None,
     json: bool = False,
     **settings: Any,
 ) -> int:
@@ -50,6 +53,7 @@ def train(
             return _finish_releasing(store, name, version, fields, work, promote=promote, terms=terms)
         began, stopped = time.monotonic(), False
         where: dict[str, Any] = {"name": name, "models": store.blobs.location, "work_dir": work.parent}
+        where |= {"decisions": decisions, "since": since}
         try:
             with needs("trainer"), progress_display(name) as show:
                 published = actserve_trainer.train(

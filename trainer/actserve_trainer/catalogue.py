@@ -10,6 +10,7 @@ from actserve_trainer.envs.task import Spaces, Task
 from actserve_trainer.run.learner import EnvLearner, TrafficLearner
 from actserve_trainer.settings import networks
 from actserve_trainer.settings.run import RunSettings
+from actserve_trainer.settings.sac import OffPolicySettings, SACSettings
 from actserve_trainer.tables.settings import TableSettings
 from actserve_trainer.traffic.settings import LogSettings, with_log_settings
 
@@ -35,6 +36,18 @@ def _in_simulator(algorithm: str, task: Task, settings: networks.NetworkSettings
     return SimulatorLearner(_algorithm_class(algorithm), task, settings)
 
 
+def _replaying(algorithm: str, task: Task, settings: networks.NetworkSettings) -> EnvLearner:
+    from actserve_trainer.run.replay_learner import ReplayLearner
+
+    return ReplayLearner(_algorithm_class(algorithm), task, settings)
+
+
+def _replaying_log(algorithm: str, spaces: Spaces, settings: networks.NetworkSettings, follows: bool) -> TrafficLearner:
+    from actserve_trainer.run.replay_log_learner import ReplayLogLearner
+
+    return ReplayLogLearner(_algorithm_class(algorithm), spaces, settings, follows)
+
+
 def _algorithm_class(place: str) -> Any:
     return pkgutil.resolve_name(f"actserve_trainer.algorithms.{place}")
 
@@ -58,6 +71,11 @@ def _network(
     return Entry(summary, settings, presets, partial(_in_simulator, place), partial(_on_log, place) if logs else None)
 
 
+def _off_policy(place: str, settings: type[OffPolicySettings], summary: str) -> Entry:
+    """The same for an algorithm with a replay buffer."""
+    return Entry(summary, settings, None, partial(_replaying, place), partial(_replaying_log, place))
+
+
 ALGORITHMS = {
     rule: Entry(summary, TableSettings, "tables.toml", partial(_table, rule), partial(_table_on_log, rule))
     for rule, summary in {
@@ -74,6 +92,7 @@ ALGORITHMS = {
         logs=False,
     ),
     "ppo": _network("ppo:PPO", networks.PPOSettings, "An actor-critic network that learns more from each step."),
+    "sac": _off_policy("sac:SAC", SACSettings, "Soft actor-critic, which needs the fewest steps, and can use any log."),
 }
 
 

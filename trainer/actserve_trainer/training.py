@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from actserve_evaluation.environments.checking import check
 from actserve_evaluation.environments.instance import EnvRecipe
 from actserve_evaluation.environments.making import EnvSource, source_id
 from actserve_evaluation.tasks import Variant, default_name
-from actserve_policy.errors import BrokenBundle, NotFound
+from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound
 from actserve_policy.store import Store, check_name, parse_reference
 from actserve_trainer.run import checkpoints
 from actserve_trainer.run.checkpoints import Checkpoint, Job
@@ -24,6 +25,7 @@ from actserve_trainer.run.starting import Start
 from actserve_trainer.run.stopping import stop_on_signal
 from actserve_trainer.settings.resolving import given_settings, resolve_settings
 from actserve_trainer.settings.run import FOLLOW, OPERATING, RunSettings
+from actserve_trainer.settings.sac import OffPolicySettings
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +55,8 @@ def train(
     config: str | os.PathLike[str] | None = None,
     resume: bool = False,
     work_dir: str | os.PathLike[str] | None = None,
+    decisions: str | os.PathLike[str] | None = None,
+    since: datetime | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     **settings: Any,
 ) -> Published:
@@ -61,10 +65,15 @@ def train(
     `env` is a gymnasium id, `module:Id-v0`, `file.py:factory`, or a function that makes an environment.
     `settings` are those of `actserve train ALGORITHM --help`, and win over the ones in the TOML file `config`.
     `work_dir` is where checkpoints and logs go: by default the store, or `runs` if that is a bucket.
+    With `decisions`, an algorithm with a replay buffer also learns from the log of `start_from`, or else of `name`.
     """
     chosen = given_settings(algorithm, settings, Path(config) if config else None)
     resolved = resolve_settings(algorithm, source_id(env), chosen)
     name = policy_name(algorithm, env, name, resolved.start_from)
+    if decisions and not isinstance(resolved, OffPolicySettings):
+        raise InvalidInput(f"{algorithm} cannot learn from a log and an environment at once, but sac can")
+    if since and not decisions:
+        raise InvalidInput("`since=` has no use without `decisions=`")
     store = Store(models)
     runs = work_folder(store, name, work_dir) / "runs"
     with contextlib.ExitStack() as stack:
@@ -86,6 +95,8 @@ def train(
             except KeyError as error:
                 raise checkpoints.damaged(folder, f"it lacks {error}") from error
         else:
+            if decisions:
+                run.take_log(decisions, start.name if start else name, store, since)
             if start:
                 run.start_from(start)
             folder = stack.enter_context(locked(new_run_folder(runs)))

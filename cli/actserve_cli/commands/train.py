@@ -16,6 +16,7 @@ from actserve_policy.errors import InvalidInput
 
 with needs("trainer"):
     from actserve_trainer.catalogue import ALGORITHMS, Entry
+    from actserve_trainer.settings.sac import OffPolicySettings
     from actserve_trainer.traffic.settings import with_log_settings
 
 _SETTINGS = cyclopts.Group("Settings (an environment's preset replaces these defaults)")
@@ -63,7 +64,8 @@ def _command(algorithm: str) -> Callable[..., int]:
         resume
             Go on from the checkpoint of an unfinished run with the same settings.
         decisions
-            Learn from a server's decision log, a folder or a bucket, in place of ENV. The new version does not go live.
+            Learn from a decision log, a folder or a bucket, in place of ENV, or for sac also beside it. Without ENV,
+            the new version does not go live.
         follow
             Create --name, keep learning as episodes arrive, and make each new version live, with no gate.
         canary
@@ -88,8 +90,11 @@ def _command(algorithm: str) -> Callable[..., int]:
 
             _refuse(for_env, "with --decisions")
             return train_on_traffic(algorithm, decisions, **shared, **for_log, **given)
-        if decisions or env is None:
+        beside = issubclass(ALGORITHMS[algorithm].settings, OffPolicySettings)
+        if env is None or (decisions and not beside):
             raise InvalidInput("give either an environment, such as CartPole-v1, or a log as --decisions DIR")
+        if decisions:
+            for_env |= {"decisions": decisions, "since": for_log.pop("since")}
         own = ALGORITHMS[algorithm].settings.model_fields
         _refuse(
             for_log | {key: value is not None for key, value in given.items() if key not in own}, "with an environment"

@@ -16,6 +16,7 @@ from actserve_trainer.envs.task import Task
 from actserve_trainer.run import cuda_graph, network_learner, simulator_learner, sizing
 from actserve_trainer.run.devices import Device
 from actserve_trainer.settings.resolving import resolve_settings
+from tests.trainer.data.test_replay import Walk
 from tests.trainer.deep.tasks import SHOP, TENSOR_SHOP, Lock, Tank, Tolls, advance, learning
 from tests.trainer.workshops import TENSOR_WORKSHOP, WORKSHOP
 
@@ -37,6 +38,14 @@ STEPPED_JOBS = [
     (Tank, {"algorithm": "ppo", "epochs": 2, "minibatches": 2, "memory": "gru", "max_episode_steps": 3}),
 ]
 """Their simulators cannot be in a graph."""
+SAC = {"algorithm": "sac", "critic_hidden": (8,), "batch_size": 8, "updates_per_step": 0.05}
+REPLAYING_JOBS = [
+    ("Pendulum-v1", SAC | {"max_episode_steps": 7}),
+    (Tolls, SAC | {"frames": 2}),
+    (Lock, SAC),
+    (Walk, SAC | {"her": True}),
+]
+"""A graph holds only their learning from the buffer."""
 SMALL = {"envs": 8, "rollout_steps": 5, "steps": 400, "hidden": (8, 8)}
 aten = torch.ops.aten
 
@@ -146,6 +155,18 @@ def test_a_replayed_evaluation_follows_the_policy_as_it_learns(env, settings, pr
         assert replaying.evaluate(None).mean_return == running.evaluate(None).mean_return != untrained
 
 
+@pytest.mark.parametrize(("env", "settings"), REPLAYING_JOBS)
+def test_a_graph_learns_from_a_replay_buffer_as_it_fills(env, settings, pretend_gpu):
+    settings = SMALL | settings | {"steps": 240}
+    pretend_gpu("cpu")
+    with learning(env, device="cuda", **settings) as running, learning(env, device="cuda", **settings) as replaying:
+        without_graphs(running)
+        first_returns = advance(replaying, 0.5)
+        replaying.algorithm.replay = None
+        assert first_returns + advance(replaying) == advance(running)
+        np.testing.assert_equal(replaying.state(), running.state())
+
+
 class OneDevice(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
@@ -163,9 +184,19 @@ def test_an_update_stays_on_its_device(env, settings, pretend_gpu):
         assert learner._play_and_learn().is_meta
 
 
+@pytest.mark.parametrize(("env", "settings"), [("Pendulum-v1", {}), (SHOP, {"tensor_env": TENSOR_SHOP, "frames": 2})])
+def test_a_replay_buffer_stays_on_its_device(env, settings, pretend_gpu):
+    pretend_gpu("meta")
+    with learning(env, **SMALL | SAC | settings) as learner, learner._torch(), OneDevice():
+        learner.collector._fixed_shapes = True
+        learner.algorithm.remember(learner.collector.next(learner.policy))
+        assert all(scalar.is_meta for scalar in learner.algorithm.replay(40, learner._progress).values())
+
+
 @pytest.mark.parametrize(
     ("algorithm", "given", "kind"),
     [
+        ("sac", {"tensor_env": "off"}, "cuda"),
         ("a2c", {}, "cpu"),  # the preset's run takes under a second on one core
         ("a2c", {"steps": 2_000_000}, "cuda"),
         ("a2c", {"envs": 16_384, "steps": 30_000_000}, "cuda"),
@@ -215,7 +246,7 @@ def test_a_card_that_torch_cannot_use_is_passed_over(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("env", "settings"), JOBS + STEPPED_JOBS)
+@pytest.mark.parametrize(("env", "settings"), JOBS + STEPPED_JOBS + REPLAYING_JOBS)
 def test_a_real_graph_learns_what_eager_kernels_do(env, settings):
     settings = SMALL | settings | {"device": "cuda"}
     with learning(env, **settings) as replaying, learning(env, **settings) as running:
@@ -234,7 +265,9 @@ def test_a_real_graph_evaluates_as_eager_kernels_do(env, settings):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("env", "settings"), [*JOBS, *STEPPED_JOBS, (Tank, {"returns": "monte-carlo"})])
+@pytest.mark.parametrize(
+    ("env", "settings"), [*JOBS, *STEPPED_JOBS, *REPLAYING_JOBS, (Tank, {"returns": "monte-carlo"})]
+)
 def test_a_run_resumes_exactly(env, settings):
     settings = SMALL | settings | {"device": "cuda"}
     with learning(env, **settings) as whole, learning(env, **settings) as resumed:

@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import math
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ from actserve_evaluation.environments.instance import EnvFailed
 from actserve_evaluation.environments.making import EnvSource
 from actserve_evaluation.environments.pool import Stopped
 from actserve_policy.errors import InvalidInput
+from actserve_policy.store import Store
 from actserve_trainer.catalogue import algorithm_named
 from actserve_trainer.envs.task import Task
 from actserve_trainer.run.checkpoints import Checkpoint, Job
@@ -72,6 +75,15 @@ class SimulatorRun(Run):
         self._earlier_steps = 0
         """Those that the starting version had learnt from."""
         super().__init__(learner, GreedyPlay(player, description, learner, settings, self._job.chosen), settings)
+
+    def take_log(self, decisions: str | os.PathLike[str], name: str, store: Store, since: datetime | None) -> None:
+        """Before `start_from`, for an algorithm with a replay buffer. From then on, the checkpoint holds the steps."""
+        from actserve_trainer.run.replay_learner import ReplayLearner
+        from actserve_trainer.traffic.beside import steps_for
+
+        assert isinstance(self._learner, ReplayLearner)
+        steps = steps_for(self.task, decisions, name, store, self._learner.algorithm.needs, since)
+        logger.info("half of each batch comes from %s logged steps of %s", f"{self._learner.take_log(steps):,}", name)
 
     def start_from(self, start: Start) -> None:
         start.check_spaces(self.policy_space, self.task.action_space)
