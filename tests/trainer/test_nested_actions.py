@@ -103,6 +103,16 @@ def test_it_is_solved_in_a_tensor_environment(tmp_path):
     assert trained.bundle.manifest.score.mean_return > BEST - 0.6
 
 
+def test_masks_by_name_are_read_from_a_vector_environment(run, tmp_path):
+    (tmp_path / "batch.py").write_text(
+        f"import gymnasium, runpy\nWorkshop = runpy.run_path({str(FILE)!r})['Workshop']\n"
+        "make = lambda: gymnasium.vector.SyncVectorEnv([Workshop] * 4)\n"
+    )
+    options = "--env", f"{tmp_path}/batch.py:make", "--episodes", 20, "--baseline", f"{FILE}:best", "--json"
+    served, best = (record["mean_return"] for record in records(run("eval", NAME, *options)))
+    assert BEST - 0.6 < served < best == pytest.approx(BEST)
+
+
 def test_it_is_learnt_from_a_log_of_random_play(store, log, run):
     version = train_on_traffic("ppo", log, name=NAME, models=store.root, passes=12, **QUICK).version
     assert Signature.of(store.manifest(NAME, version)) == Signature.of(store.manifest(NAME, 1))

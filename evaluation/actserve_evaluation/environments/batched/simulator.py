@@ -188,6 +188,8 @@ class Simulator(ABC):
 
     def _flat_masks(self, masks: Any) -> Any:
         """They may be one array, or one object for each slot. A slot whose episode has ended need not give any."""
+        if isinstance(masks, Mapping) and any(f"_{name}" in masks for name in masks):
+            masks = [_given_by(slot, masks) for slot in range(self.size)]
         if isinstance(masks, Mapping | tuple):
             return flat_mask(self.action_space, masks, (self.size,), "the masks")
         if hasattr(masks, "reshape") and masks.dtype != object:
@@ -218,6 +220,13 @@ class Simulator(ABC):
         if isinstance(error, ActserveError | Stopped):
             return type(error)(str(error))
         return EnvFailed(f"the {method} of {self.name} failed with {cause_of(error)}")
+
+
+def _given_by(slot: int, info: Any) -> Any:
+    """One slot's share of a dict that gymnasium has batched. It says in `_key` which slots have given a `key`."""
+    if not isinstance(info, Mapping):
+        return info[slot]
+    return {key: _given_by(slot, value) for key, value in info.items() if f"_{key}" in info and info[f"_{key}"][slot]}
 
 
 def entry_of(info: Any, key: str) -> Any:
