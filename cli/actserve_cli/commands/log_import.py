@@ -13,9 +13,7 @@ from actserve_cli.tables import counted, print_fields
 from actserve_cli.terminal import err, out, show_logs
 
 with needs("client"):
-    from actserve_evaluation.history.columns import Columns
-    from actserve_evaluation.history.importing import import_history
-    from actserve_evaluation.history.writing import Imported
+    from actserve_evaluation.history import Columns, Imported, import_history
 
 Column: TypeAlias = Annotated[str | None, FLAG_ONLY, Parameter(metavar="COLUMN")]
 Several: TypeAlias = Annotated[tuple[str, ...], FLAG_ONLY, Parameter(consume_multiple=True, metavar="COLUMN...")]

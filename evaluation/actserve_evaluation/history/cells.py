@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -91,6 +92,11 @@ class Cells:
         coded = self.texts().fill_null("").dictionary_encode()
         values: Array = np.array([read(text) for text in coded.dictionary.to_pylist()], dtype)[coded.indices.to_numpy()]
         return values
+
+
+def label(text: str) -> str:
+    """Texts that look the same are one category, however their accents and spaces are stored."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\0", "").split())
 
 
 def bare_number(text: str) -> str:

@@ -1,13 +1,15 @@
 """The spaces and category numbers for a file's columns: inferred, or those that the policy already has."""
 
+import logging
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from actserve_evaluation.history.cells import number_in
+from actserve_evaluation.history.cells import label, number_in
 from actserve_evaluation.history.columns import Columns
 from actserve_evaluation.history.survey import MOST_CATEGORIES, Contents, Survey
 from actserve_policy.decisions.imports import Layout
@@ -19,6 +21,8 @@ _MOST_PRICES = 50
 _ROWS_PER_PRICE = 20
 _LARGEST_CHOICE = 2**31 - 1
 _DECIMAL = re.compile(r"[-+]?[0-9]*[.,][0-9]+")
+
+logger = logging.getLogger(__name__)
 
 
 class _Side(NamedTuple):
@@ -37,6 +41,9 @@ def layout_for(
     planner = _Planner(survey, columns, known)
     observation = planner.side("observation", columns.observation, observation_space)
     action = planner.side("action", columns.action, action_space)
+    categories = observation.categories | action.categories
+    for column, texts in categories.items():
+        _warn_of_lookalikes(column, texts)
     return Layout(
         observation_space=observation.space,
         action_space=action.space,
@@ -44,13 +51,13 @@ def layout_for(
         action_columns=action.columns,
         observation_names=observation.names,
         action_names=action.names,
-        categories=observation.categories | action.categories,
+        categories=categories,
     )
 
 
 def category_of(text: str, known: dict[str, int], mark: str) -> int:
     """Its number, or -1. A category that is a number may be spelt in any way."""
-    text = " ".join(text.split())
+    text = label(text)
     if text in known:
         return known[text]
     number = number_in(text, mark)
@@ -144,7 +151,7 @@ class _Planner:
                 " categories. Leave it out, or give it as `key=` if it says who the user was"
             )
         known = {text: number for number, text in enumerate(earlier)}
-        new = {" ".join(text.split()) for text in column.texts if category_of(text, known, self._mark) < 0}
+        new = {label(text) for text in column.texts if category_of(text, known, self._mark) < 0}
         numbers = {text: number_in(text, self._mark) for text in new}
         if not self._is_category(column):  # a stray word among numbers is a bad row
             numbers = {text: number for text, number in numbers.items() if number is not None}
@@ -213,6 +220,15 @@ def _names(
         for column in contents
         for index in range(column.width)
     )
+
+
+def _warn_of_lookalikes(column: str, texts: Sequence[str]) -> None:
+    """They may be slips, or codes in which case matters."""
+    first: dict[str, str] = {}
+    for text in texts:
+        if (other := first.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)) != text:
+            logger.warning("%s and %s in %s count as different categories", brief(other), brief(text), column)
+            return
 
 
 def _spelt(number: float) -> str:

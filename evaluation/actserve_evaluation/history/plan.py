@@ -54,13 +54,16 @@ class Plan:
             names.sort()
             self._find_present(names, order)
 
-    def ids(self, start: int, stop: int) -> pa.Array:
-        """For rows that have no episode: the digest of the first file that had the row, and its number."""
-        numbers = np.arange(start + 1, stop + 1)
+    def digests(self, start: int, stop: int) -> pa.Array:
+        """For each of these rows, that of the first file that had it."""
         digests = [record.digest for record in self._repeated] + [self._source.digest]
-        owners = np.searchsorted([record.rows for record in self._repeated], numbers)
-        prefixes = pa.array([digest[:_ID_DIGITS] for digest in digests]).take(owners)
-        return pc.binary_join_element_wise(prefixes, pa.array(numbers).cast(pa.string()), "-")
+        owners = np.searchsorted([record.rows for record in self._repeated], np.arange(start, stop), "right")
+        return pa.array(digests).take(owners)
+
+    def ids(self, start: int, stop: int) -> pa.Array:
+        """For rows that have no episode: their digest and number."""
+        prefixes = pc.utf8_slice_codeunits(self.digests(start, stop), 0, _ID_DIGITS)
+        return pc.binary_join_element_wise(prefixes, pa.array(np.arange(start, stop) + 1).cast(pa.string()), "-")
 
     def _read_rows(self, earlier: Sequence[Import]) -> dict[str, Array]:
         codes = {"decisions": "I", "rewards": "I", "erased": "B", "episodes": "Q", "times": "q", "ends": "B"}

@@ -17,14 +17,17 @@ from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array
 
 MOST_CATEGORIES = 10_000
+_MOST_NUMBERS = 500
 _NO_VALUE = pa.array(["na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n", "?"])
 
 
 class Contents:
     """What one column holds."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, may_be_labels: bool) -> None:
+        """Unless its numbers `may_be_labels`, fewer of them are kept, as a file can have thousands of such columns."""
         self.name = name
+        self._may_be_labels = may_be_labels
         self.width = 0
         """How many numbers each cell has."""
         self.is_list = False
@@ -56,10 +59,6 @@ class Contents:
         self.rows += len(cells.values)
         if self.is_text and self.texts is None:
             return  # it will be refused, and need not take long
-        if self.texts is not None and not self.is_list:
-            distinct = pc.unique(cells.texts().fill_null(""))
-            self.texts.update(distinct[: MOST_CATEGORIES + 1].to_pylist())
-            self.texts = self.texts if len(self.texts) <= MOST_CATEGORIES else None
         by_point = elements.numbers(".")
         is_number = ~np.isnan(by_point)
         readings = {".": by_point, ",": by_point}
@@ -74,6 +73,10 @@ class Contents:
         for mark, numbers in readings.items():
             low, high = self._ranges[mark]
             self._ranges[mark] = np.fmin.reduce(numbers, initial=low), np.fmax.reduce(numbers, initial=high)
+        if self.texts is not None and not self.is_list:
+            most = MOST_CATEGORIES if self.is_text or self._may_be_labels else _MOST_NUMBERS
+            self.texts.update(pc.unique(cells.texts().fill_null(""))[: most + 1].to_pylist())
+            self.texts = self.texts if len(self.texts) <= most else None
 
     def _note_marks(self, cells: Cells, by_point: Array, by_comma: Array) -> None:
         differing = np.abs(by_point - by_comma) > 0
@@ -109,7 +112,7 @@ def cells_of(file: File) -> Iterator[dict[str, Cells]]:
 
 def survey_of(file: File, columns: Columns) -> Survey:
     names = [*columns.observation, *columns.action, *filter(None, (columns.reward, columns.probability))]
-    contents = {name: Contents(name) for name in names}
+    contents = {name: Contents(name, name in columns.action + columns.category) for name in names}
     order = DateOrder()
     for batch in cells_of(file):
         for name, column in contents.items():

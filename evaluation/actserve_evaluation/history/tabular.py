@@ -124,6 +124,8 @@ class _Reader:
         low = self._low[elements]
         high = self._high[elements]
         if (known := self._categories.get(cells.name)) is not None:
+            if self._role == "action":
+                cells.check(~cells.empty, "every row needs its action. If that was to do nothing, give it a name")
             numbers = cells.each_text(lambda text: category_of(text, known, mark), np.int64)
             cells.check(
                 numbers >= 0,

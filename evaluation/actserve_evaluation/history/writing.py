@@ -96,7 +96,7 @@ class _Writer:
             "episode_id": rows.episodes or plan.ids(span.start, span.stop),
             "step": plan.steps[span].astype(np.int64),
         }
-        decisions = self._decisions(rows, shared)
+        decisions = self._decisions(rows, shared, span)
         self._log.erasures.refresh()
         erased = plan.erased[span] | self._log.erasures.erased(decisions)
         # Expiry goes by a file's time, so old history is kept for as long as today's traffic.
@@ -110,7 +110,7 @@ class _Writer:
         self.added += int(np.count_nonzero(new))
         self.erased += int(np.count_nonzero(erased))
 
-    def _decisions(self, rows: Rows, shared: dict[str, Any]) -> pa.Table:
+    def _decisions(self, rows: Rows, shared: dict[str, Any], span: slice) -> pa.Table:
         layout = self._layout
         names = None
         if isinstance(layout.action_space, Discrete) and layout.action_names:
@@ -126,7 +126,7 @@ class _Writer:
             action_name=names,
             log_prob=rows.log_probs,
             sampled=rows.log_probs is not None,
-            digest=self._record.digest,
+            digest=self._plan.digests(span.start, span.stop),
             chosen_by=ChosenBy.IMPORT.value,
         )
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from actserve_policy.decisions.columns import from_column, masks_from_column
 from actserve_policy.decisions.reading import DecisionLog
+from actserve_policy.decisions.records import IMPORTED_VERSION
 from actserve_policy.decisions.selecting import Selection, select_decisions
 from actserve_policy.errors import BrokenBundle, NotFound
 from actserve_policy.local import LocalPolicy
@@ -36,6 +37,8 @@ def list_decisions(log: DecisionLog, store: Store, selection: Selection | None =
 
     @lru_cache(4)
     def load(version: int, digest: str) -> LocalPolicy | None:
+        if version == IMPORTED_VERSION:
+            return None
         try:
             return store.open(log.name, version, digest)[0]
         except (NotFound, BrokenBundle) as error:

@@ -12,6 +12,7 @@ from actserve_evaluation.traffic.listing import COLUMNS, ROWS_AT_ONCE, logged_qu
 from actserve_policy.actions import same_actions
 from actserve_policy.decisions.columns import from_column, masks_to_column, to_column
 from actserve_policy.decisions.reading import DecisionLog
+from actserve_policy.decisions.records import is_imported
 from actserve_policy.decisions.selecting import Selection, select_decisions
 from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound
 from actserve_policy.query import Decisions
@@ -93,7 +94,8 @@ class Replay:
         return np.flatnonzero(left)
 
     def _replayed(self, table: pa.Table, states: list[bytes] | None = None) -> tuple[pa.Table, list[bytes]]:
-        space, sampled = self.policy.info.action_space, table["sampled"].to_numpy()
+        space = self.policy.info.action_space
+        sampled = table["sampled"].to_numpy() & ~is_imported(table)  # an imported draw has no seed to repeat
         logged = from_column(space, table["action"])
         actions = [np.empty_like(leaf) for leaf in logged]
         next_states = np.empty(len(table), object)

@@ -169,6 +169,7 @@ def test_parquet_and_gzip_give_the_same_rows(imported, run):
         ("2025-03-02", "2125-03-02", "line 3 has the when '2125-03-02 11:30:00', but that is in the future"),
         ("2025-03-02", "02/03/2025", "line 3 has the when '02/03/2025 11:30:00', but no date shows which is the month"),
         (",de,", ",d\xe9,", "line 3 has the country 'd\ufffd', but that is not UTF-8"),
+        ("nothing", "", "line 3 has no offer, but every row needs its action"),
         ("country", "land", "the nearest lacks country, and has when, customer, age, land"),
     ],
 )
@@ -206,6 +207,11 @@ def test_lists_labels_and_several_action_columns(imported):
     assert column("action") == [{"price": 0.5, "size": 0}, {"price": 1.5, "size": 1}]
     assert np.isnan(column("reward")).all()
     assert column("log_prob") == [None, None]
+
+
+def test_texts_that_look_the_same_are_one_category(imported):
+    found = imported("x,a\nLa  F\xe9e,0\nLa Fe\u0301e,1\n,0\n", "--observation x --action a")
+    assert found["categories"] == {"x": ["", "La F\xe9e"]}
 
 
 def test_later_imports_keep_the_numbers_of_the_first(imported):
@@ -248,6 +254,11 @@ def test_a_file_adds_nothing_twice_but_equal_rows_are_no_duplicates(imported):
 def test_an_export_that_was_saved_again_or_has_grown_adds_only_its_new_rows(imported):
     contents = numbered(200), numbered(200).replace("\n", "\r\n"), numbered(300), numbered(350), numbered(200, 1)
     assert [imported(content, PLAIN)["added"] for content in contents] == [200, 0, 100, 50, 200]
+    # After expiry they come back as rows of the first file, which versions may have been trained on.
+    first = set(pandas.read_parquet("log/shop/decisions")["digest"])
+    expire(log().blobs, datetime.now(UTC))
+    assert imported(numbered(350) + "\n", PLAIN)["added"] == 350
+    assert set(pandas.read_parquet("log/shop/decisions")["digest"]) < first
 
 
 @pytest.mark.parametrize("writes", range(1, 6))

@@ -9,6 +9,7 @@ from typing import Any, get_args
 import numpy as np
 
 from actserve_evaluation.environments.making import EnvMaker, EnvSource
+from actserve_evaluation.environments.space_spelling import SpaceLike, read_space
 from actserve_evaluation.episodes import Batch, Player, row_of
 from actserve_policy.bundle import Bundle, probe_model
 from actserve_policy.bundle.manifest import Probe
@@ -20,7 +21,7 @@ from actserve_policy.store import Store, check_name
 from actserve_trainer.envs.seeds import selection_seeds
 from actserve_trainer.envs.task import Task
 from actserve_trainer.importing.conversion import Ambiguous, Converted, ImportOptions, OutputKind, Spread
-from actserve_trainer.importing.given_spaces import SpaceLike, check_same, random_leaves, read_space
+from actserve_trainer.importing.given_spaces import check_same, random_leaves
 from actserve_trainer.importing.normalized import convert_for_raw_observations
 from actserve_trainer.importing.sequences import check_episodes, served_outputs
 from actserve_trainer.run.provenance import provenance_of
