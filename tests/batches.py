@@ -18,8 +18,8 @@ START, RICH, POOR = range(3)
 class Doors(gymnasium.Env):
     """Each episode is cut off after one step, and begins at the start or in one of two rooms.
 
-    At the start, door 0 pays 0.2 and leads to the poor room. Door 1 pays nothing, and leads to the rich room, where every
-    step pays 1. So door 1 is right, which only the observation after the time limit shows: both the step's own
+    At the start, door 0 pays 0.2 and leads to the poor room. Door 1 pays nothing, and leads to the rich room, where
+    every step pays 1. So door 1 is right, which only the observation after the time limit shows: both the step's own
     observation and the next episode's first make the doors look alike, but for the 0.2.
     """
 

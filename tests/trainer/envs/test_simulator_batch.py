@@ -93,17 +93,17 @@ def test_the_same_seed_gives_the_same_policy_in_a_batch_that_was_used_before(tmp
     assert first.bundle.files == second.bundle.files
 
 
-@pytest.mark.parametrize(("updates", "episodes"), [(2, 100), (60, 100)])
-def test_evaluations_in_thousands_of_slots_fit_the_budget(updates, episodes, tmp_path):
+@pytest.mark.parametrize(("updates", "length"), [(2, 8), (60, 8), (60, 200)])
+def test_evaluations_in_thousands_of_slots_fit_the_budget(updates, length, tmp_path):
     steps = 2048 * 4 * updates
-    settings = {"envs": 2048, "steps": steps, "env_kwargs": {"max_episode_length": 8}}
+    settings = {"envs": 2048, "steps": steps, "env_kwargs": {"max_episode_length": length}}
     kept.close()
     result = train("a2c", batches.Reach, models=tmp_path, **settings, **SMALL)
     checked = 2 * 3
     beside_training = (kept.find(EnvMaker(batches.Reach, settings["env_kwargs"])).env.calls - checked) * 2048 - steps
     assert result.evaluation_steps == beside_training <= steps
-    assert result.score.episodes == episodes
-    assert (len(result.history.evaluation.returns) > 3) == (updates > 2)
+    assert result.score.episodes == 100
+    assert (len(result.history.evaluation.returns) > 3) == (updates > 5 * length)
 
 
 def test_a_resumed_run_goes_on_with_new_episodes_and_says_so(tmp_path, caplog):
@@ -147,5 +147,5 @@ def test_a_simulator_that_can_be_made_only_once_is_trained_gated_served_and_scor
     checked = json.loads(actserve("check", "arm.py:make", "--json", cwd=tmp_path).stdout)
     assert (checked["batch"]["slots"], checked["batch"]["device"]) == (48, "cpu")
     with Server(tmp_path / "models") as server:
-        scoring = "eval", "arm-a2c", "--address", server.address, "--env", "arm.py:make", "--report", "report"
+        scoring = "eval", "arm-a2c", "--server", server.address, "--env", "arm.py:make", "--report", "report"
         actserve(*scoring, "--episodes", 100, "--min-return", -0.3, cwd=tmp_path)  # doing nothing earns -5/3

@@ -1,4 +1,4 @@
-"""An `EnvBatch` in a batched simulator of any kind. On a GPU, no value is read, so nothing waits for the device."""
+"""An `EnvBatch` in a batched simulator of any kind. On a GPU, a step reads no value, so it need not wait."""
 
 import logging
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from actserve_evaluation.environments.batched.batch_pool import BatchPool
 from actserve_evaluation.environments.batched.simulator import Shown, Transition
 from actserve_policy.errors import InvalidInput
-from actserve_policy.spaces import Box, leaves
+from actserve_policy.spaces import Box, Leaf, leaves
 from actserve_trainer.data.trajectory import Leaves, as_tensor
 from actserve_trainer.envs.batch import EnvBatch, Observed, TimeStep
 from actserve_trainer.envs.seeds import training_seed
@@ -33,11 +33,13 @@ class SimulatorBatch(EnvBatch):
             ((self.size, *leaf.shape), as_tensor(np.empty(0, leaf.dtype)).dtype)
             for _, leaf in leaves(simulator.observation_space)
         ]
-        self._rounded = [isinstance(leaf, Box) and leaf.dtype.kind != "f" for _, leaf in leaves(simulator.action_space)]
+        self._action_leaves = [leaf for _, leaf in leaves(simulator.action_space)]
         self._nowhere = torch.zeros(self.size, dtype=torch.bool, device=device)
         self._cuts_episodes = simulator.step_limit != simulator.own_limit
         self._seed = 0
         self._resets = 0
+        self._oldest_at_mark = 0
+        self._steps_since_mark = 0
 
     def reset(self, seed: int) -> None:
         self._seed = seed
@@ -49,7 +51,7 @@ class SimulatorBatch(EnvBatch):
     def step(self, actions: Leaves) -> TimeStep:
         self._pool.stop_if_asked()
         simulator = self._simulator
-        given = [leaf.round() if whole else leaf for leaf, whole in zip(actions, self._rounded, strict=True)]
+        given = list(map(_fitted, self._action_leaves, actions))
         # A simulator may need autograd, and could not reset tensors that it had made in inference mode.
         with torch.inference_mode(False):
             transition = simulator.step(given)
@@ -70,10 +72,16 @@ class SimulatorBatch(EnvBatch):
             valid=~resetting if simulator.has_reset_steps else None,
             lost=(cut_off if is_lost else self._nowhere) if simulator.may_lose_observations else None,
         )
+        self._lengths = (self._lengths + 1).masked_fill_(step.terminated | truncated, 0)
+        self._steps_since_mark += 1
         return self._within_step_limit(step) if self._cuts_episodes else step
 
     def mark(self) -> None:
-        """A simulator cannot return to any point."""
+        """A simulator cannot return to any point. This only notes how long the open episodes may have become."""
+        longest = min(self._oldest_at_mark + self._steps_since_mark, self._simulator.step_limit)
+        self._pool.longest_episode = max(self._pool.longest_episode, longest)
+        self._oldest_at_mark = int(self._lengths.max())
+        self._steps_since_mark = 0
 
     def rewind(self) -> bool:
         if not self._pool.disturbed:
@@ -122,7 +130,6 @@ class SimulatorBatch(EnvBatch):
 
     def _within_step_limit(self, step: TimeStep) -> TimeStep:
         """For a limit that the simulator does not keep itself. As only all slots can be reset, all are truncated."""
-        self._lengths = (self._lengths + 1).masked_fill_(step.terminated | step.truncated, 0)
         self._steps_to_limit -= 1
         if self._steps_to_limit == 0:  # only now can any have reached it
             self._steps_to_limit = self._simulator.step_limit - int(self._lengths.max())
@@ -154,3 +161,8 @@ class SimulatorBatch(EnvBatch):
             return as_tensor(np.array(array.reshape(shape), order="C"), self._device).to(dtype)
         tensor = array.detach() if isinstance(array, Tensor) else torch.from_dlpack(array)
         return tensor.to(self._device, dtype, copy=True).reshape(shape)
+
+
+def _fitted(leaf: Leaf, actions: Tensor) -> Any:
+    """A network clips to a Box in float32. Another dtype needs rounding, or has slightly other bounds."""
+    return leaf.fitted(actions.numpy(force=True)) if isinstance(leaf, Box) and leaf.dtype != np.float32 else actions

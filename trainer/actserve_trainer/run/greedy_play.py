@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
+from actserve_evaluation.environments.batched.batch_pool import BatchPool
 from actserve_evaluation.environments.instance import EnvFailed
 from actserve_evaluation.environments.pool import Stopped
 from actserve_evaluation.episodes import Actor, Player
@@ -26,7 +27,6 @@ _EVALUATIONS_SHARE = 0.4
 _FINALIST_SHARE = 0.3
 _SCORE_SHARE = 0.8
 _EVALUATION_SETTINGS = {"evaluations", "eval_episodes", "target_return"}
-_USUAL_LENGTH = 1000
 _CLOSING_WAVES = 5
 """The last evaluation, two finalists, the score and the untrained policy's."""
 _FIRST_LOOK = 10
@@ -53,8 +53,6 @@ class GreedyPlay:
         self._settings = settings
         self._asked = asked
         self._batch = player.env.batch
-        self._longest = min(player.env.facts.step_limit, _USUAL_LENGTH)
-        """The longest of the episodes that were played last, or a guess."""
         self._evaluated_at = 0
         self._together = player.width if player.slots_stepped else 1
         """So many episodes cost no more than one."""
@@ -73,6 +71,12 @@ class GreedyPlay:
             if self.steps + (1 + _CLOSING_WAVES) * self._wave_steps > learner.steps / learner.progress:
                 return False
         return self.steps <= _EVALUATIONS_SHARE * learner.steps
+
+    @property
+    def _longest(self) -> int:
+        """The longest episode in a batch so far."""
+        pool = self._player.pool
+        return pool.longest_episode if isinstance(pool, BatchPool) else 0
 
     @property
     def _wave_steps(self) -> int:
@@ -169,7 +173,6 @@ class GreedyPlay:
             allowance -= player.steps - before
             self.steps += player.steps - before
             wave = self._episodes_within(allowance, longest, 3 * len(returns))
-        self._longest = longest if returns else self._longest
         return np.array([returns[seed] for seed in seeds[: len(returns)]])
 
     def _episodes_within(self, allowance: float, length: int, most: int) -> int:

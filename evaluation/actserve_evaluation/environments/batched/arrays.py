@@ -19,6 +19,11 @@ def to_numpy(array: Any) -> Array:
     return np.asarray(array.numpy(force=True) if _is_torch(array) else array)
 
 
+def rows_of(array: Any, rows: Array) -> Array:
+    """A copy in numpy. JAX would compile its indexing anew for each number of rows."""
+    return to_numpy(array[rows]) if _is_torch(array) and not array.is_cpu else to_numpy(array)[rows]
+
+
 def copied(array: Any) -> Any:
     return array.clone() if _is_torch(array) else array.copy()
 

@@ -1,5 +1,6 @@
 """A batched simulator as a `Pool`, for all that plays whole episodes: scores, comparisons and tables."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from actserve_evaluation.environments.hosts import Call
 from actserve_evaluation.environments.instance import EnvRecipe, Instance, TimeStep
 from actserve_evaluation.environments.pool import Pool, PoolLayout
 from actserve_policy.actions import unpacked
-from actserve_policy.errors import InvalidInput
+from actserve_policy.errors import ActserveError, InvalidInput
 from actserve_policy.spaces import Array, flatten, unflatten
 
 
@@ -27,6 +28,8 @@ class BatchPool(Pool):
 
     def __init__(self, recipe: EnvRecipe, layout: PoolLayout) -> None:
         super().__init__(recipe, layout)
+        self.longest_episode = 1
+        """Of those that have been played or trained on, whether they ended or not."""
         self._made: kept.Made | None = None
         self._simulator: Simulator | None = None
         self._wave_length = 0
@@ -64,7 +67,8 @@ class BatchPool(Pool):
         self._simulator = None
         super().close()
         if made and failed:
-            made.close()
+            with contextlib.suppress(ActserveError):  # the first failure is the cause
+                made.close()
         elif made:
             kept.keep(made)
 
@@ -81,6 +85,7 @@ class BatchPool(Pool):
         space = simulator.action_space
         step = simulator.step_slots(places, flatten(space, unpacked(space, actions)))
         self._wave_length += 1
+        self.longest_episode = max(self.longest_episode, self._wave_length)
         ended = step.terminated | step.truncated
         seen = self._by_slot(step.shown)
         if step.restarted and ended.any():
