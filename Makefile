@@ -14,7 +14,7 @@ demo: $(VENV)/.all
 setup: $(VENV)/.dev
 
 # The stamp's name is the extra that it installs.
-$(VENV)/.all $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
+$(VENV)/.all $(VENV)/.dev $(VENV)/.slow: $(VENV)/.%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@
@@ -34,6 +34,12 @@ $(TOOLS)/peers/.installed: tests/server/peers.txt
 $(TOOLS)/pyvoy/.installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet pyvoy==1.3.0
+	touch $@
+
+# mjlab holds MuJoCo at an older version. EnvPool would import JAX wherever it finds it, so that is here too.
+$(TOOLS)/mjlab/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $$(grep '^torch==' constraints.txt) mjlab==1.6.1 jax==0.10.2 '.[trainer]'
 	touch $@
 
 # Triton's wheel holds numpy below 2. It runs the same onnxruntime as actserve.
@@ -69,6 +75,7 @@ $(TOOLS)/onnxruntime-web/.installed:
 	touch $@
 
 test-slow: $(TOOLS)/oldest-onnxruntime/.installed $(if $(shell command -v npm),$(TOOLS)/onnxruntime-web/.installed)
+test-slow: $(VENV)/.slow $(TOOLS)/mjlab/.installed
 test-slow: setup tools $(TOOLS)/pyvoy/.installed $(if $(shell command -v micromamba),$(TOOLS)/python3.13/.installed)
 	$(BIN)/pytest -m slow --timeout 3600
 
