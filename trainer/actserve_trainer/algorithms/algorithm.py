@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from actserve_trainer.algorithms.needs import Needs
 from actserve_trainer.data.trajectory import Trajectory
 from actserve_trainer.envs.task import Spaces, Task
+from actserve_trainer.networks.modules import Parent
 from actserve_trainer.networks.policy import PolicyNetwork
 
 _UPDATES_ON_A_LOG = 40
@@ -33,7 +34,7 @@ class Setup(NamedTuple):
         return self.spaces if isinstance(self.spaces, Task) else None
 
 
-class Algorithm(nn.Module, ABC):
+class Algorithm(Parent, ABC):
     """Made as `NAME(setup, settings)`. Its `state_dict` is its checkpoint."""
 
     needs: ClassVar[Needs] = Needs()

@@ -56,7 +56,7 @@ class CartPole(_ClassicControl):
         push = addcmul(self._pushes.index_select(0, action), rate * rate, sin, value=self._lever)
         turn = addcmul(sin, cos, push, value=-1 / self._gravity) / addcmul(self._inertia, cos, cos, value=-self._relief)
         acceleration = addcmul(push, turn, cos, value=-self._lever)
-        state = add(state, torch.stack([velocity, acceleration, rate, turn], 1), alpha=self._dt)
+        state = add(state, torch.stack([velocity, acceleration, rate, turn]).T, alpha=self._dt)
         fallen = (state.abs() > self._limits).any(1)
         return state, torch.where(fallen, self._last_reward, self._reward), fallen
 

@@ -17,6 +17,7 @@ from actserve_trainer.networks.batch import Batch
 from actserve_trainer.networks.encoders import BuiltInEncoder
 from actserve_trainer.networks.layers import HiddenLayers, orthogonal
 from actserve_trainer.networks.layout import ObservationLayout
+from actserve_trainer.networks.modules import Linear
 from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.networks.preprocessing import Preprocessor
 from actserve_trainer.settings.critic_only import divide
@@ -50,7 +51,7 @@ class AsymmetricNetwork(PolicyNetwork):
         self.critic_encoder = BuiltInEncoder(layout, 1)
         widths = [self.policy_width + self.critic_encoder.width, *settings.hidden]
         self.critic: HiddenLayers = HiddenLayers(widths, settings.activation)
-        self.critic_output = orthogonal(torch.nn.Linear(widths[-1], 1), value_gain)
+        self.critic_output = orthogonal(Linear(widths[-1], 1), value_gain)
         self.eval()
 
     def act(

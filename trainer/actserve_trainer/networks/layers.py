@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import elu_, linear
 
+from actserve_trainer.networks.modules import Linear
+
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh_, "relu": torch.relu_, "elu": elu_}
 
-Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+Layer = TypeVar("Layer", bound=nn.Linear | nn.Conv2d)
 
 
 def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
@@ -26,7 +28,7 @@ class HiddenLayers(nn.ModuleList):
     """Linear layers, each followed by the activation. The first width is the input's."""
 
     def __init__(self, widths: Sequence[int], activation: str) -> None:
-        super().__init__(orthogonal(nn.Linear(inputs, outputs)) for inputs, outputs in pairwise(widths))
+        super().__init__(orthogonal(Linear(inputs, outputs)) for inputs, outputs in pairwise(widths))
         self.activate = _ACTIVATIONS[activation]
         self.in_bfloat16 = False
 

@@ -18,6 +18,7 @@ from actserve_trainer.networks.heads import ActionHeads
 from actserve_trainer.networks.layers import HiddenLayers, orthogonal
 from actserve_trainer.networks.layout import ObservationLayout
 from actserve_trainer.networks.memory import Recurrent
+from actserve_trainer.networks.modules import Linear, Parent
 from actserve_trainer.networks.preprocessing import Preprocessor
 from actserve_trainer.networks.user_encoder import UserEncoder
 from actserve_trainer.settings.networks import NetworkSettings
@@ -27,7 +28,7 @@ MEMORY = "memory"
 _ACTOR_GAIN = 0.01  # all actions start about equally likely
 
 
-class PolicyNetwork(nn.Module):
+class PolicyNetwork(Parent):
     def __init__(self, spaces: Spaces, settings: NetworkSettings, value_gain: float = 0.1) -> None:
         """`value_gain` scales the critic's first output weights. At 0.1, all states start about equally good."""
         super().__init__()
@@ -47,10 +48,10 @@ class PolicyNetwork(nn.Module):
         widths = [self.encoder.width + (self.memory.size if self.memory else 0), *settings.hidden]
         self.heads = ActionHeads(spaces.action_space, settings.initial_std, settings.scale_actions)
         self.actor = HiddenLayers(widths, settings.activation)
-        self.actor_output = orthogonal(nn.Linear(widths[-1], self.heads.width), _ACTOR_GAIN)
+        self.actor_output = orthogonal(Linear(widths[-1], self.heads.width), _ACTOR_GAIN)
         self.critic = HiddenLayers(widths, settings.activation) if settings.network == "separate" else None
         """Without layers of its own, the critic shares the actor's."""
-        self.critic_output = orthogonal(nn.Linear(widths[-1], 1), value_gain)
+        self.critic_output = orthogonal(Linear(widths[-1], 1), value_gain)
         self.value_unit = nn.Buffer(torch.ones(()))
         """The critic's unit, in the environment's rewards."""
         self.eval()

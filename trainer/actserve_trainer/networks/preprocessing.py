@@ -1,17 +1,18 @@
 """From raw observations to what an encoder takes. Nothing here has a gradient, so an update does it only once."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from actserve_trainer.data.trajectory import Leaves, State, Trajectory, flat, restarted, selected
 from actserve_trainer.networks.layout import Image, ObservationLayout
+from actserve_trainer.networks.modules import Parent
 from actserve_trainer.networks.rows import Rows
 
 STARTED = "started"
 """The entry of a state that is 0 before an episode's first step, and 1 after it."""
 
 
-class Preprocessor(nn.Module):
+class Preprocessor(Parent):
     """Gives the features of the row, if there is one, and then each image as uint8 [N, channels, height, width].
 
     With several frames, each of those holds them side by side along axis 1, oldest first.

@@ -10,13 +10,14 @@ from actserve_policy.bundle.manifest import Range
 from actserve_trainer.data.normalizer import Normalizer
 from actserve_trainer.data.trajectory import Leaves
 from actserve_trainer.networks.layout import CELL_BITS, ObservationLayout
+from actserve_trainer.networks.modules import Parent
 from actserve_trainer.run.ranges import ranges_by_leaf
 
 _CELL_VARIANCE = 0.02
 """Added to that of a cell or its bit. Otherwise every unusual sight puts dozens of inputs at the normaliser's limit."""
 
 
-class Rows(nn.Module):
+class Rows(Parent):
     """A row's Box elements and its cells' lowest bits, normalised, and then a one-hot code of each discrete element.
 
     A grid's cells are mostly codes, such as 5 for a key and 6 for a ball. As numbers those are nearly the same.
