@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from actserve_policy.spaces import Box, Discrete
+from actserve_trainer.settings.networks import BatchTraits
 from actserve_trainer.settings.resolving import on_a_batch, resolve_settings
 from tests.trainer.deep.tasks import advance, learning
 
@@ -16,7 +17,9 @@ def updates(settings):
 @pytest.mark.parametrize("algorithm", ["a2c", "ppo"])
 def test_thousands_of_environments_still_get_hundreds_of_updates(algorithm):
     given = resolve_settings(algorithm, "CartPole-v1", {"envs": 4096})
-    found = on_a_batch(resolve_settings(algorithm, "robots.py:make"), 4096, False, Discrete(2))
+    found = on_a_batch(
+        resolve_settings(algorithm, "robots.py:make"), BatchTraits(4096, False, Discrete(3), Discrete(2))
+    )
     for settings in given, found:
         assert (settings.envs, updates(settings)) == (4096, 300)
         assert settings.rollout_steps <= 32
@@ -24,19 +27,29 @@ def test_thousands_of_environments_still_get_hundreds_of_updates(algorithm):
 
 def test_what_is_given_wins_over_those_defaults():
     given = {"envs": 4096, "steps": 10**6, "rollout_steps": 8, "epochs": 2, "hidden": (8,), "scale_actions": True}
-    settings = on_a_batch(resolve_settings("ppo", "", given), 4096, True, Box.of(-100, 100, (2,)))
+    settings = on_a_batch(
+        resolve_settings("ppo", "", given), BatchTraits(4096, True, Discrete(3), Box.of(-100, 100, (2,)))
+    )
     assert settings.model_dump(include=set(given)) == given
     assert updates(resolve_settings("ppo", "", {"envs": 4096, "rollout_steps": 8})) == 300
 
 
 def test_a_resumed_run_keeps_its_settings_whatever_a_batchs_defaults_are_now():
     began = resolve_settings("ppo", "").model_copy(update={"envs": 4096})
-    assert on_a_batch(type(began).model_validate(began.model_dump()), 4096, True, Discrete(2)) == began
+    assert (
+        on_a_batch(type(began).model_validate(began.model_dump()), BatchTraits(4096, True, Discrete(3), Discrete(2)))
+        == began
+    )
 
 
 @pytest.mark.parametrize(("low", "high", "scaled"), [(-100, 100, False), (0, 100, True), (-2, 2, True)])
 def test_only_a_batchs_bounds_of_a_hundred_say_nothing_about_an_actions_size(low, high, scaled):
-    assert on_a_batch(resolve_settings("ppo", ""), 64, False, Box.of(low, high, (2,))).scale_actions == scaled
+    assert (
+        on_a_batch(
+            resolve_settings("ppo", ""), BatchTraits(64, False, Discrete(3), Box.of(low, high, (2,)))
+        ).scale_actions
+        == scaled
+    )
 
 
 class Aim(gymnasium.Env):

@@ -9,6 +9,7 @@ from torch.distributions import Categorical, Normal
 
 from actserve_trainer.algorithms import losses
 from actserve_trainer.algorithms.adam import Adam
+from actserve_trainer.algorithms.muon import Muon
 from tests.trainer.deep.tasks import Lock, Tank, Tolls, collected, learning
 
 
@@ -94,3 +95,15 @@ def test_adam_steps_as_torchs_does(max_norm):
         torch.testing.assert_close(norm, sum(nn.utils.clip_grad_norm_(part, max_norm or torch.inf) for part in theirs))
         reference.step()
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (3, 2)])
+def test_muon_moves_a_matrix_about_equally_far_in_each_direction_and_all_else_as_adam_does(shape):
+    matrix = nn.Parameter(torch.zeros(shape))
+    bias = nn.Parameter(torch.zeros(2))
+    muon = Muon([{matrix: 0.1}, {bias: 0.4}], max_norm=0, matrices=[matrix])
+    muon.step(10 * matrix[0, 0] - matrix[1, 1] + 3 * bias[0] - bias[1], rate_share=0.5)
+    assert bias.tolist() == pytest.approx([-0.2, 0.2], rel=1e-4)
+    directions = matrix.detach() / (0.5 * 0.1 * 0.2 * math.sqrt(3))
+    assert directions.diagonal().tolist() == pytest.approx([-1, 1], abs=0.35)
+    assert directions.count_nonzero() == 2

@@ -24,7 +24,7 @@ JOBS = [
     ("CartPole-v1", {}),
     ("Acrobot-v1", {"network": "shared", "max_episode_steps": 3}),
     ("MountainCar-v0", {"returns": "n-step", "max_episode_steps": 20}),
-    ("MountainCarContinuous-v0", {"noise_steps": 2, "max_episode_steps": 20}),
+    ("MountainCarContinuous-v0", {"noise_steps": 2, "optimizer": "muon", "max_episode_steps": 20}),
     ("Pendulum-v1", {"max_episode_steps": 20}),
     (SHOP, {"tensor_env": TENSOR_SHOP}),
     (SHOP, {"tensor_env": TENSOR_SHOP, "algorithm": "ppo", "epochs": 2, "minibatches": 2}),

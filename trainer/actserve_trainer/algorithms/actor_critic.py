@@ -5,11 +5,13 @@ from torch import Tensor, nn
 
 from actserve_trainer.algorithms.adam import Adam
 from actserve_trainer.algorithms.algorithm import Algorithm, Setup
+from actserve_trainer.algorithms.muon import Muon
 from actserve_trainer.data.returns import lambda_returns, standardized, standardized_by_episode
 from actserve_trainer.data.reward_scale import RewardScale
 from actserve_trainer.data.trajectory import Trajectory
 from actserve_trainer.networks.asymmetric import AsymmetricNetwork
 from actserve_trainer.networks.batch import Batch
+from actserve_trainer.networks.layers import HiddenLayers
 from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.settings.networks import ActorCriticSettings
 
@@ -27,7 +29,7 @@ class ActorCritic(Algorithm):
         network = AsymmetricNetwork if settings.critic_only else PolicyNetwork
         self.policy = network(setup.spaces, settings, value_gain).to(setup.device)
         self.reward_scale = RewardScale(settings.discount, setup.slots).to(setup.device)
-        self.optimizer = Adam(self._learning_rates(std_rate_factor), settings.max_gradient_norm)
+        self.optimizer = self._make_optimizer(self._learning_rates(std_rate_factor))
 
     def returns(self, data: Trajectory, next_values: Tensor) -> Tensor:
         """λ-returns: the critic's targets, in its unit, and flat as a batch is."""
@@ -70,6 +72,13 @@ class ActorCritic(Algorithm):
             rewards, unit = self.reward_scale.forward(data)
             self.policy.value_unit.copy_(unit)
         return rewards
+
+    def _make_optimizer(self, groups: list[dict[nn.Parameter, float]]) -> Adam:
+        if self.settings.optimizer == "adam":
+            return Adam(groups, self.settings.max_gradient_norm)
+        stacks = [module for module in self.policy.modules() if isinstance(module, HiddenLayers)]
+        matrices = [weights for layers in stacks for weights in layers.parameters() if weights.ndim == 2]
+        return Muon(groups, self.settings.max_gradient_norm, matrices)
 
     def _learning_rates(self, std_rate_factor: float) -> list[dict[nn.Parameter, float]]:
         """The actor's, with all that it shares, and then those of a separate critic."""

@@ -35,14 +35,20 @@ class Adam(nn.Module):
         with torch.inference_mode():
             gradient = _flatten_dense_tensors(gradients)  # type: ignore[no-untyped-call]
             norm = self._clip(gradient)
-            mean = self.mean.lerp_(gradient, 1 - BETA_1)
-            square = self.square.lerp_(gradient.square_(), 1 - BETA_2)
-            mean_weight, square_weight = torch.rsub(self.decays.mul_(self.betas), 1).unbind()
-            size = square_weight.sqrt_().div_(mean_weight).mul_(rate_share)
-            change = (mean / square.sqrt().add_(_EPSILON)).mul_(self.rates).mul_(size)
-            changes = _unflatten_dense_tensors(change, gradients)  # type: ignore[no-untyped-call]
-            torch._foreach_sub_(self.trained, changes)
+            self.mean.lerp_(gradient, 1 - BETA_1)
+            self.square.lerp_(gradient.square_(), 1 - BETA_2)
+            self.decays.mul_(self.betas)
+            torch._foreach_sub_(self.trained, self._changes(rate_share))
         return norm
+
+    def _changes(self, rate_share: Tensor | float) -> list[Tensor]:
+        mean_weight, square_weight = torch.rsub(self.decays, 1).unbind()
+        size = square_weight.sqrt_().div_(mean_weight).mul_(rate_share)
+        return self._by_parameter((self.mean / self.square.sqrt().add_(_EPSILON)).mul_(self.rates).mul_(size))
+
+    def _by_parameter(self, vector: Tensor) -> list[Tensor]:
+        """Views of it, in the shapes of `trained`."""
+        return list(_unflatten_dense_tensors(vector, self.trained))  # type: ignore[no-untyped-call]
 
     def _clip(self, gradient: Tensor) -> Tensor:
         groups = gradient.split_with_sizes(self.group_sizes)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from actserve_evaluation.environments.batched.examination import BatchFacts
 from actserve_evaluation.environments.helpers import helpers_that_pay, with_helpers
 from actserve_evaluation.environments.instance import EnvFailed
 from actserve_evaluation.environments.making import EnvSource
@@ -27,7 +28,8 @@ from actserve_trainer.run.provenance import provenance_of
 from actserve_trainer.run.starting import Start
 from actserve_trainer.run.stopping import StopRequest
 from actserve_trainer.settings.critic_only import as_served, policy_space
-from actserve_trainer.settings.networks import NetworkSettings
+from actserve_trainer.settings.networks import BatchTraits, NetworkSettings
+from actserve_trainer.settings.resolving import on_a_batch
 from actserve_trainer.settings.run import RunSettings
 
 logger = logging.getLogger(__name__)
@@ -49,7 +51,7 @@ class SimulatorRun(Run):
         self.task = Task.inspect(settings.env_maker(env), settings.masks, settings.concurrency)
         asked_envs = settings.model_dump(include={"envs"} & set(chosen))
         if self.task.env.batch:
-            settings = settings.model_copy(update={"envs": self.task.env.batch.slots})
+            settings = on_a_batch(settings, _traits(self.task, self.task.env.batch))
         elif isinstance(settings, NetworkSettings) and (alone or settings.helpers):
             self.task = _on_spare_cores(self.task, settings)
         self.policy_space = policy_space(self.task.observation_space, settings.privileged)
@@ -156,6 +158,15 @@ class SimulatorRun(Run):
         run |= {"earlier_steps": np.array(self._earlier_steps), "evaluation_steps": np.array(self._judge.steps)}
         parts = {"learner": self._learner.state(), "curve": self._curve.state(), "run": run, "best": best}
         Checkpoint(self._job, parts).save(folder)
+
+
+def _traits(task: Task, batch: BatchFacts) -> BatchTraits:
+    return BatchTraits(
+        slots=batch.slots,
+        on_gpu=batch.device.startswith("cuda"),
+        observation_space=task.observation_space,
+        action_space=task.action_space,
+    )
 
 
 def _on_spare_cores(task: Task, settings: NetworkSettings) -> Task:

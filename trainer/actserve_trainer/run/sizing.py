@@ -111,6 +111,8 @@ def uses_bfloat16(settings: NetworkSettings, device: Device) -> bool:
 
 
 def _too_small(task: Task, settings: NetworkSettings, on_tensors: bool) -> str | None:
+    if task.env.batch and task.env.batch.device.startswith("cuda"):
+        return None  # its tensors are there already
     if settings.replays:
         return None if settings.steps >= _GPU_REPLAYED_STEPS else "the run is too short to gain from a GPU"
     multiplications = _size(task, settings).multiplications

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from pydantic import Field, model_validator
 
@@ -20,6 +20,19 @@ _MANY_ENVS = 256
 _FEWEST_UPDATES = 300
 _NO_REAL_BOUND = 100
 """Isaac Lab declares it for actions that are meant to be about 1."""
+
+
+class BatchTraits(NamedTuple):
+    """What defaults depend on, of a batched simulator."""
+
+    slots: int
+    on_gpu: bool
+    observation_space: Space
+    action_space: Space
+
+    @property
+    def has_pixels(self) -> bool:
+        return any(box.dtype == "uint8" and len(box.shape) > 1 for box in boxes(self.observation_space))
 
 
 class NetworkSettings(RunSettings):
@@ -106,9 +119,9 @@ class NetworkSettings(RunSettings):
         """The settings that replace defaults and presets, for so many `envs`."""
         return {}
 
-    def for_batch(self, slots: int, on_gpu: bool, actions: Space) -> dict[str, Any]:
+    def for_batch(self, batch: BatchTraits) -> dict[str, Any]:
         """The settings that replace defaults on a batched simulator."""
-        bounds = [box.bounds() for box in boxes(actions)]
+        bounds = [box.bounds() for box in boxes(batch.action_space)]
         unreal = [(low == -_NO_REAL_BOUND).all() and (high == _NO_REAL_BOUND).all() for low, high in bounds]
         return {"scale_actions": False} if unreal and all(unreal) else {}
 
@@ -164,8 +177,10 @@ class ActorCriticSettings(NetworkSettings):
     normalize_rewards: bool = True
     """Divide rewards by the running root mean square of their discounted sum."""
 
+    optimizer: Literal["adam", "muon"] = "adam"
+    """muon orthogonalises the steps of the hidden layers, which learns more from each for a little more time."""
     learning_rate: Rate = 0.002
-    """Adam's step size at the start."""
+    """The step size at the start."""
     critic_learning_rate: Rate = 0.002
     """The same for a separate critic. One that lags behind its actor misleads it."""
     anneal: bool = True
@@ -255,12 +270,18 @@ class PPOSettings(ActorCriticSettings):
         """So many environments fill an update with a short rollout, and its many steps need fewer passes."""
         return {"rollout_steps": 32, "epochs": 5, "minibatches": 8} if self.envs >= _MANY_ENVS else {}
 
-    def for_batch(self, slots: int, on_gpu: bool, actions: Space) -> dict[str, Any]:
+    def for_batch(self, batch: BatchTraits) -> dict[str, Any]:
         """Steps are cheap there, so it takes more of them, and learns less from each."""
-        defaults = super().for_batch(slots, on_gpu, actions)
-        defaults |= {"rollout_steps": 32 * math.ceil(64 / slots), "epochs": 5, "minibatches": 4, "evaluations": 3}
-        defaults |= {"learning_rate": 0.0015, "critic_learning_rate": 0.002, "activation": "elu"}
-        if on_gpu and slots >= _MANY_ENVS:
+        defaults = super().for_batch(batch)
+        defaults |= {"rollout_steps": 32 * math.ceil(64 / batch.slots), "epochs": 5, "minibatches": 4, "evaluations": 3}
+        if not batch.has_pixels:  # convolutions do not bear such rates
+            defaults |= {
+                "optimizer": "muon",
+                "learning_rate": 0.002,
+                "critic_learning_rate": 0.002,
+                "activation": "elu",
+            }
+        if batch.on_gpu and batch.slots >= _MANY_ENVS:
             defaults["hidden"] = (256, 128)
         return defaults
 

@@ -11,9 +11,8 @@ from pydantic import ValidationError
 
 from actserve_policy.bundle.manifest import Manifest
 from actserve_policy.errors import InvalidInput, brief, first_problem
-from actserve_policy.spaces import Space
 from actserve_trainer.catalogue import algorithm_named
-from actserve_trainer.settings.networks import NetworkSettings
+from actserve_trainer.settings.networks import BatchTraits, NetworkSettings
 from actserve_trainer.settings.run import RunSettings
 from actserve_trainer.settings.toml_files import read_toml
 
@@ -71,14 +70,14 @@ def resolve_settings(
     return _sized(chosen.settings, defaults, own)
 
 
-def on_a_batch(settings: Settings, slots: int, on_gpu: bool, actions: Space) -> Settings:
+def on_a_batch(settings: Settings, batch: BatchTraits) -> Settings:
     """A simulator's size is known only once it is made. What is set stays, so a resumed run keeps all its settings."""
     if not isinstance(settings, NetworkSettings):
-        return settings.model_copy(update={"envs": slots})
-    defaults = settings.for_batch(slots, on_gpu, actions)
+        return settings.model_copy(update={"envs": batch.slots})
+    defaults = settings.for_batch(batch)
     if settings.start_from:
         defaults.pop("initial_std", None)  # the version has learnt its own
-    return _sized(type(settings), defaults, settings.model_dump(exclude_unset=True) | {"envs": slots})
+    return _sized(type(settings), defaults, settings.model_dump(exclude_unset=True) | {"envs": batch.slots})
 
 
 def _sized(kind: type[Settings], defaults: dict[str, Any], own: dict[str, Any]) -> Settings:

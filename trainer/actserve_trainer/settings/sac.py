@@ -4,8 +4,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from actserve_policy.spaces import Space
-from actserve_trainer.settings.networks import NetworkSettings, Rate, Widths, set_defaults
+from actserve_trainer.settings.networks import BatchTraits, NetworkSettings, Rate, Widths, set_defaults
 
 _MANY_SLOTS = 64
 _STEPS_OF_EACH_OF_MANY = 5000
@@ -86,9 +85,9 @@ class SACSettings(OffPolicySettings):
     def fewest_steps(self) -> int:
         return _STEPS_OF_EACH_OF_MANY * self.envs if self.envs >= _MANY_SLOTS else 0
 
-    def for_batch(self, slots: int, on_gpu: bool, actions: Space) -> dict[str, Any]:
+    def for_batch(self, batch: BatchTraits) -> dict[str, Any]:
         """Bounds that only stand in for none would spread the first actions far too wide."""
-        are_real = super().for_batch(slots, on_gpu, actions).get("scale_actions", True)
+        are_real = super().for_batch(batch).get("scale_actions", True)
         return {} if are_real else {"action_limit": 1}
 
     def sizes(self, slots: int, on_gpu: bool) -> Sizes:
