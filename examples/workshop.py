@@ -1,7 +1,7 @@
 """A task whose action has discrete and continuous parts, and whose best action is known.
 
 actserve train ppo examples/workshop.py:Workshop --steps 30000
-actserve eval workshop-ppo --baseline examples/workshop.py:best
+actserve eval workshop-ppo --models models --env examples/workshop.py:Workshop --baseline examples/workshop.py:best
 """
 
 import gymnasium

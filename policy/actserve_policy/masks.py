@@ -52,6 +52,6 @@ def _part(space: Space, mask: Any, rows: Shape, field: str) -> Array:
 
 
 def _flattened(mask: Array, rows: Shape, field: str) -> Array:
-    if mask.shape[: len(rows)] != rows:
-        raise InvalidInput(f"{field} has shape {list(mask.shape)}, but there are {rows[0]} observations")
+    if rows and (mask.ndim < 2 or len(mask) != rows[0]):
+        raise InvalidInput(f"a part of {field} has shape {list(mask.shape)}, but [{rows[0]}, its choices] is needed")
     return mask.reshape(*rows, -1)

@@ -90,6 +90,11 @@ def test_a_part_without_a_mask_allows_everything(arm):
     assert (actions["tool"].tolist(), actions["hand"][0].tolist()) == ([3, 3], [1, 0])
 
 
+def test_a_tuple_of_rows_is_not_taken_for_parts_where_it_is_square(arm):
+    with pytest.raises(InvalidInput, match=r"a part of masks has shape \[5\], but \[5, its choices\] is needed"):
+        arm.predict_batch([[1]] * 5, tuple(np.ones((5, 5))))
+
+
 @pytest.mark.parametrize(
     ("mask", "message"),
     [
