@@ -71,9 +71,8 @@ def export_policy(
 def _probed(policy: LocalPolicy, network: bytes) -> list[Array]:
     """Holds the file's model to the probes, as a load does. Gives their observations' leaves, and a state to start."""
     manifest = policy.manifest
-    check_probes(
-        LocalPolicy(policy.info.name, policy.info.version, policy.digest, manifest, Network(network, manifest))
-    )
+    model = Network(network, manifest)
+    check_probes(LocalPolicy(policy.info.name, policy.info.version, policy.digest, manifest, model))
     observations = stack(manifest.observation_space, [probe.observation for probe in manifest.probes])
     return policy.inputs.observations(observations) + states.zeros(manifest.state, len(manifest.probes))
 

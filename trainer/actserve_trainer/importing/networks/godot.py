@@ -78,6 +78,7 @@ def _by_entries(file: OnnxFile, given: ImportOptions, space: Space, width: int, 
     """The space's leaves are the entries of get_action_space(), and the row has each one's numbers in turn."""
     entries = [leaf for _, leaf in leaves(space)]
     engines = [role for leaf in entries for role in _engines_roles(leaf)]
+    # Stable-Baselines3 and CleanRL learn a mix as one Box, where a number above 0 is the second of two choices.
     flat = [role for leaf in entries for role in ["mean" if isinstance(leaf, Box) else "sign"] * math.prod(leaf.shape)]
     can_be_flat = set(choices(space)[0]) <= {2} and not with_spread
     if width != len(engines) and not (can_be_flat and width == len(flat)):
@@ -97,7 +98,7 @@ def _by_entries(file: OnnxFile, given: ImportOptions, space: Space, width: int, 
     }
     if "sign" in tensors:
         # The logits 0 and x, so far apart that a draw is the greedy action too.
-        logits = np.kron(np.eye(roles.count("sign"), dtype=np.float32), np.float32([0, CERTAIN]))
+        logits = np.kron(np.eye(roles.count("sign")), [0, CERTAIN]).astype(np.float32)
         tensors["sign"] = graph("MatMul", tensors["sign"], logits)
     file.extend(graph, list(tensors.values()))
 
@@ -111,10 +112,7 @@ def _by_entries(file: OnnxFile, given: ImportOptions, space: Space, width: int, 
 
 
 def _engines_roles(leaf: Leaf) -> list[str]:
-    """What each number is, as the engine reads an entry and RLlib writes it.
-
-    Stable-Baselines3 and CleanRL learn a mix as one Box instead, where a number above 0 is the second of two choices.
-    """
+    """What each number is, as the engine reads an entry and RLlib writes it."""
     if not isinstance(leaf, Box):
         return ["logit"] * mask_size(leaf)
     size = math.prod(leaf.shape)

@@ -73,9 +73,8 @@ def _hybrid(file: OnnxFile, given: ImportOptions, facts: Mapping[str, Array]) ->
     continuous = _of_one_kind(file, for_continuous, facts, _CONTINUOUS, is_continuous=True)
     if space is None:
         assert discrete.action_space is not None
-        undrawn = Box.of(
-            *action_bounds(file.model.graph, _CONTINUOUS), facts["continuous_action_output_shape"].tolist()
-        )
+        low, high = action_bounds(file.model.graph, _CONTINUOUS)
+        undrawn = Box.of(low, high, facts["continuous_action_output_shape"].tolist())
         space = Dict({"continuous": continuous.action_space or undrawn, "discrete": discrete.action_space})
     return replace(continuous, action_space=space, graph_outputs=[*discrete.graph_outputs, *continuous.graph_outputs])
 
