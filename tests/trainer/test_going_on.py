@@ -37,6 +37,16 @@ def test_a_network_goes_on_with_the_weights_and_the_shape_that_it_has(store, alg
     assert result.history.evaluation.returns[0] == pytest.approx(result.history.evaluation.returns[1], rel=0.2)
 
 
+@pytest.mark.parametrize("settings", [{"start_from": "imported"}, {"start_from": "cartpole-a2c", "hidden": (32,)}])
+def test_an_import_or_a_network_of_another_shape_is_cloned(store, settings):
+    store.publish("imported", cartpole_bundle())
+    still = {"steps": 1500, "learning_rate": 1e-12, "max_episode_steps": 50, "epochs": 1}
+    result = train("ppo", "CartPole-v1", models=store.root, **settings, **still, **BRIEF)
+    observations = [probe.observation for probe in result.bundle.manifest.probes]
+    first, second = (store.load(result.name, v).predict_batch(observations).actions for v in (1, result.version))
+    assert (first == second).mean() > 0.8
+
+
 def test_a_table_goes_on_from_what_it_knows(store, capsys):
     source, cliff = "cliffwalking-q-learning", ("q-learning", "CliffWalking-v1")
     options = "--from", f"{source}@1", "--episodes", 3, "--keep", "last", "--models", store.root, "--json"
@@ -50,19 +60,10 @@ def test_a_table_goes_on_from_what_it_knows(store, capsys):
     ("algorithm", "env", "settings", "cause"),
     [
         ("ppo", "Acrobot-v1", {"start_from": "cartpole-a2c", "name": "new"}, "it has the observation space"),
-        (
-            "ppo",
-            "CartPole-v1",
-            {"start_from": "cartpole-a2c", "hidden": (3, 3)},
-            "not the one that these settings make",
-        ),
-        ("ppo", "CartPole-v1", {"start_from": "cartpole-a2c", "memory": "gru"}, "not the one that these settings make"),
-        ("ppo", "CartPole-v1", {"start_from": "imported"}, "a table or an import"),
         ("sarsa", "CliffWalking-v1", {"start_from": "cartpole-a2c"}, "only from a table"),
     ],
 )
 def test_a_version_that_does_not_fit_is_named(store, algorithm, env, settings, cause):
-    store.publish("imported", cartpole_bundle())
     with pytest.raises(InvalidInput, match=f"cannot go on from {settings['start_from']}@1: .*{cause}"):
         train(algorithm, env, models=store.root, on_progress=pytest.fail, **settings)
 

@@ -12,9 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 from actserve_policy import InvalidInput
 from actserve_trainer import train
+from actserve_trainer.algorithms.algorithm import Setup
+from actserve_trainer.algorithms.cloning import Cloning
 from actserve_trainer.envs.task import Task
 from actserve_trainer.run import cuda_graph, network_learner, simulator_learner, sizing
 from actserve_trainer.run.devices import Device
+from actserve_trainer.settings.cloning import CloningSettings
 from actserve_trainer.settings.resolving import resolve_settings
 from tests.trainer.data.test_replay import Walk
 from tests.trainer.deep.tasks import SHOP, TENSOR_SHOP, Lock, Tank, Tolls, advance, learning
@@ -191,6 +194,19 @@ def test_a_replay_buffer_stays_on_its_device(env, settings, pretend_gpu):
         learner.collector._fixed_shapes = True
         learner.algorithm.remember(learner.collector.next(learner.policy))
         assert all(scalar.is_meta for scalar in learner.algorithm.replay(40, learner._progress).values())
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_cloning_stays_on_its_device_and_never_waits_for_it(env, pretend_gpu):
+    for device, rules in ("meta", OneDevice), ("cpu", Tape):
+        pretend_gpu(device)
+        with learning(env, memory="gru", **SMALL) as player, player._torch():
+            player.collector._fixed_shapes = True
+            data = player.collector.next(player.policy)
+            setup = Setup(player._task, torch.device(device), player._generator, slots=0)
+            cloning = Cloning(setup, CloningSettings(memory="gru", sequence_steps=1, hidden=(8,)))
+            with rules():
+                assert cloning.update(data, player._progress)["loss/policy"].device.type == device
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,27 @@
 """What A2C and PPO share: the network, the critic's targets and the gradient step."""
 
+import math
+from collections.abc import Iterator
+from itertools import cycle, islice
+
 import torch
 from torch import Tensor, nn
 
 from actserve_trainer.algorithms.adam import Adam
-from actserve_trainer.algorithms.algorithm import Algorithm, Setup
+from actserve_trainer.algorithms.algorithm import CLONE_STD, Algorithm, Setup
 from actserve_trainer.algorithms.muon import Muon
 from actserve_trainer.data.returns import lambda_returns, standardized, standardized_by_episode
 from actserve_trainer.data.reward_scale import RewardScale
 from actserve_trainer.data.trajectory import Trajectory
 from actserve_trainer.networks.asymmetric import AsymmetricNetwork
-from actserve_trainer.networks.batch import Batch
+from actserve_trainer.networks.batch import Batch, minibatches
 from actserve_trainer.networks.layers import HiddenLayers
 from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.settings.networks import ActorCriticSettings
 
 OVERSHOOT_WEIGHT = 0.1
+_WARM_UP_UPDATES = 64
+_WARM_UP_MINIBATCHES = 8
 
 
 class ActorCritic(Algorithm):
@@ -33,11 +39,13 @@ class ActorCritic(Algorithm):
 
     def returns(self, data: Trajectory, next_values: Tensor) -> Tensor:
         """λ-returns: the critic's targets, in its unit, and flat as a batch is."""
+        return self._returns(data, self._scaled_rewards(data), next_values)
+
+    def _returns(self, data: Trajectory, rewards: Tensor, next_values: Tensor) -> Tensor:
         settings = self.settings
         ended = data.ended
         # A critic of standardised returns cannot say what would have followed a time limit.
         terminated = data.terminated if settings.has_value else ended
-        rewards = self._scaled_rewards(data)
         returns = lambda_returns(rewards, next_values, terminated, ended, settings.discount, settings.return_lambda)
         return (returns if settings.has_value else standardized_by_episode(returns, ended)).flatten()
 
@@ -61,6 +69,29 @@ class ActorCritic(Algorithm):
         self._scaled_rewards(data)
         for weights in self.policy.critic_output.parameters():
             weights.mul_(earlier_unit / self.policy.value_unit)
+
+    @torch.no_grad()
+    def start_exploring(self) -> None:
+        if "initial_std" not in self.settings.model_fields_set:
+            for gaussian in self.policy.heads.gaussians:
+                gaussian.log_std.clamp_(min=math.log(CLONE_STD))
+
+    def warm_up_critic(self, rollouts: Iterator[Trajectory]) -> None:
+        """Fits it to the policy as it is. The advantages of an untrained one would be noise, and undo a good policy."""
+        policy = self.policy
+        settings = self.settings
+        played = [(data, self._scaled_rewards(data) * policy.value_unit) for data in rollouts]
+        critic = [weights for name, weights in policy.named_parameters() if name.startswith("critic")]
+        optimizer = Adam([dict.fromkeys(critic, settings.critic_learning_rate)], settings.max_gradient_norm)
+        for data, rewards in islice(cycle(played), max(_WARM_UP_UPDATES, len(played))):
+            batch, final_inputs = policy.prepare(data)
+            with torch.no_grad():
+                old = policy.predict(batch)
+            returns = self._returns(data, rewards / policy.value_unit, policy.next_values(data, final_inputs, old))
+            for indices in minibatches(data, settings.sequence_length, _WARM_UP_MINIBATCHES, self.generator):
+                minibatch = batch.sequences(indices, old.memories)
+                errors = returns[indices.flatten()] - policy.predict(minibatch).values
+                optimizer.step(minibatch.mean(errors * errors))
 
     def forget_open_episodes(self) -> None:
         self.reward_scale.open_sums.zero_()

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from actserve_trainer.envs.task import Spaces, Task
 from actserve_trainer.networks.modules import Parent
 from actserve_trainer.networks.policy import PolicyNetwork
 
+CLONE_STD = 0.2
+"""The noise that a clone goes on with, where the bounds are -1 and 1."""
 _UPDATES_ON_A_LOG = 40
 _MOST_PASSES = 8
 
@@ -60,6 +63,13 @@ class Algorithm(Parent, ABC):
 
     def calibrate(self, data: Trajectory) -> None:
         """Sees the first data after `policy` has taken the weights of an earlier version."""
+
+    def start_exploring(self) -> None:
+        """`policy` is a clone, whose draws only say how well it fits its teacher."""
+
+    def warm_up_critic(self, rollouts: Iterator[Trajectory]) -> None:
+        """In place of `calibrate`, if the earlier version had no critic. It takes as many rollouts as it needs."""
+        self.calibrate(next(rollouts))
 
     def forget_open_episodes(self) -> None:
         """The next trajectory begins new episodes in all slots."""

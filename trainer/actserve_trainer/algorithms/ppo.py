@@ -12,6 +12,7 @@ from torch import Tensor
 from actserve_trainer.algorithms.actor_critic import OVERSHOOT_WEIGHT, ActorCritic
 from actserve_trainer.algorithms.losses import approximate_kl, clipped_objective, explained_variance
 from actserve_trainer.data.trajectory import Trajectory
+from actserve_trainer.networks.batch import minibatches
 from actserve_trainer.settings.networks import PPOSettings
 
 _MOST_WEIGHT = 4  # or one unlikely draw would make up a whole minibatch's gradient
@@ -59,10 +60,5 @@ class PPO(ActorCritic):
     def minibatches(self, data: Trajectory) -> Iterator[Tensor]:
         """[steps, sequences] indices of the flattened steps, for all epochs. Without memory a sequence is one step."""
         settings = self.settings
-        rewards = data.rewards
-        indices = torch.arange(rewards.numel(), device=rewards.device)
-        sequences = indices.view(-1, settings.sequence_length, rewards.shape[1]).transpose(0, 1).flatten(1)
-        count = sequences.shape[1]
         for _ in range(settings.epochs):
-            order = rewards.new_empty(count).uniform_(generator=self.generator).argsort()
-            yield from sequences.index_select(1, order).tensor_split(min(settings.minibatches, count), 1)
+            yield from minibatches(data, settings.sequence_length, settings.minibatches, self.generator)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from actserve_trainer.algorithms.adam import Adam
-from actserve_trainer.algorithms.algorithm import Setup
+from actserve_trainer.algorithms.algorithm import CLONE_STD, Setup
 from actserve_trainer.algorithms.off_policy import OffPolicy
 from actserve_trainer.data.hindsight import HindsightBuffer
 from actserve_trainer.data.replay import Transitions
@@ -73,6 +73,11 @@ class SAC(OffPolicy):
     def forget_open_episodes(self) -> None:
         super().forget_open_episodes()
         self.return_scale.forget_open_episodes()
+
+    @torch.no_grad()
+    def start_exploring(self) -> None:
+        self.policy.log_std_output.weight.zero_()
+        self.policy.log_std_output.bias.fill_(math.log(CLONE_STD))
 
     def steps_of_a_fixed_log(self, steps: int, passes: float | None) -> int:
         fewest, most = _STEPS_ON_A_LOG

@@ -33,7 +33,7 @@ class ReturnScale(nn.Module):
         rewards = limited(data.rewards, self.largest_reward)
         ended = data.ended
         cut_off = data.truncated & ~data.terminated
-        open_sums = self.open_sums
+        open_sums: Tensor = self.open_sums
         if is_log:
             rewards, ended, cut_off = (steps.T.reshape(-1, 1) for steps in (rewards, ended, cut_off))
             open_sums = rewards.new_zeros(1, 2)

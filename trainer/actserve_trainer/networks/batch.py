@@ -1,12 +1,13 @@
 """A trajectory as a network takes it, and what the network makes of it."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from actserve_trainer.data.returns import mean
-from actserve_trainer.data.trajectory import Leaves, selected
+from actserve_trainer.data.trajectory import Leaves, Trajectory, selected
 
 
 class Batch(NamedTuple):
@@ -43,6 +44,15 @@ class Batch(NamedTuple):
             first_memory=first_memory,
             keep=keep,
         )
+
+
+def minibatches(data: Trajectory, length: int, count: int, generator: torch.Generator) -> Iterator[Tensor]:
+    """One pass in random order, as [length, sequences] indices of the flattened steps."""
+    rewards = data.rewards
+    indices = torch.arange(rewards.numel(), device=rewards.device)
+    sequences = indices.view(-1, length, rewards.shape[1]).transpose(0, 1).flatten(1)
+    order = rewards.new_empty(sequences.shape[1]).uniform_(generator=generator).argsort()
+    yield from sequences.index_select(1, order).tensor_split(min(count, sequences.shape[1]), 1)
 
 
 class Prediction(NamedTuple):

@@ -1,23 +1,34 @@
 """A network that learns from logged episodes: those of a fixed log, or of one that grows."""
 
+import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from actserve_evaluation.episodes import actor_of
 from actserve_policy.bundle import Bundle
+from actserve_policy.errors import InvalidInput
 from actserve_trainer.algorithms.algorithm import Algorithm, Setup
+from actserve_trainer.algorithms.cloning import Cloning
 from actserve_trainer.data.trajectory import Trajectory
 from actserve_trainer.envs.task import Spaces
 from actserve_trainer.run.learner import FOR_LOGS, NO_EPISODES, Arrays, Candidate, EndedEpisodes, Findings, Report
 from actserve_trainer.run.network_learner import AlgorithmClass, NetworkLearner, check_finite
 from actserve_trainer.run.sizing import check_network_size
+from actserve_trainer.settings.cloning import settings_to_clone
 from actserve_trainer.settings.networks import NetworkSettings
 from actserve_trainer.sources.logs import FixedLog, GrowingLog, batch_steps, in_order
+from actserve_trainer.sources.teacher import labelled
 from actserve_trainer.traffic.steps import Steps
 
 PAUSE_SECONDS = 0.5
+_WARM_UP_BATCHES = 10
+
+logger = logging.getLogger(__name__)
 
 
 class LogLearner(NetworkLearner):
@@ -36,16 +47,27 @@ class LogLearner(NetworkLearner):
         self.steps = 0
         self._least_progress = 0.0
         self._arrivals = GrowingLog(settings)
-        self._needs_calibrating = False
+        self._follows = follows
+        self._teacher: Bundle | None = None
+        """A starting version that is to be cloned."""
+        self._needs_settling = False
         self._reports: list[Report] = []
 
     def start_from(self, bundle: Bundle) -> None:
         with self._torch():
-            self._take_weights(bundle)
-        self._needs_calibrating = True
+            is_taken = self._take_weights(bundle)
+        if not is_taken:
+            self._check_can_clone()
+            if self._follows:
+                raise InvalidInput(
+                    "its weights do not fit this network, and a follower has no steps yet to clone it on. Train once"
+                    " from it without `follow=True`, in a simulator or on its log, and follow from the result"
+                )
+            self._teacher = bundle
+        self._needs_settling = True
 
     def take_log(self, steps: Steps, passes: float | None) -> None:
-        self.recall(steps)
+        self._begin_with(steps)
         passes = passes or self.algorithm.passes(len(steps) / batch_steps(self._settings))
         self._log = FixedLog(steps, self._settings, passes)
 
@@ -91,10 +113,32 @@ class LogLearner(NetworkLearner):
     def findings(self, parameters: Arrays) -> Findings:
         return Findings()
 
+    def _begin_with(self, steps: Steps) -> None:
+        """All that comes before the first update on a fixed log."""
+        if self._teacher:
+            self._clone(self._teacher, steps)
+        self.recall(steps)
+        if self._needs_settling and not self._has_critic:
+            log = FixedLog(steps, self._settings, passes=1)
+            with self._torch():
+                self._settle(log.next(self.policy) for _ in range(_WARM_UP_BATCHES))
+            self._needs_settling = False
+
+    def _clone(self, bundle: Bundle, steps: Steps) -> None:
+        """The version says what it would have done in the logged steps."""
+        logger.info("its weights do not fit this network, so it is cloned first, on the logged observations")
+        teacher = actor_of(bundle.open("teacher", 1))
+        settings = settings_to_clone(self._settings, len(steps))
+        pupil = LogLearner(partial(Cloning, policy=self.policy), self._spaces, settings, follows=False)
+        pupil.take_log(labelled(steps, teacher, self._spaces.observation_space, np.arange(len(steps.ends))), None)
+        while pupil.progress < 1:
+            pupil.advance(1)
+        self._start_as_clone()
+
     def _update(self, data: Trajectory, progress: float) -> None:
-        if self._needs_calibrating:
-            self.algorithm.calibrate(data)
-            self._needs_calibrating = False
+        if self._needs_settling:
+            self._settle(iter([data]))
+            self._needs_settling = False
         self._report(self.algorithm.update(data, self._progress.fill_(progress)), data.rewards.numel())
 
     def _report(self, figures: dict[str, Tensor], steps: int) -> None:

@@ -19,19 +19,21 @@ from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array
 from actserve_trainer.algorithms.algorithm import Algorithm, Setup
 from actserve_trainer.data.snapshots import load, save
+from actserve_trainer.data.trajectory import Trajectory
 from actserve_trainer.envs.task import Spaces
 from actserve_trainer.migrations.bounds import rebounded
 from actserve_trainer.migrations.graphs import is_handwritten, weights_of_handwritten
 from actserve_trainer.networks import export
 from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.run.learner import Arrays, Diverged
-from actserve_trainer.settings.networks import NetworkSettings
+from actserve_trainer.settings.networks import NetworkSettings, is_trained_network
 
 AlgorithmClass: TypeAlias = Callable[[Setup, Any], Algorithm]
 
 _traced: dict[str, bytes] = {}
 """The graphs of this process's latest runs, by all that they depend on."""
 _MOST_TRACED_BYTES = 2**24
+_STEPS_OF_A_CLONE = 10**7
 
 
 @contextmanager
@@ -63,6 +65,8 @@ class NetworkLearner:
         self, make: AlgorithmClass, spaces: Spaces, settings: NetworkSettings, device: torch.device, slots: int
     ) -> None:
         self._spaces = spaces
+        self._has_critic = False
+        """Whether an earlier version has given it one."""
         self._settings = settings
         # torch's CPU generator reads only 32 bits of a seed, so all of it is hashed into those.
         weights_seed, play_seed = np.random.SeedSequence(settings.seed).generate_state(2).tolist()
@@ -103,29 +107,62 @@ class NetworkLearner:
         rows = self.policy.preprocessor.rows
         return rows.ranges() if rows else {}
 
-    def _take_weights(self, bundle: Bundle) -> None:
-        """`algorithm.calibrate` must see the first data after this."""
+    def _take_weights(self, bundle: Bundle) -> bool:
+        """False if it is another network than this, so that it must be cloned. `_settle` comes after either."""
+        if not is_trained_network(bundle.manifest):
+            return False
         recorded = bundle.manifest.settings
         # A bundle never decides which code is run, so its encoder is not taken over.
         if recorded.get("encoder") and not self._settings.encoder:
             raise InvalidInput(f"it was trained with the encoder {recorded['encoder']}: pass `encoder=` again")
+        if any(recorded.get(name, value) != value for name, value in self._architecture().items()):
+            return False
         model = onnx.load_from_string(bundle.files[NETWORK])
+        needs_migrating = is_handwritten(model) or bundle.manifest.action_space != self.policy.heads.space
+        if needs_migrating and not hasattr(self.policy, "critic_output"):  # only actor-critics have migrations
+            return False
         weights = weights_of_handwritten(model, self.policy) if is_handwritten(model) else export.weights_of(model)
         tensors = self.policy.state_dict()
         taken = {name: tensor for name, tensor in tensors.items() if name in weights}
-        same_settings = all(recorded.get(name, value) == value for name, value in self._architecture().items())
         same_shapes = all(weights[name].shape == tensor.shape for name, tensor in taken.items())
-        if not (same_settings and same_shapes and self._needed_weights() <= taken.keys()):
-            raise InvalidInput("its network is not the one that these settings make for this environment")
+        if not (same_shapes and self._needed_weights() <= taken.keys()):
+            return False
         if not is_handwritten(model):  # those graphs were in the environment's units
             weights = rebounded(weights, bundle.manifest.action_space, self.policy.heads)
         load(taken, weights)
+        self._has_critic = "critic_output.weight" in taken
+        self._count_as_seen(recorded["steps_used"])
+        if bundle.manifest.algorithm == "bc":
+            self._start_as_clone()
+        self._set_initial_std()
+        return True
+
+    def _start_as_clone(self) -> None:
+        """Exploring leads to other observations, and a normaliser that followed them would change the policy."""
+        self._count_as_seen(_STEPS_OF_A_CLONE)
+        self.algorithm.start_exploring()
+        self._set_initial_std()
+
+    def _settle(self, rollouts: Iterator[Trajectory]) -> None:
+        """Makes the critic fit the policy that has been taken over, before that moves."""
+        if self._has_critic:
+            self.algorithm.calibrate(next(rollouts))
+        else:
+            self.algorithm.warm_up_critic(rollouts)
+
+    def _check_can_clone(self) -> None:
+        if self._settings.privileged or not hasattr(self.policy, "actor_output"):
+            raise InvalidInput("its network is not the one that these settings make, and they cannot start as a clone")
+
+    def _set_initial_std(self) -> None:
         if "initial_std" in self._settings.model_fields_set:
             for gaussian in self.policy.heads.gaussians:
                 gaussian.log_std.detach().fill_(math.log(self._settings.initial_std))
+
+    def _count_as_seen(self, steps: int) -> None:
         rows = self.policy.preprocessor.rows
         if rows and rows.normalizer:
-            rows.normalizer.count_as_seen(recorded["steps_used"])
+            rows.normalizer.count_as_seen(steps)
 
     def _needed_weights(self) -> set[str]:
         """Those that decide an action. A critic of standardised returns is not exported, and starts afresh."""

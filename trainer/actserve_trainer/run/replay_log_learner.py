@@ -24,7 +24,7 @@ class ReplayLogLearner(LogLearner):
         self.algorithm.is_inherited = True  # as a follower is that restarts from its own version
 
     def take_log(self, steps: Steps, passes: float | None) -> None:
-        self.recall(steps)
+        self._begin_with(steps)
         self._total_steps = self.algorithm.steps_of_a_fixed_log(len(steps), passes)
 
     @property

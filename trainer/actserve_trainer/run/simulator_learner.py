@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -17,6 +17,7 @@ from actserve_policy.bundle import Bundle
 from actserve_policy.description import output_for
 from actserve_policy.errors import InvalidInput
 from actserve_policy.inputs import Inputs
+from actserve_policy.spaces import byte_count
 from actserve_trainer.data.episode_totals import EpisodeTotals
 from actserve_trainer.data.snapshots import load, save
 from actserve_trainer.data.trajectory import Trajectory
@@ -38,6 +39,8 @@ from actserve_trainer.sources.collector import Collector
 
 _PAUSE_SECONDS = 0.5
 _TWIN_EPISODES = 128
+_WARM_UP_STEPS = 20_000
+_WARM_UP_BYTES = 2**28
 
 logger = logging.getLogger(__name__)
 
@@ -137,11 +140,14 @@ class SimulatorLearner(NetworkLearner):
 
     def start_from(self, bundle: Bundle) -> None:
         with self._torch():
-            self._take_weights(bundle)
-            data = self.collector.next(self.policy)
-            self._totals(data)
-            self.algorithm.calibrate(data)
-            self.steps += data.rewards.numel()
+            if not self._take_weights(bundle):
+                from actserve_trainer.run.pupil import clone
+
+                self._check_can_clone()
+                self.steps += clone(bundle, self.policy, self._task, self._settings, self.device)
+                self._start_as_clone()
+                self._envs.rewind()
+            self._settle(self._first_rollouts())
 
     def untrained(self) -> Arrays:
         return save(self._untrained)
@@ -169,6 +175,16 @@ class SimulatorLearner(NetworkLearner):
 
     def close(self) -> None:
         self._task.pool.close()
+
+    def _first_rollouts(self) -> Iterator[Trajectory]:
+        """At least one, and up to a tenth of the run."""
+        fitting = _WARM_UP_BYTES // byte_count(self._task.observation_space)
+        end = self.steps + max(1, min(self._settings.steps // 10, _WARM_UP_STEPS, fitting))
+        while self.steps < end:
+            data = self.collector.next(self.policy)
+            self._totals(data)
+            self.steps += data.rewards.numel()
+            yield data
 
     def _speed_up(self) -> None:
         """Lower precision, torch's compiler and CUDA graphs, each where it applies."""

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from actserve_policy.actions import boxes
 from actserve_policy.bundle.manifest import Manifest
-from actserve_policy.errors import InvalidInput, brief
+from actserve_policy.errors import brief
 from actserve_policy.spaces import Space
 from actserve_trainer.settings.run import Count, Entries, RunSettings, Share
 
@@ -16,6 +16,7 @@ Rate: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 Widths: TypeAlias = Annotated[tuple[Annotated[int, Field(ge=1, le=16_384)], ...], Field(max_length=16)]
 
 _SHORT_RUN = 50_000
+_FRAMES_FOR_MEMORY = 8
 _MANY_ENVS = 256
 _FEWEST_UPDATES = 300
 _NO_REAL_BOUND = 100
@@ -33,6 +34,11 @@ class BatchTraits(NamedTuple):
     @property
     def has_pixels(self) -> bool:
         return any(box.dtype == "uint8" and len(box.shape) > 1 for box in boxes(self.observation_space))
+
+
+def is_trained_network(manifest: Manifest) -> bool:
+    """As opposed to a table or an import."""
+    return {"hidden", "steps_used"} <= manifest.settings.keys()
 
 
 class NetworkSettings(RunSettings):
@@ -110,10 +116,13 @@ class NetworkSettings(RunSettings):
 
     @classmethod
     def continuing(cls, manifest: Manifest) -> dict[str, Any]:
-        if not {"hidden", "steps_used"} <= manifest.settings.keys():
-            raise InvalidInput("it is a table or an import, but a network that a2c or ppo trained here is needed")
-        settings = cls.AS_FIRST_RELEASED | manifest.settings
-        return {name: settings[name] for name in cls.ARCHITECTURE if name in settings and name in cls.model_fields}
+        """A network from here keeps its shape. Any other version is cloned, and one with memory needs some too."""
+        recorded = cls.AS_FIRST_RELEASED | manifest.settings if is_trained_network(manifest) else {}
+        if manifest.state and not recorded:
+            recorded = {"memory": "gru"}
+        if recorded.get("memory") and "memory" not in cls.model_fields:
+            recorded["frames"] = max(recorded.get("frames", 1), _FRAMES_FOR_MEMORY)
+        return {name: recorded[name] for name in cls.ARCHITECTURE if name in recorded and name in cls.model_fields}
 
     def for_size(self) -> dict[str, Any]:
         """The settings that replace defaults and presets, for so many `envs`."""

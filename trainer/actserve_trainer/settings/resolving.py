@@ -66,7 +66,8 @@ def resolve_settings(
         preset[chosen.settings.BUDGET] = _ENDLESS
     settings = validated(chosen.settings, preset | own)
     budget = getattr(settings, settings.BUDGET)
-    defaults = preset if start or not budget else settings.for_budget(budget) | preset
+    has_critic = start is not None and "discount" in start.settings  # which must go on seeing as far
+    defaults = preset if has_critic or not budget else settings.for_budget(budget) | preset
     return _sized(chosen.settings, defaults, own)
 
 
@@ -77,7 +78,8 @@ def on_a_batch(settings: Settings, batch: BatchTraits) -> Settings:
     defaults = settings.for_batch(batch)
     if settings.start_from:
         defaults.pop("initial_std", None)  # the version has learnt its own
-    return _sized(type(settings), defaults, settings.model_dump(exclude_unset=True) | {"envs": batch.slots})
+    slots = {"envs": batch.slots} if "envs" in type(settings).model_fields else {}
+    return _sized(type(settings), defaults, settings.model_dump(exclude_unset=True) | slots)
 
 
 def _sized(kind: type[Settings], defaults: dict[str, Any], own: dict[str, Any]) -> Settings:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
+from actserve_policy.bundle.manifest import Manifest
 from actserve_trainer.settings.networks import BatchTraits, NetworkSettings, Rate, Widths, set_defaults
 
 _MANY_SLOTS = 64
@@ -76,6 +77,14 @@ class SACSettings(OffPolicySettings):
     """How near the policy stays to replayed actions: on a fixed log throughout, and with --from at the start."""
     action_limit: Annotated[float, Field(gt=0, le=1e30)] | None = None
     """Keep Box actions between minus this and this. It is needed where their bounds are infinite, or far too wide."""
+
+    @classmethod
+    def continuing(cls, manifest: Manifest) -> dict[str, Any]:
+        """Another algorithm's network is cloned, so the width of its layers does not matter."""
+        inherited = super().continuing(manifest)
+        if manifest.algorithm != "sac":
+            inherited.pop("hidden", None)
+        return inherited
 
     @property
     def has_value(self) -> bool:
