@@ -34,6 +34,7 @@ command("train q-learning envs.py:lake --episodes 30000", 3000, "states", inputs
 command("train sarsa Blackjack-v1 --episodes {n}", 10_000, "episodes")
 command("train a2c Acrobot-v1 --steps {n}", 30_000, "steps")
 command("train ppo Pendulum-v1 --steps {n}", 10_000, "steps")
+command("train bandit Blackjack-v1 --steps {n}", 5000, "steps")
 command("train ppo envs.py:Sensors --steps 3000", 300, "numbers in an observation", inputs.environments)
 command("sweep sweep.toml", 10, "trials", inputs.sweep_file)
 

@@ -1,6 +1,7 @@
 """`actserve train ALGORITHM --decisions DIR`."""
 
 import contextlib
+import dataclasses
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,7 +56,7 @@ def train_on_traffic(
         (_say_what_is_live if follow else _say_how_to_judge)(store, learnt)
         fields |= {"trained": True, "ending": learnt.ending, "steps": learnt.steps, "episodes": learnt.episodes}
         fields |= {"left_out": learnt.left_out._asdict(), "logged_return": learnt.logged_return}
-        fields |= {"saved": learnt.saved, "paused": learnt.paused} if follow else {}
+        fields |= {"saved": learnt.saved, "paused": learnt.paused} if follow else _estimate_fields(learnt)
         fields |= version_fields(store, learnt.name, learnt.version)
     return 0
 
@@ -91,18 +92,33 @@ def _say_what_is_live(store: Store, learnt: Learnt) -> None:
         out.print(f"the same command goes on from {learnt.name}@{learnt.saved}")
 
 
+def _estimate_fields(learnt: Learnt) -> dict[str, Any]:
+    estimate = learnt.estimate and dataclasses.asdict(learnt.estimate)
+    return {"held_back": learnt.held_back, "estimate": estimate, "why_no_estimate": learnt.why_no_estimate}
+
+
 def _say_how_to_judge(store: Store, learnt: Learnt) -> None:
-    """Only a version that went on from the live one has any claim to real traffic."""
+    """Only a version that the log shows to be better has any claim to real traffic."""
+    from actserve_cli.estimates import print_estimate
+
     reference = f"{learnt.name}@{learnt.version}"
     models = [] if store.root == Path(DEFAULT_MODELS) else ["--models", str(store.root)]
     out.print(printable(f"published {reference} to {store.folder(learnt.name, learnt.version)}"))
     current = store.current(learnt.name)
     new = store.manifest(learnt.name, learnt.version)
-    if current is None or learnt.started_from != f"{learnt.name}@{current.live}":
-        origin = learnt.started_from or "nothing"
-        out.print(f"it started from {origin} and has played no episode, so it may be far worse than the logged policy")
+    if learnt.estimate is None:
+        out.print(printable(f"it has no score, and may be worse than the logged policy: {learnt.why_no_estimate}"))
         command = ["actserve", "eval", reference, "--models", str(store.root), *([] if new.env else ["--env", "ENV"])]
         out.print(printable(f"to score it in a simulator: {shlex.join(command)}"))
+        return
+    print_estimate(learnt.estimate)
+    if learnt.estimate.verdict != "better":
+        out.print(
+            "the log gives no reason to serve it" + (": log more" if learnt.estimate.verdict == "unclear" else "")
+        )
+        return
+    if current is None:
+        out.print(printable(f"to make it live: {shlex.join(['actserve', 'promote', reference, *models])}"))
         return
     command = ["actserve", "canary", reference, "--percent", "10", *models]
     if reasons := Signature.of(store.manifest(learnt.name, current.live)).broken_by(Signature.of(new)):

@@ -15,6 +15,7 @@ from actserve_policy.wire_spaces import DTYPES, space_from_json, space_to_json
 Output: TypeAlias = Literal[
     "q_values",
     "logits",
+    "inverse_gap",
     "gaussian",
     "squashed_gaussian",
     "action",
@@ -27,6 +28,7 @@ Output: TypeAlias = Literal[
 OUTPUT_NAMES: dict[Output, tuple[str, ...]] = {
     "q_values": ("q_values",),
     "logits": ("logits",),
+    "inverse_gap": ("scores",),
     "gaussian": ("mean", "log_std"),
     "squashed_gaussian": ("mean", "log_std"),
     "action": ("action",),
@@ -38,7 +40,7 @@ OUTPUT_NAMES: dict[Output, tuple[str, ...]] = {
 
 A network may add `value`, of shape [N] and in reward units.
 """
-_DISCRETE_OUTPUTS = "q_values", "logits"
+_DISCRETE_OUTPUTS = "q_values", "logits", "scores"
 
 MAX_STATE_BYTES = 2**24
 
@@ -94,10 +96,15 @@ class EnvSpec(Record):
 
 
 class Score(Record):
-    """Greedy play on gymnasium's own environment, with seeds that neither training nor selection saw."""
+    """Greedy play on gymnasium's own environment, with seeds that neither training nor selection saw.
+
+    With an interval, it is instead an estimate for drawn actions, from logged episodes that training held back.
+    """
 
     mean_return: float
     episodes: Uint32
+    interval: tuple[float, float] | None = Field(default=None, exclude_if=lambda value: value is None)
+    """It holds the true mean 95 times in 100."""
 
 
 class StateTensor(Record):
@@ -168,7 +175,9 @@ class Description(Record):
     def _check(self) -> Self:
         space = self.action_space
         fitting = {output_for(space, kind) for kind in ("gaussian", "squashed_gaussian", "action")}
-        if self.output not in fitting and not (self.output == "q_values" and isinstance(space, Discrete)):
+        if self.output not in fitting and not (
+            self.output in ("q_values", "inverse_gap") and isinstance(space, Discrete)
+        ):
             raise ValueError(f"an output of {self.output} does not fit the action space ({space})")
         if self.needs_mask and not mask_size(space):
             raise ValueError("Box actions have no masks")

@@ -134,6 +134,18 @@ class Categorical(_DiscreteHead):
         return probabilities
 
 
+class InverseGap(_DiscreteHead):
+    """A bandit's draw (Foster and Rakhlin, 2020). Unlike logits, it favours the best action under any mask."""
+
+    def _probabilities(self, scores: Array, masks: Array | None, epsilon: Epsilon) -> Array:
+        """p(a) = 1 / (allowed actions + the best score - a's), and the best action takes the rest."""
+        allowed = scores.shape[1] if masks is None else masks.sum(axis=1, keepdims=True)
+        scores = _masked(scores.astype(np.float64), masks)
+        probabilities: Array = 1 / (allowed + (scores.max(axis=1, keepdims=True) - scores))
+        probabilities[np.arange(len(scores)), scores.argmax(axis=1)] += 1 - probabilities.sum(axis=1)
+        return probabilities
+
+
 class Deterministic(Head):
     """The output is the action, which only needs clipping to the bounds, and rounding in a Box of integers."""
 
@@ -272,6 +284,8 @@ def head_of_leaf(description: Description, leaf: Leaf) -> Head:
     if isinstance(leaf, Box):
         continuous = {"gaussian": ClippedGaussian, "squashed_gaussian": SquashedGaussian, "action": Deterministic}
         return continuous[description.output_of(leaf)](leaf)
+    if description.output == "inverse_gap":
+        return InverseGap(leaf)
     return Categorical(leaf) if description.epsilon is None else EpsilonGreedy(leaf, description.epsilon)
 
 

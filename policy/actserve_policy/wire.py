@@ -157,9 +157,10 @@ def encode_info(info: PolicyInfo) -> pb.PolicyInfo:
         action_names=info.action_names,
         observation_names=info.observation_names,
         categories=[pb.Categories(column=column, texts=texts) for column, texts in info.categories.items()],
-        output=info.output,
+        # Clients refuse a name that they do not know, and to a caller the two are alike.
+        output="logits" if info.output == "inverse_gap" else info.output,
         epsilon=info.epsilon,
-        score=pb.Score(**dict(info.score)) if info.score else None,
+        score=pb.Score(mean_return=info.score.mean_return, episodes=info.score.episodes) if info.score else None,
         example_mask=info.example.mask,
     )
     if env := info.env:

@@ -115,15 +115,10 @@ def test_a_mediocre_policys_log_teaches_a_better_one_and_a_greedy_log_is_refused
     printed = capsys.readouterr().out
     assert "1,500 steps in 300 episodes" in printed
     assert "30 with an action that was not drawn" in printed
-    assert "actserve canary tolls@2 --percent 10" in printed
+    assert "it has no score, and may be worse than the logged policy: the log has under 500 episodes" in printed
+    assert "canary" not in printed
     assert main(["compare", "tolls@2", "tolls@1", "--env", env, "--json", *where]) == 0
     assert json.loads(capsys.readouterr().out)["verdict"] == "better"
-    assert (
-        main(["train", "ppo", "--decisions", str(tmp_path / ".log"), "--name", "tolls", "--passes", "1", *where]) == 0
-    )
-    printed = capsys.readouterr().out
-    assert "it started from nothing and has played no episode" in printed
-    assert "canary" not in printed
 
 
 @pytest.mark.slow

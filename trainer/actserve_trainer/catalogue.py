@@ -9,6 +9,7 @@ from actserve_policy.errors import InvalidInput, brief, listed
 from actserve_trainer.envs.task import Spaces, Task
 from actserve_trainer.run.learner import EnvLearner, TrafficLearner
 from actserve_trainer.settings import networks
+from actserve_trainer.settings.bandit import BanditSettings
 from actserve_trainer.settings.run import RunSettings
 from actserve_trainer.settings.sac import OffPolicySettings, SACSettings
 from actserve_trainer.tables.settings import TableSettings
@@ -93,6 +94,7 @@ ALGORITHMS = {
     ),
     "ppo": _network("ppo:PPO", networks.PPOSettings, "An actor-critic network that learns more from each step."),
     "sac": _off_policy("sac:SAC", SACSettings, "Soft actor-critic, which needs the fewest steps, and can use any log."),
+    "bandit": _network("bandit:Bandit", BanditSettings, "A contextual bandit, for decisions of one step."),
 }
 
 

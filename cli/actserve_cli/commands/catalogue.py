@@ -13,6 +13,7 @@ from actserve_cli.sources import Local, PolicyOverview, StoreSource, open_source
 from actserve_cli.space_fields import space_fields
 from actserve_cli.tables import number, print_fields, print_table
 from actserve_cli.terminal import err, one_line, out, show_logs
+from actserve_policy.description import Score
 from actserve_policy.errors import ActserveError, NotFound, listed
 from actserve_policy.store import parse_reference
 from actserve_policy.store.releases import Canary, Release
@@ -123,8 +124,13 @@ def _fields(overview: PolicyOverview) -> dict[str, str]:
         "versions": listed(overview.versions[::-1], 6),
         "algorithm": info.algorithm,
         "env": info.env.id if info.env else "-",
-        "score": f"{number(score.mean_return)} over {score.episodes:,} episodes" if score else "-",
+        "score": _score(score) if score else "-",
     }
+
+
+def _score(score: Score) -> str:
+    source = "estimated from" if score.interval else "over"
+    return f"{number(score.mean_return)} {source} {score.episodes:,} episodes"
 
 
 def _trial(canary: Canary | None) -> str:

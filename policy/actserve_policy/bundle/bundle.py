@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from actserve_policy.bundle.manifest import FORMAT, Ending, History, Manifest, Probe, Provenance, Range
+from actserve_policy.bundle.manifest import FORMAT, Ending, History, Manifest, Probe, Provenance, Range, TrainedRows
 from actserve_policy.bundle.probes import check_probes
 from actserve_policy.description import Description
 from actserve_policy.errors import ActserveError, BrokenBundle, InvalidInput, first_problem
@@ -54,6 +54,7 @@ class Bundle:
         history: History | None = None,
         provenance: Provenance | None = None,
         ending: Ending | None = None,
+        trained_on: Sequence[TrainedRows] = (),
     ) -> "Bundle":
         """`model` is `(TABLE, table.dumps(...))` or `(NETWORK, the ONNX file's bytes)`."""
         files = dict([model]) | ({HISTORY: history.model_dump_json().encode()} if history else {})
@@ -61,6 +62,7 @@ class Bundle:
             "created": datetime.now(UTC).replace(microsecond=0),
             "provenance": provenance or Provenance(actserve=importlib.metadata.version("actserve")),
             "ending": ending,
+            "trained_on": trained_on,
             "seed": seed,
             "settings": settings or {},
             "observation_ranges": observation_ranges or {},

@@ -116,7 +116,7 @@ class Manifest(Description):
     def lowest_format(self) -> int:
         """What a bundle is written in, so that older servers go on opening all that they can."""
         actions = self.action_space
-        if isinstance(actions, BRANCHES):
+        if isinstance(actions, BRANCHES) or self.output == "inverse_gap":
             return 3
         new_actions = actions.dtype.kind != "f" if isinstance(actions, Box) else actions.dtype.name != "int64"
         boxes = any(isinstance(leaf, Box) and not is_mask_path(path) for path, leaf in leaves(self.observation_space))

@@ -108,7 +108,7 @@ def test_a_log_of_clicks_alone_is_refused_until_its_rules_are_set(traffic):
         learn(traffic)
     traffic.store.set_reward_rules("shop", RewardRules(one_step=True, missing=0, window=1))
     traffic.close_windows(1)
-    assert first_values(traffic, learn(traffic))[:2] == pytest.approx([0.02, 0.1])
+    assert first_values(traffic, learn(traffic, hold_back=0))[:2] == pytest.approx([0.02, 0.1])
 
 
 def test_the_logs_returns_are_not_shown_as_the_new_versions(traffic):
@@ -172,7 +172,7 @@ def test_exploring_is_a_matter_of_probability_or_of_density_between_the_bounds()
         (SPACES, InvalidInput, "the log holds the spaces"),
         ({"follow": True}, InvalidInput, "a new name needs `observation_space=`"),
         ({"follow": True, "action_space": "Discrete(2)"}, InvalidInput, "are needed together"),
-        ({"follow": True, **SPACES, "action_space": "Tuple(Discrete(2))"}, InvalidInput, "the action space is"),
+        ({"follow": True, **SPACES, "action_space": "Tuple(Discrete(2))"}, InvalidInput, "needs Discrete actions"),
         ({"follow": True, **SPACES, "observation_space": "Box(0, 1, (2,))"}, InvalidInput, "is continuous.*ppo"),
     ],
 )

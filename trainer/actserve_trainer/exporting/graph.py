@@ -117,6 +117,8 @@ def _head(
         return _CONTINUOUS_HEADS[meaning](part.leaf, own)
     if mask is not None:
         mask = _allowing_some(graph, part, _columns(graph, mask, part.columns))
+    if meaning == "inverse_gap":
+        return heads.InverseGapNodes(part.leaf, own, mask)
     if epsilon is None:
         return heads.CategoricalNodes(part.leaf, own, mask)
     return heads.EpsilonGreedyNodes(part.leaf, own, mask, epsilon)

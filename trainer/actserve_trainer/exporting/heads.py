@@ -114,6 +114,18 @@ class CategoricalNodes(_DiscreteNodes):
         return graph("Div", weights, graph("ReduceSum", weights, _LAST_AXIS))
 
 
+class InverseGapNodes(_DiscreteNodes):
+    def _probabilities(self, graph: Nodes, scores: str, parts: _Parts) -> str:
+        """p(a) = 1 / (allowed actions + the best score - a's), and the best action takes the rest."""
+        best = graph("ArgMax", scores, axis=2)
+        allowed = graph("ReduceSum", graph.cast(graph("Greater", scores, -np.inf), np.float64), _LAST_AXIS)
+        gaps = graph("Sub", graph("GatherElements", scores, best, axis=2), scores)
+        probabilities = graph("Div", 1.0, graph("Add", allowed, gaps))
+        rest = graph("Sub", 1.0, graph("ReduceSum", probabilities, _LAST_AXIS))
+        is_best = graph.cast(graph("Equal", best, np.arange(parts.columns.shape[1])), np.float64)
+        return graph("Add", probabilities, graph("Mul", is_best, rest))
+
+
 class DeterministicNodes(HeadNodes):
     leaf: Box
 

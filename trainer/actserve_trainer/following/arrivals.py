@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actserve_evaluation.environments.making import DEFAULT_STEP_LIMIT
+from actserve_policy.bundle.manifest import TrainedRows
 from actserve_policy.decisions.fit import Tally
 from actserve_policy.decisions.following import EpisodeFollower
 from actserve_policy.decisions.keys import Kind
@@ -75,6 +76,12 @@ class Arrivals:
         """Since the run began."""
         return self._start.left_out.plus(LeftOut(**self._left_out + self.follower.left_out))
 
+    @property
+    def rows(self) -> TrainedRows:
+        """Those that it may have given."""
+        began = from_microseconds(self._start.cursor.began)
+        return TrainedRows(log=self._log.name, since=began, until=datetime.now(UTC))
+
     def poll(self, oldest_fresh: Callable[[Array, int], Array]) -> Arrived | None:
         """`oldest_fresh` gives the oldest version that is learnt from, for decisions at some times."""
         began = time.process_time()
@@ -105,7 +112,7 @@ class Arrivals:
             return None
         before = [then for steps, then in start.milestones if steps <= start.steps - most_steps]
         since = from_microseconds(max(before, default=start.milestones[0][1]))
-        table, tally, _ = newest_episodes(self._log, COLUMNS, most_steps, rules=self.rules, since=since)
+        table, tally, _ = newest_episodes(self._log, COLUMNS, most_steps, rules=self.rules, since=since, imported=False)
         if not len(table) or _is_unfair(tally):
             return None
         steps = Steps.of(table, self._spaces)

@@ -7,6 +7,7 @@ import numpy as np
 
 from actserve_policy.bundle import Bundle
 from actserve_policy.bundle.manifest import Ending
+from actserve_policy.decisions.held_back import joined
 from actserve_trainer.following.arrivals import Arrivals, Arrived
 from actserve_trainer.following.followed_policy import PLACE
 from actserve_trainer.following.scores import Scores
@@ -95,4 +96,5 @@ class Learning:
             recorded={PLACE: self.place.model_dump(mode="json")},
             ranges=self._ranges.ranges,
             needs_mask=self._arrivals.masks.needed,
+            trained_on=joined(self._setup.trained_on, self._arrivals.rows),
         )

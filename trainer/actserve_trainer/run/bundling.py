@@ -1,10 +1,10 @@
 """What a learner has learnt, as a bundle. Its source of experience makes no difference here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from actserve_policy.bundle import Bundle
-from actserve_policy.bundle.manifest import Ending, History, Probe, Provenance, Range
+from actserve_policy.bundle.manifest import Ending, History, Probe, Provenance, Range, TrainedRows
 from actserve_policy.description import Description
 from actserve_trainer.run.learner import Arrays, Exporter
 from actserve_trainer.run.scoring import without_rounding_noise
@@ -21,6 +21,7 @@ def bundle_of(
     ending: Ending | None,
     provenance: Provenance | None = None,
     ranges: Mapping[str, Range] | None = None,
+    trained_on: Sequence[TrainedRows] = (),
 ) -> Bundle:
     """`ranges` take the place of those that the learner has seen."""
     return Bundle.build(
@@ -34,4 +35,5 @@ def bundle_of(
         history=history,
         provenance=provenance,
         ending=ending,
+        trained_on=trained_on,
     )

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from actserve_evaluation.environments.instance import EnvFailed
 from actserve_evaluation.environments.pool import Stopped
 from actserve_policy.bundle import Bundle
-from actserve_policy.bundle.manifest import Ending, History, Provenance
+from actserve_policy.bundle.manifest import Ending, History, Provenance, TrainedRows
 from actserve_policy.description import Score
 from actserve_trainer.run.bundling import bundle_of
 from actserve_trainer.run.curve import CurveRecorder
@@ -93,7 +93,12 @@ class Run:
         return ending
 
     def finish(
-        self, ending: Ending, stop: StopRequest, recorded: Mapping[str, Any], provenance: Provenance | None = None
+        self,
+        ending: Ending,
+        stop: StopRequest,
+        recorded: Mapping[str, Any],
+        provenance: Provenance | None = None,
+        trained_on: Sequence[TrainedRows] = (),
     ) -> Trained:
         """Chooses a policy, scores it and makes its bundle. `recorded` are the settings that the bundle keeps."""
         learner = self._learner
@@ -119,6 +124,7 @@ class Run:
             history=history,
             ending=ending,
             provenance=provenance,
+            trained_on=trained_on,
         )
         return Trained(
             bundle=bundle,

@@ -1,12 +1,12 @@
 """A learner with its settings, from nothing or from a version."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from actserve_policy.bundle import Bundle
-from actserve_policy.bundle.manifest import Curve, Ending, History, Range
+from actserve_policy.bundle.manifest import Curve, Ending, History, Range, TrainedRows
 from actserve_policy.errors import InvalidInput
 from actserve_trainer.catalogue import algorithm_named, settings_on_log
 from actserve_trainer.run.bundling import bundle_of
@@ -33,6 +33,8 @@ class LearnerSetup:
     """Those that the policy learnt from before this run. A normaliser that goes on from it weighs them."""
     curve: Curve
     """Of this run, before a restart."""
+    trained_on: tuple[TrainedRows, ...]
+    """What the version that it goes on from has seen."""
     most_epsilon: float = 1
     """For the versions that have learnt anything."""
 
@@ -40,13 +42,21 @@ class LearnerSetup:
     def new(
         cls, spec: PolicySpec, chosen: dict[str, Any], start: Start | None, follows: bool = False
     ) -> "LearnerSetup":
-        inherited, steps = {}, 0
+        inherited = {}
+        steps = 0
         if start:
             with start.blamed():
                 inherited = settings_on_log(spec.algorithm).continuing(start.bundle.manifest)
             steps = start.bundle.manifest.settings.get("steps_used", 0)
             logger.info("going on from %s", start)
-        return cls(spec, *_learner(spec, inherited | chosen, start, follows), follows, steps, Curve())
+        return cls(
+            spec,
+            *_learner(spec, inherited | chosen, start, follows),
+            follows,
+            steps,
+            Curve(),
+            start.bundle.manifest.trained_on if start else (),
+        )
 
     @classmethod
     def resumed(cls, spec: PolicySpec, chosen: dict[str, Any], live: Start, steps: int) -> "LearnerSetup":
@@ -60,7 +70,8 @@ class LearnerSetup:
         recorded = kind.AS_FIRST_RELEASED | manifest.settings
         kept = (recorded.keys() & kind.model_fields.keys()) - _ENDS - {"encoder"}  # a bundle never chooses code to run
         made = _learner(spec, {name: recorded[name] for name in kept} | chosen, live, follows=True, resumed=True)
-        return cls(spec, *made, True, manifest.settings["steps_used"] - steps, history.training if history else Curve())
+        curve = history.training if history else Curve()
+        return cls(spec, *made, True, manifest.settings["steps_used"] - steps, curve, manifest.trained_on)
 
     def for_trials(self, chosen: dict[str, Any]) -> "LearnerSetup":
         """A table on trial explores only as it will once it is live, or the gate would judge its epsilon."""
@@ -82,6 +93,7 @@ class LearnerSetup:
         recorded: Mapping[str, Any] | None = None,
         ranges: Mapping[str, Range] | None = None,
         needs_mask: bool | None = None,
+        trained_on: Sequence[TrainedRows] = (),
     ) -> Bundle:
         """A follower's policy as it is now, after so many steps. `recorded` is kept with its settings."""
         epsilon = self.learner.epsilon
@@ -98,6 +110,7 @@ class LearnerSetup:
             history=History(training=curve),
             ending=ending,
             ranges=ranges,
+            trained_on=trained_on,
         )
 
 

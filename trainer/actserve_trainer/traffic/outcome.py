@@ -1,10 +1,13 @@
 """What learning from a log tells its caller."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from actserve_policy.bundle.manifest import Ending, History
 from actserve_policy.errors import ActserveError
+
+if TYPE_CHECKING:
+    from actserve_evaluation.estimates import Estimate
 
 
 class Overruled(ActserveError):
@@ -59,8 +62,11 @@ class Learnt:
     logged_return: float | None = None
     """After following: that version's mean return as it was served, if it played enough episodes."""
     logged_episodes: int = 0
-    started_from: str | None = None
-    """From a fixed log: the version that learning went on from, as NAME@VERSION."""
+    held_back: int = 0
+    """From a fixed log: the episodes that were kept for the estimate."""
+    estimate: "Estimate | None" = None
+    """From a fixed log: what the new version's draws would have earned in those, beside the logged policy."""
+    why_no_estimate: str | None = None
     saved: int | None = None
     """After following: the version that holds its place and its weights."""
     exploration: str | None = None

@@ -1,7 +1,7 @@
 """The policy that is learnt: what it takes and gives."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from actserve_trainer.run.judge import Judged
 from actserve_trainer.run.learner import Arrays, Exporter
 from actserve_trainer.run.scoring import probe_count, probes_of
 
-_INHERITED = "env", "action_names", "observation_names"
+_INHERITED = "env", "action_names", "observation_names", "categories"
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class PolicySpec:
     action_space: Space
     earlier: Manifest | None = None
     """A version whose callers the new ones will serve."""
+    imported_names: Mapping[str, Any] = field(default_factory=dict)
+    """What the log's imports call its columns, actions and categories. Later imports may have added categories."""
 
     needs_normalizing = False
 
@@ -36,6 +38,7 @@ class PolicySpec:
         """With no score. With None, `needs_mask` is that of the earlier version."""
         space = self.observation_space
         inherited = {name: getattr(self.earlier, name) for name in _INHERITED} if self.earlier else {}
+        inherited |= {name: value for name, value in self.imported_names.items() if value}
         if needs_mask is None:
             needs_mask = self.earlier is not None and self.earlier.needs_mask
         description = Description.checked(

@@ -17,7 +17,7 @@ ONLY_FOLLOWING = {
 
 class LogSettings(RunSettings):
     steps: Count | None = None
-    """With --follow, end after so many steps. Without, learn from the newest so many: by default 1,000,000."""
+    """With --follow, end after so many steps. Without, read the newest so many: by default 1,000,000."""
     sparse_rewards: bool = False
     """A step with no reward earned 0, unless `actserve rewards` has set --missing."""
     keep: Literal["best", "last"] = "last"
@@ -28,6 +28,8 @@ class LogSettings(RunSettings):
     """With --follow: give up on an episode after so many seconds without a step or a reward, if no window is set."""
     passes: Annotated[int, Field(ge=1, le=1000)] | None = None
     """Without --follow: how often a network goes through the log. By default, the log's size decides."""
+    hold_back: Annotated[float, Field(ge=0, le=0.9)] | None = None
+    """Without --follow: the share of episodes that is kept for the score. Default: 0.2, if the log can give one."""
 
 
 @cache
@@ -39,7 +41,7 @@ def check_used(settings: type[LogSettings], given: Mapping[str, Any], follow: bo
     """A setting that would have no effect is probably a mistake."""
     if unused := given.keys() & settings.SIMULATOR_ONLY:
         raise InvalidInput(f"{_arguments(unused)} has no use with `decisions=`, where no environment is played")
-    if unused := given.keys() & ({"passes"} if follow else ONLY_FOLLOWING):
+    if unused := given.keys() & ({"passes", "hold_back"} if follow else ONLY_FOLLOWING):
         raise InvalidInput(f"{_arguments(unused)} has no use {'with' if follow else 'without'} `follow=True`")
     if canary and not follow:
         raise InvalidInput("`canary=` has no use without `follow=True`")

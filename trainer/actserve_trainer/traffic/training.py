@@ -2,10 +2,15 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from actserve_evaluation.estimates import estimate
+from actserve_policy.decisions.held_back import joined
+from actserve_policy.decisions.imports import names_of
 from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.errors import InvalidInput
 from actserve_policy.store import Store, check_name, parse_reference
@@ -48,7 +53,8 @@ def train_on_traffic(
     """Learns from the episodes in a server's decision log, a folder or a bucket.
 
     It reads the log of `start_from`, or else of `name`, from `since` on, and publishes one version, which does not go
-    live. `returns` may hold whole episodes' returns by their ids, in place of logged rewards. At Ctrl-C or SIGTERM it
+    live. Its score is an estimate from episodes that were held back.
+    `returns` may hold whole episodes' returns by their ids, in place of logged rewards. At Ctrl-C or SIGTERM it
     publishes what it has learnt, and raises `Interrupted`.
 
     With `follow`, it creates `name` from `start_from` or the two spaces, learns as episodes arrive, and makes each
@@ -104,18 +110,25 @@ def _learn_once(
 ) -> Learnt:
     start = Start.load(store, chosen["start_from"]) if chosen.get("start_from") else None
     earlier = start or (Start.load(store, name) if store.current(name) else None)
-    spec = PolicySpec(algorithm, *log.spaces)
     if earlier:
         earlier.check_spaces(*log.spaces)
-        spec = PolicySpec.like(algorithm, earlier.bundle.manifest)
+    spec = PolicySpec(algorithm, *log.spaces, earlier.bundle.manifest if earlier else None, names_of(log))
     store.check_publishable(name, *log.spaces)
     setup = LearnerSetup.new(spec, chosen, start)
-    steps, left_out, masks = read_steps(log, store, spec, setup.learner.needs, setup.settings, since, returns)
-    setup.learner.take_log(steps, setup.settings.passes)
-    run = Run(setup.learner, HeldBack(setup, masks.needed), setup.settings)
+    settings = setup.settings
+    logged = read_steps(log, store, spec, setup.learner.needs, settings, since, returns, settings.hold_back)
+    steps = logged.steps
+    setup.learner.take_log(steps, settings.passes)
+    trained_on = joined(setup.trained_on, logged.rows)
+    # Only SampleAction logs probabilities, so these callers will draw the new version's actions too.
+    estimator = partial(
+        estimate, log=log, rules=logged.rules, sample=True, since=logged.began, returns=returns, models=str(store.root)
+    )
+    judge = HeldBack(setup, logged, trained_on, estimator)
+    run = Run(setup.learner, judge, settings)
     with locked(new_run_folder(runs)) as folder, stop_on_signal() as stop:
         ending = run.learn(folder, on_progress, stop)
-        trained = run.finish(ending, stop, setup.recorded(len(steps)))
+        trained = run.finish(ending, stop, setup.recorded(len(steps)), trained_on=trained_on)
         version = store.publish(name, trained.bundle, release=False)
     if stop.is_set():
         raise Interrupted(Published(**vars(trained), name=name, version=version, run_folder=folder))
@@ -124,8 +137,10 @@ def _learn_once(
         version=version,
         steps=len(steps),
         episodes=len(steps.ends),
-        left_out=left_out,
+        left_out=logged.left_out,
         ending=trained.ending,
         history=trained.history,
-        started_from=str(start) if start else None,
+        held_back=logged.held_back,
+        estimate=judge.estimate and replace(judge.estimate, policy=f"{name}@{version}"),
+        why_no_estimate=judge.refusal,
     )
