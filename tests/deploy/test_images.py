@@ -146,10 +146,10 @@ def test_the_gpu_image_runs_torch_compile(buildah, tmp_path):
     services = config("docker-compose.gpu.yml")
     trainer = services["trainer"]
     project = Project(services, tmp_path, {"trainer": buildah.image(buildah.build(trainer["build"]))})
-    trainer["entrypoint"] = ["python", "-c"]
-    done = project.run("trainer", [COMPILED])
-    assert done.stdout == "16.0\n", done.stderr
+    done = project.run("trainer", ["train", "a2c", "CartPole-v1", "--compile"])
+    assert "published cartpole-a2c@1" in done.stdout, done.stderr
 
+    trainer["entrypoint"] = ["python", "-c"]
     del trainer["environment"]["TORCHINDUCTOR_CACHE_DIR"]  # so that it is in /tmp
     assert "failed to map segment" in project.run("trainer", [COMPILED]).stderr
 

@@ -1,6 +1,7 @@
 """`--critic-only`: the critic learns from entries that the served policy never takes."""
 
 import json
+from unittest.mock import MagicMock
 
 import gymnasium
 import numpy as np
@@ -8,12 +9,15 @@ import onnx
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
 
 from actserve_cli.main import main
 from actserve_policy import InvalidInput, Store
 from actserve_policy.bundle import NETWORK
 from actserve_policy.spaces import leaves
 from actserve_trainer import train
+from actserve_trainer.run import simulator_run
+from actserve_trainer.settings.networks import A2CSettings
 from tests.trainer.deep.tasks import advance, collected, learning
 
 SMALL = {"envs": 16, "rollout_steps": 4, "hidden": (16,), "learning_rate": 0.01, "critic_learning_rate": 0.01}
@@ -92,3 +96,14 @@ def test_the_bundle_lacks_them_and_is_scored_and_continued_without_them(tmp_path
 def test_entries_that_cannot_be_the_critics_are_refused(env, given, cause, tmp_path):
     with pytest.raises(InvalidInput, match=cause):
         train("ppo", env, models=tmp_path, **given)
+
+
+@pytest.mark.parametrize(("given", "warns"), [({}, True), ({"critic_only": "critic"}, False)])
+def test_a_run_says_so_if_callers_would_have_to_send_a_critics_entry(given, warns, monkeypatch):
+    def make():
+        space = spaces.Dict({"policy": spaces.Discrete(2), "critic": Weather.observation_space["a"]})
+        return TransformObservation(Weather(), lambda seen: {"policy": seen["cue"], "critic": seen["a"]}, space)
+
+    monkeypatch.setattr(simulator_run, "logger", MagicMock())
+    simulator_run.SimulatorRun("a2c", make, A2CSettings(**given)).close()
+    assert simulator_run.logger.warning.called == warns

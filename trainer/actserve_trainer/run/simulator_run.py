@@ -17,6 +17,7 @@ from actserve_evaluation.environments.instance import EnvFailed
 from actserve_evaluation.environments.making import EnvSource
 from actserve_evaluation.environments.pool import Stopped
 from actserve_policy.errors import InvalidInput
+from actserve_policy.spaces import Dict, Space
 from actserve_policy.store import Store
 from actserve_trainer.catalogue import algorithm_named
 from actserve_trainer.envs.task import Task
@@ -56,6 +57,7 @@ class SimulatorRun(Run):
             self.task = _on_spare_cores(self.task, settings)
         self.policy_space = policy_space(self.task.observation_space, settings.privileged)
         """The observations that the served policy takes."""
+        _warn_of_privileged_entries(self.policy_space)
         self._provenance = provenance_of(self.task.env)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.task.pool)
@@ -158,6 +160,16 @@ class SimulatorRun(Run):
         run |= {"earlier_steps": np.array(self._earlier_steps), "evaluation_steps": np.array(self._judge.steps)}
         parts = {"learner": self._learner.state(), "curve": self._curve.state(), "run": run, "best": best}
         Checkpoint(self._job, parts).save(folder)
+
+
+def _warn_of_privileged_entries(space: Space) -> None:
+    """Simulators give these names to what no real sensor measures."""
+    for name in {"critic", "privileged_state"} & set(space.entries if isinstance(space, Dict) else ()):
+        logger.warning(
+            "the policy will take the entry %s, so every caller must send it. If only the simulator knows it, name it"
+            " in `critic_only=` for a2c and ppo, or else in `leave_out=`",
+            name,
+        )
 
 
 def _traits(task: Task, batch: BatchFacts) -> BatchTraits:
