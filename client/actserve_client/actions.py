@@ -18,8 +18,8 @@ class LeafActions:
         low, high = limits(space)
         continuous = isinstance(space, Box)
         self._space = space
-        self._low = low.astype(space.dtype) if continuous else low
-        self._high = high.astype(space.dtype) if continuous else high
+        self._low = space.fitted(low) if isinstance(space, Box) else low
+        self._high = space.fitted(high) if isinstance(space, Box) else high
         self._unclipped_dtype = np.float64 if continuous else space.dtype
         self._forms = (list, np.ndarray) if continuous or space.shape else (int, np.ndarray)
 

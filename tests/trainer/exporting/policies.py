@@ -48,6 +48,9 @@ BUNDLES = {
     "logits-far-apart": lambda: network_bundle(action_space=Discrete(3), hidden=(), weights=[1e30 * _random(4, 3)]),
     "bits": lambda: network_bundle(Box.of(0, 255, [6, 5, 3], np.uint8), MultiBinary((2, 3))),
     "q-network": lambda: network_bundle(action_space=Discrete(6), output="q_values"),
+    "inverse-gap": lambda: network_bundle(
+        action_space=Discrete(5, 1), output="inverse_gap", hidden=(), weights=[9 * _random(4, 5)]
+    ),
     "gaussian": lambda: network_bundle(action_space=UNEVEN, output="gaussian"),
     "gaussian-unbounded": lambda: network_bundle(
         action_space=Box.of(-np.inf, np.inf, [2, 2], np.float64), output="gaussian"

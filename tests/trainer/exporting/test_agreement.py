@@ -12,6 +12,7 @@ import pytest
 
 from actserve_client import Client
 from actserve_policy import Store
+from actserve_policy.description import OUTPUT_NAMES
 from actserve_trainer.exporting import export_policy
 from actserve_trainer.importing import import_policy
 from tests.commands import ROOT
@@ -33,7 +34,8 @@ class Case:
         self.models = folder / "models"
         self.file = folder / f"{kind}.onnx"
         self.exported = export_policy(f"{kind}@1", self.file, models=self.models)
-        self.episodes = Episodes(served.info)
+        self.stored = Store(self.models).load(kind, 1)
+        self.episodes = Episodes(self.stored.info)
         self.served = [list(self.episodes.served(served, way)) for way in self.episodes.ways()]
         self.plan = folder / f"{kind}.json"
         self.episodes.write_plan(self.plan, self.file, self.exported)
@@ -76,8 +78,12 @@ def check_imported_again(case, models):
     again = Store(models).load(case.kind)
     assert_same([list(case.episodes.served(again, way)) for way in case.episodes.ways()], case.served)
     lost = {"example", "env", "score"}
-    assert again.info.model_dump(exclude=lost) == case.episodes.info.model_dump(exclude=lost)
-    assert type(again.model) is type(Store(case.models).load(case.kind, 1).model)
+    assert again.info.model_dump(exclude=lost) == case.stored.info.model_dump(exclude=lost)
+    assert type(again.model) is type(case.stored.model)
+
+
+def test_the_kinds_have_every_meaning_that_an_output_can_have(case):
+    assert {case(kind).stored.info.output for kind in KINDS} == set(OUTPUT_NAMES)
 
 
 @every_kind

@@ -18,6 +18,9 @@ TRAINED = {
     "frames-and-lstm": ("a2c", "Pendulum-v1", {"memory": "lstm", "frames": 3, "noise_steps": 4}),
     "gru-and-masks": ("ppo", "Taxi-v4", {"memory": "gru"}),
     "workshop": ("ppo", WORKSHOP, {}),
+    "sac": ("sac", "Pendulum-v1", {"frames": 2}),
+    "sac-workshop": ("sac", WORKSHOP, {}),
+    "bandit": ("bandit", "Taxi-v4", {}),
     "camera": ("a2c", CAMERA, {"frames": 2}),
 }
 STABLE_BASELINES3 = {
