@@ -135,7 +135,7 @@ class SAC(OffPolicy):
             bonus = (self.log_temperatures.exp()[:, None] * _entropies(draw)).sum(0)
             onward = self.discount * ~batch.terminated
             returns = batch.rewards / unit + onward * (self.critics.atoms[:, None] + bonus)
-            target = projected(returns, torch.where(first_is_lower, *both))
+            target = projected(returns, torch.where(first_is_lower, both[0], both[1]))
         log_probs = self.critics.logits(rows, slice(size)).log_softmax(1)
         return (target * log_probs).sum() / -size
 

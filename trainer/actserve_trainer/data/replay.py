@@ -114,7 +114,7 @@ class ReplayBuffer(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Only the rows that are in use."""
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         size = len(self)
         destination |= {prefix + name: column[:size] for name, column in self.columns.items()}
 

@@ -20,6 +20,7 @@ from actserve_trainer.networks.choices import Choices
 from actserve_trainer.networks.critics import BATCH_NORM_EPSILON, BATCH_NORM_MOMENTUM
 from actserve_trainer.networks.distributions import Categorical, Gaussian
 from actserve_trainer.networks.layers import orthogonal
+from actserve_trainer.networks.modules import Linear
 from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.networks.rows import joined
 from actserve_trainer.settings.sac import SACSettings
@@ -90,8 +91,8 @@ class SoftPolicy(PolicyNetwork):
 
         widths = [self.encoder.width, *settings.hidden]
         self.actor = NormalizedLayers(widths)
-        self.actor_output = orthogonal(nn.Linear(widths[-1], self.heads.width), _OUTPUT_GAIN)
-        self.log_std_output = orthogonal(nn.Linear(widths[-1], self.heads.width), _OUTPUT_GAIN)
+        self.actor_output = orthogonal(Linear(widths[-1], self.heads.width), _OUTPUT_GAIN)
+        self.log_std_output = orthogonal(Linear(widths[-1], self.heads.width), _OUTPUT_GAIN)
 
     def act(
         self, observations: Leaves, masks: Tensor | None, state: State, noise: Tensor | None = None

@@ -195,7 +195,7 @@ def clone(bundle: Bundle, policy: PolicyNetwork, task: Task, settings: NetworkSe
 
 
 def _arrays_of(steps: Steps) -> Arrays:
-    arrays = {}
+    arrays: Arrays = {}
     for field in dataclasses.fields(Steps):
         held = getattr(steps, field.name)
         if isinstance(held, list):

@@ -54,7 +54,6 @@ class SACSettings(OffPolicySettings):
     memory: ClassVar[None] = None  # type: ignore[misc]
     memory_size: ClassVar[int] = 0  # type: ignore[misc]
     initial_std: ClassVar[float] = 1.0  # type: ignore[misc]
-    critic_only: ClassVar[tuple[str, ...]] = ()  # type: ignore[misc]
     scale_actions: ClassVar[bool] = True  # type: ignore[misc]
     compile: ClassVar[bool] = False  # type: ignore[misc]
     precision: ClassVar[str] = "float32"  # type: ignore[assignment, misc]
