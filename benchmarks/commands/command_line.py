@@ -36,6 +36,7 @@ command("train a2c Acrobot-v1 --steps {n}", 30_000, "steps")
 command("train ppo Pendulum-v1 --steps {n}", 10_000, "steps")
 command("train bandit Blackjack-v1 --steps {n}", 5000, "steps")
 command("train ppo envs.py:Sensors --steps 3000", 300, "numbers in an observation", inputs.environments)
+command("train sac Pendulum-v1 --steps {n}", 300, "steps")
 command("sweep sweep.toml", 10, "trials", inputs.sweep_file)
 
 for file in "q.npy", "q.csv", "q.json":
