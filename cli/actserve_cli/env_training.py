@@ -64,6 +64,8 @@ def train(
         _summarise(published, time.monotonic() - began)
         fields |= {"trained": True, "ending": published.ending, "steps": published.steps}
         fields |= {"evaluation_steps": published.evaluation_steps, "warning": published.warning}
+        if published.teacher_return is not None:
+            fields["teacher_return"] = published.teacher_return
         fields["run_folder"] = str(published.run_folder)
         status = announce(store, name, published.version, fields, promote=promote and not stopped, terms=terms)
         if published.ending == "interrupted":
@@ -108,6 +110,8 @@ def _summarise(published: Published, seconds: float) -> None:
         out.print("  no score, as the stop left no time to play its episodes")
     else:
         out.print(f"  mean return {score.mean_return:.5g} over {score.episodes:,} new episodes")
+    if published.teacher_return is not None:
+        out.print(f"  its teacher's is {published.teacher_return:.5g} in the same episodes")
     out.print(f"  evaluations and the score took {published.evaluation_steps:,} more steps")
     if findings.exact_return is not None:
         out.print(

@@ -10,6 +10,7 @@ from actserve_trainer.envs.task import Spaces, Task
 from actserve_trainer.run.learner import EnvLearner, TrafficLearner
 from actserve_trainer.settings import networks
 from actserve_trainer.settings.bandit import BanditSettings
+from actserve_trainer.settings.cloning import CloningSettings
 from actserve_trainer.settings.run import RunSettings
 from actserve_trainer.settings.sac import OffPolicySettings, SACSettings
 from actserve_trainer.tables.settings import TableSettings
@@ -47,6 +48,19 @@ def _replaying_log(algorithm: str, spaces: Spaces, settings: networks.NetworkSet
     from actserve_trainer.run.replay_log_learner import ReplayLogLearner
 
     return ReplayLogLearner(_algorithm_class(algorithm), spaces, settings, follows)
+
+
+def _taught(task: Task, settings: CloningSettings) -> EnvLearner:
+    from actserve_trainer.run.pupil import Pupil
+    from actserve_trainer.run.sizing import device_for
+
+    return Pupil(_algorithm_class("cloning:Cloning"), task, settings, device_for(task, settings, on_tensors=False))
+
+
+def _taught_by_log(spaces: Spaces, settings: CloningSettings, follows: bool) -> TrafficLearner:
+    from actserve_trainer.run.log_pupil import LogPupil
+
+    return LogPupil(_algorithm_class("cloning:Cloning"), spaces, settings, follows)
 
 
 def _algorithm_class(place: str) -> Any:
@@ -94,6 +108,13 @@ ALGORITHMS = {
     ),
     "ppo": _network("ppo:PPO", networks.PPOSettings, "An actor-critic network that learns more from each step."),
     "sac": _off_policy("sac:SAC", SACSettings, "Soft actor-critic, which needs the fewest steps, and can use any log."),
+    "bc": Entry(
+        "Behaviour cloning: a network that does what a teacher does, or what a log shows.",
+        CloningSettings,
+        None,
+        _taught,
+        _taught_by_log,
+    ),
     "bandit": _network("bandit:Bandit", BanditSettings, "A contextual bandit, for decisions of one step."),
 }
 

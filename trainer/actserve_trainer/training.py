@@ -89,6 +89,7 @@ def train(
         run = stack.enter_context(contextlib.closing(SimulatorRun(algorithm, env, resolved, chosen)))
         stop = stack.enter_context(stop_on_signal())
         store.check_publishable(name, run.policy_space, run.task.action_space)
+        run.find_teacher(store)
         if folder:
             try:
                 run.restore(checkpoint)
@@ -98,7 +99,7 @@ def train(
             if decisions:
                 run.take_log(decisions, start.name if start else name, store, since)
             if start:
-                run.start_from(start)
+                run.start_from(start, stop)
             folder = stack.enter_context(locked(new_run_folder(runs)))
         trained = run.train(folder, on_progress, stop)
         version = store.publish(name, trained.bundle)

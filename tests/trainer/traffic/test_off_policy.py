@@ -58,6 +58,7 @@ def test_a_log_beside_the_simulator_stays_in_the_buffer(tmp_path, monkeypatch):
     options = f"--steps 48 --buffer-megabytes 0.001 --name safe --hidden 16 --critic-hidden 4 --models {tmp_path}"
     assert main(["train", "sac", f"{__file__}:Safe", "--decisions", str(log), *options.split()]) == 0
     assert (batches[0].rewards == 7).sum() == 50
+    assert [rows.log for rows in load(tmp_path / "safe").manifest.trained_on] == ["safe"]
 
 
 def test_a_log_of_another_task_is_refused(tmp_path):

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,6 +48,8 @@ class Trained:
     """The simulator's steps beside training: for evaluations, the score and the untrained policy's."""
     warning: str | None
     """Set if it plays no better than before training, with the likely cause."""
+    teacher_return: float | None = field(default=None, kw_only=True)
+    """A teacher's mean return, in the episodes of the score."""
 
 
 class Run:

@@ -10,16 +10,20 @@ from datetime import datetime
 from pathlib import Path
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from actserve_evaluation.environments.batched.examination import BatchFacts
 from actserve_evaluation.environments.helpers import helpers_that_pay, with_helpers
 from actserve_evaluation.environments.instance import EnvFailed
 from actserve_evaluation.environments.making import EnvSource
 from actserve_evaluation.environments.pool import Stopped
+from actserve_evaluation.episodes import Actor
+from actserve_policy.bundle.manifest import TrainedRows
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Dict, Space
 from actserve_policy.store import Store
 from actserve_trainer.catalogue import algorithm_named
+from actserve_trainer.envs.seeds import scoring_seeds
 from actserve_trainer.envs.task import Task
 from actserve_trainer.run.checkpoints import Checkpoint, Job
 from actserve_trainer.run.greedy_play import GreedyPlay
@@ -28,10 +32,13 @@ from actserve_trainer.run.loop import Progress, Run, Trained
 from actserve_trainer.run.provenance import provenance_of
 from actserve_trainer.run.starting import Start
 from actserve_trainer.run.stopping import StopRequest
+from actserve_trainer.settings.cloning import CloningSettings
 from actserve_trainer.settings.critic_only import as_served, policy_space
 from actserve_trainer.settings.networks import BatchTraits, NetworkSettings
 from actserve_trainer.settings.resolving import on_a_batch
 from actserve_trainer.settings.run import RunSettings
+
+_LOGGED_ROWS = TypeAdapter(tuple[TrainedRows, ...])
 
 logger = logging.getLogger(__name__)
 
@@ -76,9 +83,21 @@ class SimulatorRun(Run):
             chosen=sorted(chosen),
             source_sha256=self._provenance.source_sha256,
         )
+        self._teacher: Actor | None = None
+        self._trained_on: tuple[TrainedRows, ...] = ()
         self._earlier_steps = 0
         """Those that the starting version had learnt from."""
         super().__init__(learner, GreedyPlay(player, description, learner, settings, self._job.chosen), settings)
+
+    def find_teacher(self, store: Store | None) -> None:
+        """Before training, if the algorithm has one. Without a store it can only be a rule."""
+        if isinstance(self._settings, CloningSettings):
+            from actserve_trainer.run.pupil import Pupil
+            from actserve_trainer.sources.teacher import teacher_named
+
+            assert isinstance(self._learner, Pupil)
+            self._teacher = teacher_named(self._settings.teacher, self.task, store)
+            self._learner.teacher = self._teacher
 
     def take_log(self, decisions: str | os.PathLike[str], name: str, store: Store, since: datetime | None) -> None:
         """Before `start_from`, for an algorithm with a replay buffer. From then on, the checkpoint holds the steps."""
@@ -86,15 +105,23 @@ class SimulatorRun(Run):
         from actserve_trainer.traffic.beside import steps_for
 
         assert isinstance(self._learner, ReplayLearner)
-        steps = steps_for(self.task, decisions, name, store, self._learner.algorithm.needs, since)
-        logger.info("half of each batch comes from %s logged steps of %s", f"{self._learner.take_log(steps):,}", name)
+        logged = steps_for(self.task, decisions, name, store, self._learner.algorithm.needs, since)
+        kept = self._learner.take_log(logged.steps)
+        self._trained_on = (logged.rows,)
+        logger.info("half of each batch comes from %s logged steps of %s", f"{kept:,}", name)
 
-    def start_from(self, start: Start) -> None:
+    def start_from(self, start: Start, stop: StopRequest) -> None:
+        """A stop raises `KeyboardInterrupt`, as there is nothing to keep yet."""
         start.check_spaces(self.policy_space, self.task.action_space)
-        with start.blamed():
-            self._learner.start_from(start.bundle)
-        self._earlier_steps = start.bundle.manifest.settings.get("steps_used", 0)
         logger.info("going on from %s", start)
+        self.task.pool.should_stop = stop.is_set
+        try:
+            with start.blamed():
+                self._learner.start_from(start.bundle)
+        except Stopped:
+            raise KeyboardInterrupt from None
+        self._trained_on = (*start.bundle.manifest.trained_on, *self._trained_on)
+        self._earlier_steps = start.bundle.manifest.settings.get("steps_used", 0)
         self._evaluation_due = True  # so that it is kept if training finds nothing better
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -110,6 +137,8 @@ class SimulatorRun(Run):
         self._seconds = float(parts["run"].get("seconds", 0))
         self._earlier_steps = int(parts["run"].get("earlier_steps", 0))
         self._judge.steps = int(parts["run"].get("evaluation_steps", 0))
+        if "trained_on" in parts["run"]:
+            self._trained_on = _LOGGED_ROWS.validate_json(parts["run"]["trained_on"].tobytes())
         self._keep_time()
         logger.info("resuming after %s steps", f"{self._learner.steps:,}")
 
@@ -139,7 +168,12 @@ class SimulatorRun(Run):
             self._save(folder)
         self.task.pool.should_stop = stop.is_overdue
         recorded = self._settings.model_dump(mode="json") | {"steps_used": self._earlier_steps + learner.steps}
-        return self.finish(ending, stop, recorded, self._provenance)
+        trained = self.finish(ending, stop, recorded, self._provenance, self._trained_on)
+        if self._teacher and trained.score and not stop.is_set():
+            with contextlib.suppress(Stopped):
+                returns = self.task.player().returns(self._teacher, scoring_seeds(trained.score.episodes))
+                trained = replace(trained, teacher_return=float(returns.mean()))
+        return trained
 
     def _plan(self) -> str:
         """How many of the simulator's steps the run will take."""
@@ -158,6 +192,7 @@ class SimulatorRun(Run):
         run, best = self._evaluations.state()
         run |= {"seconds": np.array(self._seconds), "evaluation_due": np.array(self._evaluation_due)}
         run |= {"earlier_steps": np.array(self._earlier_steps), "evaluation_steps": np.array(self._judge.steps)}
+        run["trained_on"] = np.frombuffer(_LOGGED_ROWS.dump_json(self._trained_on), np.uint8)
         parts = {"learner": self._learner.state(), "curve": self._curve.state(), "run": run, "best": best}
         Checkpoint(self._job, parts).save(folder)
 
@@ -197,4 +232,5 @@ def fit(algorithm: str, env: EnvSource, settings: RunSettings) -> Trained:
         raise InvalidInput("start_from is for `train`: a sweep's trials begin from nothing")
     run = SimulatorRun(algorithm, env, settings, settings.model_fields_set, alone=False)
     with contextlib.closing(run):
+        run.find_teacher(None)
         return run.train()
