@@ -79,19 +79,20 @@ def column(name):
 
 
 def check_offers():
+    found = steps().to_pydict()
     assert log().spaces == (Dict({"age": NUMBER, "country": Discrete(2)}), Discrete(3))
-    assert column("observation") == [
+    assert found["observation"] == [
         {"age": 31.5, "country": 1},
         {"age": 40, "country": 0},
         {"age": 31.5, "country": 1},
     ]
-    assert column("action") == [1, 2, 0]
-    assert column("action_name") == ["coupon", "nothing", "banner"]
-    assert column("reward") == [1200.5, 0, -3]
-    assert np.exp(column("log_prob")) == pytest.approx([0.25, 0.5, 0.25])
-    assert column("episode_key") == ["ann", "bob", "ann"]
-    assert column("time")[1] == datetime(2025, 3, 2, 11, 30, tzinfo=UTC)
-    assert column("terminated") == [True] * 3
+    assert found["action"] == [1, 2, 0]
+    assert found["action_name"] == ["coupon", "nothing", "banner"]
+    assert found["reward"] == [1200.5, 0, -3]
+    assert np.exp(found["log_prob"]) == pytest.approx([0.25, 0.5, 0.25])
+    assert found["episode_key"] == ["ann", "bob", "ann"]
+    assert found["time"][1] == datetime(2025, 3, 2, 11, 30, tzinfo=UTC)
+    assert found["terminated"] == [True] * 3
 
 
 def numbered(rows, first=0):
