@@ -121,6 +121,12 @@ def test_the_walk_from_a_canary_to_a_promotion(tmp_path):
     assert "returns.png" in {path.name for path in (tmp_path / "reports" / "canary").iterdir()}
 
 
+@pytest.mark.slow
+def test_history_and_estimates(tmp_path):
+    printed = follow(blocks("docs/history.md"), tmp_path)
+    assert 0.25 < float(re.search(r"mean return +(\S+),", printed)[1]) < 0.35
+
+
 def test_reward_rules(tmp_path):
     assert "--one-step --missing 0 --window 1h" in follow(blocks("docs/rewards.md"), tmp_path)
 
