@@ -25,6 +25,14 @@ from actserve_policy.spaces import Array
 _ID_DIGITS = 16
 _FEWEST_TELLING_ROWS = 100
 """Two files of fewer rows could begin alike by chance."""
+_REUSED_ID = (
+    "is of the episode {}, which the log already has with other values. Give each episode its own id, also across"
+    " files, and keep its rows in one file"
+)
+_CHANGED_ROW = (
+    "was imported before, as {}, with another reward or probability. Rows cannot be changed: import only the new ones,"
+    " or all of them under a new name"
+)
 
 
 class Plan:
@@ -43,7 +51,8 @@ class Plan:
         self.is_last = np.ones(self.rows, bool)
         self.present = {kind: np.zeros(self.rows, bool) for kind in KINDS}
         """Whether the log has the row's decision, and its reward."""
-        if len(read["episodes"]):
+        self._has_episodes = bool(len(read["episodes"]))
+        if self._has_episodes:
             self._find_present(*self._number_steps(read))
         elif self._repeated:
             names = np.empty(self.rows, np.uint64)
@@ -75,9 +84,12 @@ class Plan:
         for rows in self._source.rows():
             start = len(kept["decisions"])
             count = len(rows.lines)
+            unknown = np.full(count, np.nan)
             columns = {
-                "decisions": _fingerprints([*rows.observations, *rows.actions]),
-                "rewards": _fingerprints([np.full(count, np.nan) if rows.rewards is None else rows.rewards]),
+                "decisions": _fingerprints(
+                    [*rows.observations, *rows.actions, unknown if rows.log_probs is None else rows.log_probs]
+                ),
+                "rewards": _fingerprints([unknown if rows.rewards is None else rows.rewards]),
                 "erased": self._erased(rows),
             }
             if rows.episodes is not None:
@@ -89,8 +101,7 @@ class Plan:
             for name, column in columns.items():
                 kept[name].frombytes(column.astype(codes[name]).tobytes())
             numbers = np.arange(start, start + count, dtype=np.uint64)
-            whole_rows = splitmix64(splitmix64(columns["decisions"] + numbers) + columns["rewards"])
-            running = so_far + (whole_rows if rows.times is None else whole_rows + rows.times.view(np.uint64)).cumsum()
+            running = so_far + splitmix64(_identities(rows, columns["rewards"]) + numbers).cumsum()
             so_far = running[-1]
             for record in earlier:
                 if start < record.rows <= start + count and self._repeats(record, running[record.rows - start - 1]):
@@ -128,7 +139,7 @@ class Plan:
     def _find_present(self, names: Array, order: Array) -> None:
         if not self._log.has_decisions() and not next(self._log.files("rewards"), None):
             return
-        values = {"decisions": ["observation", "action"], "rewards": ["reward", "terminated", "truncated"]}
+        values = {"decisions": ["observation", "action", "log_prob"], "rewards": ["reward", "terminated", "truncated"]}
         for kind in KINDS:
             for table in self._log.batches(kind, ["episode_id", "step", *values[kind]]):
                 found = places(names, hashed(table["episode_id"]) + table["step"].to_numpy().astype(np.uint64))
@@ -142,18 +153,15 @@ class Plan:
         if kind == "decisions":
             layout = self._source.layout
             observations = from_column(layout.observation_space, logged["observation"])
-            fingerprints = _fingerprints([*observations, *from_column(layout.action_space, logged["action"])])
+            actions = from_column(layout.action_space, logged["action"])
+            fingerprints = _fingerprints([*observations, *actions, logged["log_prob"].to_numpy()])
             differs = np.zeros(len(rows), bool)
         else:
             fingerprints = _fingerprints([logged["reward"].to_numpy()])
             differs = (logged["terminated"].to_numpy() | logged["truncated"].to_numpy()) != self.is_last[rows]
         differs |= fingerprints.astype(np.uint32) != self._fingerprints[kind][rows]
         if differs.any():
-            raise self._problem(
-                int(rows[differs].min()),
-                "is of the episode {}, which the log already has with other values. Give each episode its own id, also"
-                " across files, and keep its rows in one file",
-            )
+            raise self._problem(int(rows[differs].min()), _REUSED_ID if self._has_episodes else _CHANGED_ROW)
 
     def _problem(self, row: int, text: str) -> InvalidInput:
         """`text` has a place for the episode. Neither that nor the line was kept, so the file is read again."""
@@ -168,6 +176,16 @@ class Plan:
 
 def _hashed(texts: pa.Array) -> Array:
     return hashed(pa.chunked_array([texts]))
+
+
+def _identities(rows: Rows, reward_fingerprints: Array) -> Array:
+    """What tells each row from others. Where its time does that, its reward is left out, as it may come in late."""
+    identities = _fingerprints([*rows.observations, *rows.actions])
+    identities += reward_fingerprints if rows.times is None else rows.times.view(np.uint64)
+    if rows.keys:
+        identities += _hashed(rows.keys)
+    mixed: Array = splitmix64(identities)
+    return mixed
 
 
 def _fingerprints(columns: list[Array]) -> Array:

@@ -262,6 +262,13 @@ def test_an_export_that_was_saved_again_or_has_grown_adds_only_its_new_rows(impo
     assert set(pandas.read_parquet("log/shop/decisions")["digest"]) < first
 
 
+def test_a_grown_export_whose_old_rewards_have_changed_does_not_count_twice(imported):
+    rows = [f"{1_700_000_000 + row},0,{row % 2},0\n" for row in range(150)]
+    imported("t,x,a,r\n" + "".join(rows[:120]), f"{PLAIN} --time t")
+    rows[118] = rows[118].replace("0\n", "1\n")
+    assert "line 120 was imported before" in imported("t,x,a,r\n" + "".join(rows), f"{PLAIN} --time t", 2)
+
+
 @pytest.mark.parametrize("writes", range(1, 6))
 def test_an_import_that_dies_is_finished_by_the_next(imported, run, monkeypatch, writes):
     monkeypatch.setattr(files, "MOST_ROWS", 100)
