@@ -107,3 +107,16 @@ def test_muon_moves_a_matrix_about_equally_far_in_each_direction_and_all_else_as
     directions = matrix.detach() / (0.5 * 0.1 * 0.2 * math.sqrt(3))
     assert directions.diagonal().tolist() == pytest.approx([-1, 1], abs=0.35)
     assert directions.count_nonzero() == 2
+
+
+def test_a_kl_target_slows_the_actor_alone_and_never_speeds_it_beyond_its_rate():
+    with learning(Tank, "ppo", envs=2, rollout_steps=8, epochs=1, minibatches=2, target_kl=1e-10) as learner:
+        data, _ = collected(learner)
+    ppo = learner.algorithm
+    ppo.update(data, torch.zeros(()))
+    actor_shares, critic_shares = ppo.rate_share(torch.tensor(0.5)).split(ppo.optimizer.group_sizes)
+    assert actor_shares.unique().tolist() == pytest.approx([0.5 / 1.5])
+    assert critic_shares.unique().tolist() == [0.5]
+    for _ in range(3):
+        ppo.brake.adapt(torch.tensor(0.0), annealed=1)
+    assert ppo.brake.share == 1

@@ -30,7 +30,7 @@ JOBS = [
     ("MountainCarContinuous-v0", {"noise_steps": 2, "optimizer": "muon", "max_episode_steps": 20}),
     ("Pendulum-v1", {"max_episode_steps": 20}),
     (SHOP, {"tensor_env": TENSOR_SHOP}),
-    (SHOP, {"tensor_env": TENSOR_SHOP, "algorithm": "ppo", "epochs": 2, "minibatches": 2}),
+    (SHOP, {"tensor_env": TENSOR_SHOP, "algorithm": "ppo", "epochs": 2, "minibatches": 2, "target_kl": 1e-6}),
     ("Pendulum-v1", {"algorithm": "ppo", "epochs": 2, "minibatches": 2, "memory": "lstm", "max_episode_steps": 7}),
     ("CartPole-v1", {"memory": "gru", "frames": 2, "precision": "bfloat16"}),
     (WORKSHOP, {"tensor_env": TENSOR_WORKSHOP}),

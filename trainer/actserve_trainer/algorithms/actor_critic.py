@@ -56,10 +56,14 @@ class ActorCritic(Algorithm):
 
     def descend(self, loss: Tensor, progress: Tensor) -> Tensor:
         """One gradient step. Gives the gradient's norm."""
-        norm = self.optimizer.step(loss, 1 - progress if self.settings.anneal else 1)
+        norm = self.optimizer.step(loss, self.rate_share(progress))
         for gaussian in self.policy.heads.gaussians:
             gaussian.limit_std()
         return norm
+
+    def rate_share(self, progress: Tensor) -> Tensor | float:
+        """Of the learning rates."""
+        return 1 - progress if self.settings.anneal else 1
 
     @torch.no_grad()
     def calibrate(self, data: Trajectory) -> None:

@@ -30,7 +30,10 @@ class Adam(nn.Module):
         self.betas = nn.Buffer(rates.new_tensor([BETA_1, BETA_2]), persistent=False)
 
     def step(self, loss: Tensor, rate_share: Tensor | float = 1.0) -> Tensor:
-        """Descends the loss, at a share of the learning rates. Gives the sum of the groups' norms before clipping."""
+        """Descends the loss, and gives the sum of the groups' norms before clipping.
+
+        `rate_share` scales the learning rates: all alike, or each element of `rates` by its own.
+        """
         gradients = torch.autograd.grad(loss, self.trained, materialize_grads=True)
         with torch.inference_mode():
             gradient = _flatten_dense_tensors(gradients)  # type: ignore[no-untyped-call]
@@ -38,13 +41,13 @@ class Adam(nn.Module):
             self.mean.lerp_(gradient, 1 - BETA_1)
             self.square.lerp_(gradient.square_(), 1 - BETA_2)
             self.decays.mul_(self.betas)
-            torch._foreach_sub_(self.trained, self._changes(rate_share))
+            torch._foreach_sub_(self.trained, self._changes(self.rates * rate_share))
         return norm
 
-    def _changes(self, rate_share: Tensor | float) -> list[Tensor]:
+    def _changes(self, rates: Tensor) -> list[Tensor]:
         mean_weight, square_weight = torch.rsub(self.decays, 1).unbind()
-        size = square_weight.sqrt_().div_(mean_weight).mul_(rate_share)
-        return self._by_parameter((self.mean / self.square.sqrt().add_(_EPSILON)).mul_(self.rates).mul_(size))
+        size = square_weight.sqrt_().div_(mean_weight)
+        return self._by_parameter((self.mean / self.square.sqrt().add_(_EPSILON)).mul_(rates).mul_(size))
 
     def _by_parameter(self, vector: Tensor) -> list[Tensor]:
         """Views of it, in the shapes of `trained`."""

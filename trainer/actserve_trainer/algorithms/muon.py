@@ -33,19 +33,19 @@ class Muon(Adam):
         self, groups: Sequence[Mapping[nn.Parameter, float]], max_norm: float, matrices: Collection[Tensor]
     ) -> None:
         super().__init__(groups, max_norm)
-        self.learning_rates = [rate for group in groups for rate in group.values()]
         self.by_shape: defaultdict[torch.Size, list[int]] = defaultdict(list)
         """The matrices' indices in `trained`. Those of one shape are orthogonalised together."""
         for index, weights in enumerate(self.trained):
             if any(weights is matrix for matrix in matrices):
                 self.by_shape[weights.shape].append(index)
 
-    def _changes(self, rate_share: Tensor | float) -> list[Tensor]:
-        changes = super()._changes(rate_share)
+    def _changes(self, rates: Tensor) -> list[Tensor]:
+        changes = super()._changes(rates)
         means = self._by_parameter(self.mean)
+        own_rates = self._by_parameter(rates)
         for shape, indices in self.by_shape.items():
-            directions = orthogonalized(torch.stack([means[index] for index in indices])).mul_(rate_share)
+            directions = orthogonalized(torch.stack([means[index] for index in indices]))
+            directions.mul_(_ADAMS_STEP * math.sqrt(max(shape)))
             for index, direction in zip(indices, directions.unbind(), strict=True):
-                size = self.learning_rates[index] * _ADAMS_STEP * math.sqrt(max(shape))
-                torch.mul(direction, size, out=changes[index])
+                torch.mul(direction, own_rates[index], out=changes[index])
         return changes

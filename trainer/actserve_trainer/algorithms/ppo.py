@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from actserve_trainer.algorithms.actor_critic import OVERSHOOT_WEIGHT, ActorCritic
+from actserve_trainer.algorithms.algorithm import Setup
+from actserve_trainer.algorithms.kl_brake import KLBrake
 from actserve_trainer.algorithms.losses import approximate_kl, clipped_objective, explained_variance
 from actserve_trainer.data.trajectory import Trajectory
 from actserve_trainer.networks.batch import minibatches
@@ -20,6 +22,10 @@ _MOST_WEIGHT = 4  # or one unlikely draw would make up a whole minibatch's gradi
 
 class PPO(ActorCritic):
     settings: PPOSettings
+
+    def __init__(self, setup: Setup, settings: PPOSettings) -> None:
+        super().__init__(setup, settings)
+        self.brake = KLBrake(settings.target_kl, self.optimizer) if settings.target_kl else None
 
     def update(self, data: Trajectory, progress: Tensor) -> dict[str, Tensor]:
         settings = self.settings
@@ -47,15 +53,22 @@ class PPO(ActorCritic):
             history.append(torch.stack([policy_loss.detach(), value_loss.detach(), gradient_norm]))
 
         policy_loss, value_loss, gradient_norm = torch.stack(history).mean(0).unbind()
+        kl = approximate_kl(new.log_probs.detach(), old_log_probs, minibatch.valid)
+        if self.brake:
+            self.brake.adapt(kl, super().rate_share(progress))
         self.policy.observe(data, batch)
         return {
             "loss/policy": policy_loss,
             "loss/value": value_loss,
             "loss/gradient_norm": gradient_norm,
             "policy/entropy": old.entropy,
-            "policy/kl": approximate_kl(new.log_probs.detach(), old_log_probs, minibatch.valid),
+            "policy/kl": kl,
             "critic/explained_variance": explained_variance(old.values, returns),
         }
+
+    def rate_share(self, progress: Tensor) -> Tensor | float:
+        annealed = super().rate_share(progress)
+        return self.brake.shares() * annealed if self.brake else annealed
 
     def minibatches(self, data: Trajectory) -> Iterator[Tensor]:
         """[steps, sequences] indices of the flattened steps, for all epochs. Without memory a sequence is one step."""

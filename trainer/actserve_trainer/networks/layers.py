@@ -36,7 +36,8 @@ class HiddenLayers(nn.ModuleList):
         if self.in_bfloat16:
             x = x.bfloat16()
             for layer in self:
-                x = self.activate(linear(x, layer.weight.bfloat16(), layer.bias.bfloat16()))
+                weight, bias = layer.parameters()
+                x = self.activate(linear(x, weight.bfloat16(), bias.bfloat16()))
             return x.float()
         for layer in self:
             x = self.activate(layer.forward(x))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlia
 
 from pydantic import Field, model_validator
 
-from actserve_policy.actions import boxes
+from actserve_policy.actions import boxes, continuous_size
 from actserve_policy.bundle.manifest import Manifest
 from actserve_policy.errors import brief
 from actserve_policy.spaces import Space
@@ -264,6 +264,8 @@ class PPOSettings(ActorCriticSettings):
     """Gradient steps in each pass."""
     clip: Annotated[float, Field(gt=0, le=10)] = 0.2
     """An update gains nothing by changing an action's probability by more than this share."""
+    target_kl: Annotated[float, Field(ge=0, le=10)] = 0
+    """Lower the actor's learning rate while an update's KL divergence is above this. 0 never does."""
     sequence_steps: Annotated[int, Field(ge=1, le=4096)] = 32
     """With memory: how many steps a gradient passes back through. It must divide rollout_steps."""
 
@@ -283,6 +285,10 @@ class PPOSettings(ActorCriticSettings):
         """Steps are cheap there, so it takes more of them, and learns less from each."""
         defaults = super().for_batch(batch)
         defaults |= {"rollout_steps": 32 * math.ceil(64 / batch.slots), "epochs": 5, "minibatches": 4, "evaluations": 3}
+        defaults["target_kl"] = 0.02
+        elements = continuous_size(batch.action_space)
+        if elements > 3 and defaults.get("scale_actions", True):  # the noise of many joints adds up
+            defaults["initial_std"] = max(0.1, round(0.9 / math.sqrt(elements), 2))
         if not batch.has_pixels:  # convolutions do not bear such rates
             defaults |= {
                 "optimizer": "muon",
