@@ -97,7 +97,11 @@ bench: setup
 	-$(MAKE) --keep-going tools bench-tools
 	$(BIN)/python -m benchmarks $(BENCH)
 
-bench-gpu: setup
+$(TOOLS)/rejax/.cuda: $(TOOLS)/rejax/.installed
+	$(@D)/bin/pip install --quiet 'jax[cuda13]'
+	touch $@
+
+bench-gpu: setup $(TOOLS)/rejax/.cuda
 	$(BIN)/python -m benchmarks.tables gpu
 	$(BIN)/python -m benchmarks.deep_gpu
 
