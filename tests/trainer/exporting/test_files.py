@@ -56,6 +56,17 @@ def test_a_random_number_of_0_gives_a_finite_action():
     assert act({"observation": ZEROS, "random": np.zeros((1, 2))}) == [[pytest.approx(np.sqrt(106 * np.log(2)))]]
 
 
+def test_a_file_loads_without_a_warning(capfd):
+    text = """(float[N, 4] x) => (float[N, 4] actions) <int64 two = {2}>
+        { z = Neg(x)  scale = CastLike(two, z)  actions = Mul(z, scale) }"""
+    onnx.save(graph(text), "source.onnx")
+    import_policy("source.onnx", name="p", output="action")
+    export_policy("p", "p.onnx")
+    capfd.readouterr()
+    assert onnxruntime.InferenceSession("p.onnx").run(["action"], {"observation": ZEROS + 1})[0].tolist() == [[-2] * 4]
+    assert not capfd.readouterr().err
+
+
 def _tuples():
     return table_bundle(np.zeros((200, 2)), Tuple((Discrete(2), Box.of(0, 99, [], np.int64))))
 

@@ -37,6 +37,7 @@ class ModelNodes:
 def add_network(graph: Nodes, description: Description, data: bytes, inputs: list[str]) -> ModelNodes:
     """`inputs` are the leaves of the observation and then the state. A critic is left out."""
     model = _in_fitting_opset(onnx.load_from_string(data))
+    _spell_out_casts(model)
     network = prefixed(model.graph, _NETWORK)
     weights = {tensor.name for tensor in network.initializer}
     state = [_NETWORK + tensor.input_name for tensor in description.state]
@@ -67,6 +68,19 @@ def _in_fitting_opset(model: onnx.ModelProto) -> onnx.ModelProto:
             f" ({str(error).rpartition('failed: ')[2].strip()}): import it again from a file with an opset from"
             f" {OLDEST_OPSET} to {NEWEST_OPSET}"
         ) from None
+
+
+def _spell_out_casts(model: onnx.ModelProto) -> None:
+    """Makes each CastLike a Cast. onnxruntime warns at every load of one that casts a constant, as torch's do."""
+    nodes = [node for node in model.graph.node if node.op_type == "CastLike"]
+    if not nodes:
+        return
+    typed = onnx.shape_inference.infer_shapes(model).graph
+    types = {info.name: info.type.tensor_type.elem_type for info in (*typed.input, *typed.value_info, *typed.output)}
+    types |= {tensor.name: tensor.data_type for tensor in typed.initializer}
+    for node in nodes:
+        if wanted := types.get(node.input[1]):
+            node.CopyFrom(helper.make_node("Cast", node.input[:1], node.output, node.name, to=wanted))
 
 
 def add_table(graph: Nodes, description: Description, q_values: Array, inputs: list[str]) -> ModelNodes:
