@@ -1,6 +1,7 @@
 """The bandit, on made-up tasks whose best actions are known."""
 
 import json
+import signal
 from dataclasses import replace
 
 import gymnasium
@@ -12,16 +13,18 @@ from gymnasium import spaces
 from actserve_cli.main import main
 from actserve_policy import InvalidInput, Store
 from actserve_policy.bundle.manifest import Curve
+from actserve_policy.decisions.held_back import was_trained_on
 from actserve_policy.heads import InverseGap
 from actserve_policy.spaces import Box, Discrete
 from actserve_policy.wire import encode_info
-from actserve_trainer import train
+from actserve_trainer import Interrupted, train
 from actserve_trainer.data.changes import steps_since_change
 from actserve_trainer.networks.reward_model import inverse_gap_probabilities
 from actserve_trainer.run.starting import Start
 from actserve_trainer.traffic.learner_setup import LearnerSetup
 from actserve_trainer.traffic.policy_spec import PolicySpec
 from tests.trainer.traffic.played import episodes_of, served
+from tests.trainer.traffic.scripted import Traffic
 
 SPEC = PolicySpec("bandit", Box.of(-1, 1, (2,)), Discrete(2))
 CORNERS = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]], np.float32)
@@ -123,6 +126,33 @@ def test_it_learns_in_an_environment_and_is_as_sure_of_its_second_choice(tmp_pat
     assert main(["export", "doors", "--models", str(tmp_path), "--out", str(tmp_path / "doors.onnx")]) == 0
 
 
+def test_a_resumed_run_learns_the_same(tmp_path):
+    settings = {"name": "doors", "steps": 300, "eval_episodes": 1, "score_episodes": 1}
+    whole = train("bandit", Doors, models=tmp_path / "whole", **settings)
+    with pytest.raises(Interrupted):
+        train("bandit", Doors, models=tmp_path, on_progress=lambda _: signal.raise_signal(signal.SIGTERM), **settings)
+    resumed = train("bandit", Doors, models=tmp_path, resume=True, **settings)
+    assert resumed.bundle.files["policy.onnx"] == whole.bundle.files["policy.onnx"]
+
+
+def test_a_follower_learns_from_greedy_calls_and_records_their_rows(tmp_path):
+    traffic = Traffic(tmp_path)
+
+    def script():
+        for _ in range(2):
+            live = traffic.live
+            for action in range(4):
+                traffic.play(25, float(action == 2), version=1, action=action, log_prob=None)
+            yield from traffic.until(lambda: traffic.live != live)  # noqa: B023
+
+    learnt = traffic.follow(script(), "bandit")
+    assert (learnt.steps, any(learnt.left_out)) == (200, False)
+    policy = traffic.store.load("shop")
+    assert policy.predict(0).action == 2
+    for decisions in traffic.log.batches("decisions", ["time", "episode_id", "episode_key", "digest", "version"]):
+        assert was_trained_on(policy.manifest.trained_on, "shop", decisions).all()
+
+
 def test_it_needs_discrete_actions(tmp_path):
     with pytest.raises(InvalidInput, match="a bandit needs Discrete actions"):
         train("bandit", "Pendulum-v1", models=tmp_path)
@@ -162,3 +192,5 @@ def test_imported_history_gives_a_score_and_advice_that_follows_it(tmp_path, cap
     assert score.interval[0] < 0.2 + lift < score.interval[1]
     assert main(["estimate", "offers@1", "--decisions", "log", "--sample", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["mean_return"] == pytest.approx(score.mean_return)
+    assert main(["promote", "offers@1"]) == main(["train", "bandit", *where]) == 0
+    assert ("actserve canary offers@2" in capsys.readouterr().out) == (verdict == "better")

@@ -30,6 +30,7 @@ _FULL_RATE = 3000
 """With more decisions than these, one more changes little, so it gets fewer gradient steps, and smaller ones."""
 _LINEAR_PULL = 8.0
 _HIDDEN_PULL = 3.0
+"""The strength of the prior on each kind of weight, for a model that explains half of the rewards' variance."""
 _LEAST_SIGNAL = 0.02
 _RECENT = 1000
 _WATCHED = 100_000
@@ -71,10 +72,11 @@ class Bandit(Algorithm):
     def update(self, data: Trajectory, progress: Tensor) -> dict[str, Tensor]:
         if not self.window.end:
             self._take_start_as_prior()
-        if not self._is_fixed_log or self.window.end < self._log_size:
+        is_new = not self._is_fixed_log or self.window.end < self._log_size
+        if is_new and len(_valid_steps(data)):
             self._take_in(data)
-        if self.settings.forget and not self._is_fixed_log:
-            self._forget_before_a_change()
+            if self.settings.forget and not self._is_fixed_log:
+                self._forget_before_a_change()
         rate_share = min(1, 5 * (1 - float(progress))) if self._is_fixed_log else 1
         loss = self._fit(data.rewards.numel(), rate_share)
         return {
@@ -88,7 +90,7 @@ class Bandit(Algorithm):
         policy = self.policy
         window = self.window
         rewards = policy.range
-        if rewards.highest == rewards.lowest:  # such as before the first click
+        if not len(window) or rewards.highest == rewards.lowest:  # such as before the first click
             return torch.zeros(())
         evidence = float(policy.evidence)
         steps = max(_LEAST_STEPS, round(new_decisions * _STEPS_A_DECISION * min(1, _FULL_EFFORT / evidence)))

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from actserve_evaluation.environments.space_spelling import SpaceLike as SpaceLike
-from actserve_evaluation.environments.space_spelling import read_space as read_space
 from actserve_policy.actions import tightest
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array, Box, Dict, Discrete, Leaf, MultiDiscrete, Space, Tuple, choices, leaves

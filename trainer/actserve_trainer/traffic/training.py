@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from actserve_evaluation.environments.space_spelling import SpaceLike, read_space
 from actserve_evaluation.estimates import estimate
 from actserve_policy.decisions.held_back import joined
 from actserve_policy.decisions.imports import names_of
@@ -17,7 +18,6 @@ from actserve_policy.store import Store, check_name, parse_reference
 from actserve_trainer.catalogue import settings_on_log
 from actserve_trainer.following.starting import follow_log
 from actserve_trainer.following.status import FollowerStatus
-from actserve_trainer.importing.given_spaces import SpaceLike, read_space
 from actserve_trainer.run.folders import locked, new_run_folder, work_folder
 from actserve_trainer.run.loop import Progress, Run
 from actserve_trainer.run.starting import Start
@@ -53,9 +53,8 @@ def train_on_traffic(
     """Learns from the episodes in a server's decision log, a folder or a bucket.
 
     It reads the log of `start_from`, or else of `name`, from `since` on, and publishes one version, which does not go
-    live. Its score is an estimate from episodes that were held back.
-    `returns` may hold whole episodes' returns by their ids, in place of logged rewards. At Ctrl-C or SIGTERM it
-    publishes what it has learnt, and raises `Interrupted`.
+    live. Its score is an estimate from episodes that were held back. `returns` may hold whole episodes' returns by
+    their ids, in place of logged rewards. At Ctrl-C or SIGTERM it publishes what it has, and raises `Interrupted`.
 
     With `follow`, it creates `name` from `start_from` or the two spaces, learns as episodes arrive, and makes each
     version live. With `canary`, a percentage, it puts them on trial instead, so it may follow any name. It returns on
