@@ -45,6 +45,7 @@ def log(tmp_path):
     return tmp_path / "log"
 
 
+@pytest.mark.slow
 def test_on_a_log_the_version_is_cloned_and_not_the_logged_actions(log, tmp_path):
     settings = {"hidden": (8,), "learning_rate": 1e-12, "passes": 1, "epochs": 1}
     learnt = train_on_traffic("ppo", log, start_from="wages", models=tmp_path, **settings)

@@ -38,6 +38,7 @@ def test_a_network_goes_on_with_the_weights_and_the_shape_that_it_has(store, alg
 
 
 @pytest.mark.parametrize("settings", [{"start_from": "imported"}, {"start_from": "cartpole-a2c", "hidden": (32,)}])
+@pytest.mark.slow
 def test_an_import_or_a_network_of_another_shape_is_cloned(store, settings):
     store.publish("imported", cartpole_bundle())
     still = {"steps": 1500, "learning_rate": 1e-12, "max_episode_steps": 50, "epochs": 1}

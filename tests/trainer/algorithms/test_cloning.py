@@ -61,6 +61,7 @@ def test_a_rule_with_memory_becomes_a_version_and_both_scores_are_shown(rules, t
     assert (done["version"], done["live"], done["score"]["mean_return"], done["teacher_return"]) == (1, 1, 1, 1)
 
 
+@pytest.mark.slow
 def test_a_table_can_teach(tmp_path):
     Store(tmp_path).publish("cliff", cliff_bundle(row=2))
     settings = SMALL | {"steps": 400, "gradient_steps": 100, "max_episode_steps": 30}
@@ -110,6 +111,7 @@ def test_a_log_without_rewards_or_probabilities_is_cloned_whatever_the_size_of_i
     assert found[:, 0] / unit == pytest.approx([5.1, 5.8], abs=0.03)
 
 
+@pytest.mark.slow
 def test_the_clone_of_a_random_policy_has_its_probabilities_and_not_its_luck(tmp_path):
     rng = np.random.default_rng(0)
     log = LogWriter(tmp_path / "log", "coin", (Box.of(0, 1, [8]), Discrete(2)))

@@ -163,6 +163,7 @@ class Free(Tank):
     action_space = spaces.Box(2, np.inf, (1,))
 
 
+@pytest.mark.slow
 def test_actions_without_bounds_need_a_limit_which_the_served_policy_keeps(tmp_path):
     with pytest.raises(InvalidInput, match="Give `action_limit=`"):
         train("sac", Free, models=tmp_path, **TINY)

@@ -45,6 +45,7 @@ def test_from_a_log_alone_it_does_better_than_the_log_but_stays_near_it(tmp_path
     assert -0.1 < held < 0.4 < free
 
 
+@pytest.mark.slow
 def test_a_log_beside_the_simulator_stays_in_the_buffer(tmp_path, monkeypatch):
     log = write_turns(tmp_path, [0.8] * 5, reward=lambda _: 7)
     batches = []
@@ -69,6 +70,7 @@ def test_a_log_of_another_task_is_refused(tmp_path):
         train("ppo", Safe, name="safe", decisions=log, models=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_follower_learns_from_any_version_and_goes_on_after_a_restart(traffic):
     def pay_for_action_2(releases):
         wanted = traffic.live + releases

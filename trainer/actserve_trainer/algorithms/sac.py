@@ -82,6 +82,8 @@ class SAC(OffPolicy):
     def steps_of_a_fixed_log(self, steps: int, passes: float | None) -> int:
         fewest, most = _STEPS_ON_A_LOG
         gradient_steps = passes * steps / self.sizes.batch_size if passes else min(max(steps, fewest), most)
+        if self.is_inherited:
+            gradient_steps += self.settings.warm_up
         return math.ceil(gradient_steps / self.sizes.updates_per_step)
 
     def replay(self, steps: int, progress: Tensor, critics_only: bool = False) -> dict[str, Tensor]:

@@ -85,10 +85,7 @@ class Pupil(NetworkLearner):
         pause = time.monotonic() + _PAUSE_SECONDS
         with self._torch():
             while self.progress < min(until, 1) and time.monotonic() < pause:
-                if (
-                    self._lessons
-                    and self._gradient_steps * self._settings.steps < self._all_gradient_steps * self.steps
-                ):
+                if self._lessons and self._gradient_steps < self._earned_gradient_steps:
                     self._study(self._lessons)
                     continue
                 try:
@@ -135,6 +132,14 @@ class Pupil(NetworkLearner):
 
     def close(self) -> None:
         self._task.pool.close()
+
+    @property
+    def _earned_gradient_steps(self) -> float:
+        """They keep pace with play. Under a time budget there is one for every ten steps."""
+        budget = self._settings.steps
+        if self._settings.max_seconds:
+            budget = min(budget, 10 * self._all_gradient_steps)
+        return self._all_gradient_steps * self.steps / budget
 
     def _play(self) -> EndedEpisodes:
         """A round of whole episodes. If the environment stops or fails, nothing has changed."""
