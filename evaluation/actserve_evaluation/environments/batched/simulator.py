@@ -1,5 +1,6 @@
 """What training and scoring need from a batched simulator. A kind of simulator is one subclass."""
 
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -30,8 +31,8 @@ class Shown(NamedTuple):
 
     def rows(self, slots: Array) -> "Shown":
         """A copy of some, in numpy."""
-        masks = None if self.masks is None else arrays.to_numpy(self.masks[slots]).astype(bool)
-        return Shown([arrays.to_numpy(leaf[slots]) for leaf in self.observations], masks)
+        masks = None if self.masks is None else arrays.rows_of(self.masks, slots).astype(bool)
+        return Shown([arrays.rows_of(leaf, slots) for leaf in self.observations], masks)
 
 
 class Transition(NamedTuple):
@@ -97,7 +98,7 @@ class Simulator(ABC):
         """Begins an episode in every slot."""
         try:
             self._latest = self._reset(spread_seed(seed))
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             raise self._explained("reset", error) from error
         return self._latest
 
@@ -105,7 +106,7 @@ class Simulator(ABC):
         """Takes [N, ...] for each leaf of the action, in numpy or torch. The simulator gets copies of its own kind."""
         try:
             transition = self._step(self._own_actions(actions))
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             raise self._explained("step", error) from error
         self._latest = transition.shown
         return transition
@@ -215,7 +216,9 @@ class Simulator(ABC):
             " and rewards themselves"
         )
 
-    def _explained(self, method: str, error: BaseException) -> Exception:
+    def _explained(self, method: str, error: BaseException) -> BaseException:
+        if isinstance(error, KeyboardInterrupt) and not _is_a_workers(error):
+            return KeyboardInterrupt()
         self.failed = True
         if isinstance(error, ActserveError | Stopped):
             return type(error)(str(error))
@@ -227,6 +230,11 @@ def _given_by(slot: int, info: Any) -> Any:
     if not isinstance(info, Mapping):
         return info[slot]
     return {key: _given_by(slot, value) for key, value in info.items() if f"_{key}" in info and info[f"_{key}"][slot]}
+
+
+def _is_a_workers(error: BaseException) -> bool:
+    """Ctrl-C reaches the workers of an AsyncVectorEnv too, which raises theirs again. That is no second Ctrl-C."""
+    return traceback.extract_tb(error.__traceback__)[-1].name == "_raise_if_errors"
 
 
 def entry_of(info: Any, key: str) -> Any:
