@@ -33,28 +33,28 @@ def in_own_environment(*arguments, cwd):
     return done
 
 
-def trained_served_and_scored(folder, env, *options, episodes, run=actserve):
-    """The summaries of the served policy and of random play."""
-    trained = run("train", "ppo", env, "--name", "it", "--json", *options, cwd=folder)
+def trained_served_and_scored(folder, env, *options, slots, run=actserve):
+    """The summaries of the served policy and of random play, each of an episode in every slot."""
+    trained = run("train", "ppo", env, "--name", "it", "--envs", slots, "--json", *options, cwd=folder)
     assert json.loads(trained.stdout)["live"] == 1
     with Server(folder / "models") as server:
         scoring = "eval", "it", "--server", server.address, "--env", env, "--baseline", "random", "--json"
-        served, random = map(json.loads, run(*scoring, "--episodes", episodes, cwd=folder).stdout.splitlines())
-    assert (served["version"], served["episodes"], random["policy"]) == (1, episodes, "random")
+        scoring += "--episodes", slots, "--env-kwargs", json.dumps({"num_envs": slots})
+        served, random = map(json.loads, run(*scoring, cwd=folder).stdout.splitlines())
+    assert (served["version"], served["episodes"], random["policy"]) == (1, slots, "random")
     return served, random
 
 
 def test_envpools_hopper(tmp_path):
     pytest.importorskip("envpool")
-    served, random = trained_served_and_scored(tmp_path, "envpool:Hopper-v5", "--steps", 40_000, episodes=20)
+    served, random = trained_served_and_scored(tmp_path, "envpool:Hopper-v5", "--steps", 40_000, slots=20)
     assert served["mean_low"] > 3 * random["mean_high"]
 
 
 def test_envpools_go1(tmp_path):
     pytest.importorskip("envpool")
-    options = "--steps", 4000, "--envs", 4, "--max-episode-steps", 50, "--critic-only", "privileged_state"
-    options += "--env-kwargs", '{"num_envs": 4}'  # also for eval: each slot takes a while to make
-    served, random = trained_served_and_scored(tmp_path, "envpool:Go1JoystickFlatTerrain-v1", *options, episodes=8)
+    options = "--steps", 4000, "--max-episode-steps", 50, "--critic-only", "privileged_state"
+    served, random = trained_served_and_scored(tmp_path, "envpool:Go1JoystickFlatTerrain-v1", *options, slots=4)
     assert list(Store(tmp_path / "models").manifest("it", 1).observation_space.entries) == ["state"]
     assert served["mean_return"] > random["mean_return"]
 
@@ -81,8 +81,8 @@ def test_envpools_other_forms_are_refused(task, kwargs, cause):
 def test_ale_pys_pong(tmp_path):
     pytest.importorskip("ale_py")
     shutil.copy(EXAMPLES / "atari.py", tmp_path)
-    options = "--steps", 512, "--rollout-steps", 32, "--epochs", 1, "--env-kwargs", '{"num_envs": 2}'
-    served, _ = trained_served_and_scored(tmp_path, "atari.py:make", *options, episodes=2)
+    options = "--steps", 512, "--rollout-steps", 32, "--epochs", 1
+    served, _ = trained_served_and_scored(tmp_path, "atari.py:make", *options, slots=2)
     assert -21 <= served["mean_return"] <= -15  # whole games, lost
     assert served["truncated_share"] == 0
 
@@ -90,8 +90,7 @@ def test_ale_pys_pong(tmp_path):
 def test_mjlabs_cartpole(tmp_path):
     shutil.copy(EXAMPLES / "robot.py", tmp_path)
     options = "--steps", 20_000, "--max-episode-steps", 40, "--critic-only", "critic", "--device", "cpu"
-    options += "--env-kwargs", '{"num_envs": 64}'
-    served, random = trained_served_and_scored(tmp_path, "robot.py:make", *options, episodes=64, run=in_own_environment)
+    served, random = trained_served_and_scored(tmp_path, "robot.py:make", *options, slots=64, run=in_own_environment)
     assert served["mean_low"] > random["mean_high"]
 
 
@@ -124,8 +123,8 @@ class Reach(gymnasium.vector.VectorEnv):
 
 def test_a_batch_in_jax(tmp_path):
     (tmp_path / "reach.py").write_text(IN_JAX)
-    options = "--steps", 20_000
-    served, _ = trained_served_and_scored(tmp_path, "reach.py:Reach", *options, episodes=100, run=in_own_environment)
+    options = "--steps", 60_000
+    served, _ = trained_served_and_scored(tmp_path, "reach.py:Reach", *options, slots=64, run=in_own_environment)
     assert served["mean_return"] > -0.03  # doing nothing earns -1/3
 
 
