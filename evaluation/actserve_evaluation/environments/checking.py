@@ -76,7 +76,7 @@ class CheckedEnv:
         """A bound on the episodes played side by side that, unlike the layout's width, depends on no timing."""
         row = byte_count(self.facts.observation_space)
         if self.batch:
-            return min(max(1, _BATCH_BYTES // row), self.batch.slots)
+            return min(max(1, _BATCH_BYTES // row), self.batch.slots, MAX_CONCURRENCY)
         if not self.seeded:
             return 1
         isolated = self.in_workers is not None and self.layout.limit == MAX_INSTANCES

@@ -10,10 +10,14 @@ import torch
 
 from actserve_evaluation.environments import EnvMaker
 from actserve_evaluation.environments.batched import kept
+from actserve_evaluation.environments.batched.batch_pool import BatchPool
+from actserve_evaluation.environments.instance import EnvRecipe
+from actserve_evaluation.environments.pool import PoolLayout
 from actserve_policy import InvalidInput, Store
 from actserve_trainer import Interrupted, train
 from actserve_trainer.envs.simulator_batch import SimulatorBatch
 from actserve_trainer.envs.task import Task
+from actserve_trainer.sweeps import sweep
 from tests import batches
 from tests.commands import actserve
 from tests.servers import Server
@@ -73,6 +77,27 @@ def test_a_lost_last_observation_is_marked_and_the_steps_own_stands_in(kind, los
     assert step.lost.unique().tolist() == [lost]
 
 
+def test_tensors_stay_on_their_device_and_no_value_is_read():
+    """A tensor on torch's meta device has no values, so reading one or copying it to the CPU raises."""
+
+    class Elsewhere(batches.Reach):
+        def reset(self, seed=None, options=None):
+            return self.observe(), {}
+
+        def step(self, action):
+            flags = action[:, 0] > 0
+            return self.observe(), action[:, 0], flags, ~flags, {"final_obs": self.observe()}
+
+        def observe(self):
+            return {name: torch.empty(64, size, device="meta") for name, size in (("policy", 1), ("critic", 2))}
+
+    with BatchPool(EnvRecipe(EnvMaker(Elsewhere)), PoolLayout()) as pool:
+        envs = SimulatorBatch(pool, torch.device("meta"))
+        envs.reset(0)
+        steps = [envs.step([envs.observe().observations[-1][:, :1]]) for _ in range(10)]
+    assert all(tensor.is_meta for step in steps for tensor in (step.rewards, step.lost, *step.final_observations))
+
+
 @pytest.mark.parametrize("kind", batches.ALL_KINDS)
 def test_training_cuts_off_episodes_that_never_end(kind):
     steps = steps_in(EnvMaker(kind, {"task": "Clock"}, max_episode_steps=3, envs=2), 6)
@@ -119,6 +144,24 @@ def test_a_resumed_run_goes_on_with_new_episodes_and_says_so(tmp_path, caplog):
         result = train("a2c", batches.Reach, resume=True, **settings)
     assert (stop.value.published.steps, result.steps, result.ending) == (1280, 2560, "budget")
     assert "cannot be saved, so the run goes on with new episodes" in caplog.text
+
+
+def test_an_import_is_scored_in_a_batch(tmp_path):
+    (tmp_path / "q.csv").write_text("0.0,0.5\n" * 3)
+    options = "--env", f"{batches.__file__}:next_step", "--env-kwargs", '{"task": "NumberedDoors"}'
+    actserve("import", "q.csv", "--name", "doors", *options, cwd=tmp_path)
+    assert Store(tmp_path / "models").manifest("doors", 1).score.mean_return == pytest.approx(1 / 3, abs=0.15)
+
+
+@pytest.mark.slow
+def test_a_sweep_trains_and_scores_in_a_batch(tmp_path):
+    (tmp_path / "sweep.toml").write_text(
+        f"algorithm = 'q-learning'\nenv = '{batches.__file__}:same_step'\nseeds = 1\n[search]\ndiscount = [0.0, 0.5]\n"
+        "[settings]\nepisodes = 600\nkeep = 'last'\nscore_episodes = 2000\nenv_kwargs = {task = 'NumberedDoors'}"
+    )
+    swept = sweep(tmp_path / "sweep.toml", models=tmp_path / "models", workers=1)
+    assert [entry.failures for entry in swept.ranking] == [{}, {}]
+    assert swept.score.mean_return == pytest.approx(0.4, abs=0.04)  # within one step, door 0 earns more
 
 
 def test_monte_carlo_returns_are_refused(tmp_path):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from actserve_evaluation.environments.batched.batch_pool import BatchPool
 from actserve_evaluation.environments.batched.simulator import Shown, Transition
@@ -21,6 +22,14 @@ logger = logging.getLogger(__name__)
 
 class SimulatorBatch(EnvBatch):
     """Where a simulator spends a step on a reset, that step is an episode of its own, which is not valid."""
+
+    _observed: Observed
+    _before: Observed
+    """What the slots showed before the latest step."""
+    _waiting: Tensor
+    """The slots whose next step only resets them."""
+    _lengths: Tensor
+    """Of the open episodes."""
 
     def __init__(self, pool: BatchPool, device: torch.device) -> None:
         simulator = pool.simulator
@@ -106,7 +115,6 @@ class SimulatorBatch(EnvBatch):
         self._pool.disturbed = False
         self._observed = self._read(shown)
         self._waiting = self._nowhere
-        """The slots whose next step only resets them."""
         self._lengths = torch.zeros(self.size, dtype=torch.int64, device=self._device)
         self._steps_to_limit = self._simulator.step_limit
 
@@ -159,7 +167,7 @@ class SimulatorBatch(EnvBatch):
         """The simulator may overwrite its own. Any library but numpy and torch hands its array over by DLPack."""
         if isinstance(array, np.ndarray):
             return as_tensor(np.array(array.reshape(shape), order="C"), self._device).to(dtype)
-        tensor = array.detach() if isinstance(array, Tensor) else torch.from_dlpack(array)
+        tensor = array.detach() if isinstance(array, Tensor) else from_dlpack(array)
         return tensor.to(self._device, dtype, copy=True).reshape(shape)
 
 

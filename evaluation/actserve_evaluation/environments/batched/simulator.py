@@ -201,7 +201,7 @@ class Simulator(ABC):
                 flat[slot] = flat_mask(self.action_space, mask, (), "the mask").ravel()
         return flat
 
-    def _gathered(self, observations: Sequence[Any], slots: Array, masks: Any) -> Shown:
+    def _gathered(self, observations: Sequence[Any] | Array, slots: Array, masks: Any) -> Shown:
         """From an observation for each of these slots. The other rows are 0."""
         parts = [np.zeros((self.size, *leaf.shape), leaf.dtype) for _, leaf in leaves(self.observation_space)]
         for slot in slots.tolist():
