@@ -63,6 +63,31 @@ def test_a_few_episodes_are_spread_over_the_slots():
     assert np.mean([outcome.total for outcome in outcomes]) == pytest.approx(500, abs=125)
 
 
+def test_episodes_are_whole_where_a_reset_staggers_them():
+    class Staggered(batches.Reach):
+        def reset(self, seed=None, options=None):
+            result = super().reset()
+            self.episode_length_buf.random_(self.max_episode_length)
+            return result
+
+    outcomes = played(EnvMaker(Staggered), 64, lambda batch: batch.steps[:, None])
+    assert {outcome.length for outcome in outcomes} == {5}
+
+
+def test_a_batch_is_made_again_only_for_other_arguments():
+    made = []
+
+    def factory(lengths):
+        made.append(lengths[0])
+        return batches.Reach(max_episode_length=lengths[0])
+
+    maker = EnvMaker(factory, {"lengths": [2]})
+    limits = [check(maker).facts.step_limit for _ in range(2)]
+    maker.kwargs["lengths"][0] = 3
+    assert (*limits, check(maker).facts.step_limit) == (2, 2, 3)
+    assert made == [2, 3]
+
+
 def test_slots_come_from_the_option_or_else_from_the_factory():
     def without_default(num_envs):
         return batches.Reach(num_envs)

@@ -160,7 +160,7 @@ def _checked_as_made(recipe: EnvRecipe, concurrency: int | None) -> CheckedEnv:
         try:
             return _checked(recipe, concurrency)
         except MadeBatch as batch:
-            kept.keep(kept.Made(batch.env, maker, maker.origin()))
+            kept.keep(kept.Made(batch.env, maker))
     opening_seconds = time.perf_counter() - began
     with BatchPool(recipe, PoolLayout()) as pool:
         exam = BatchExamination(pool.simulator)

@@ -77,7 +77,7 @@ class BatchPool(Pool):
         self._wave_length = 0
         # Slots may differ by their number, as Isaac Lab's terrains do, so a few episodes must not take the first few.
         self._places = np.random.default_rng(seed).permutation(self.simulator.size)
-        shown = self.simulator.reset(seed).rows(self._places[slots])
+        shown = self.simulator.reset_for_whole_episodes(seed).rows(self._places[slots])
         return [TimeStep(observation, mask, 0.0, False, False) for observation, mask in self._by_slot(shown)]
 
     def _step(self, places: Array, actions: Array) -> list[TimeStep]:

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from actserve_evaluation.environments.batched import arrays
+from actserve_evaluation.environments.batched.simulator import Shown
 from actserve_evaluation.environments.batched.vector_env import VectorEnvSimulator
 from actserve_evaluation.environments.instance import EnvRecipe
 from actserve_evaluation.environments.making import HARMLESS_WRAPPERS
@@ -28,6 +29,12 @@ class IsaacLabSimulator(VectorEnvSimulator):
         super().__init__(env, recipe)
         if limits:
             self.step_limit = min(*limits, self.own_limit or limits[0], recipe.maker.step_limit or limits[0])
+
+    def reset_for_whole_episodes(self, seed: int) -> Shown:
+        shown = self.reset(seed)
+        if (lengths := self._attribute("episode_length_buf")) is not None:
+            lengths[:] = 0
+        return shown
 
     def _spaces(self) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
         observations = self._attribute("single_observation_space")

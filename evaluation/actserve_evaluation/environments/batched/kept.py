@@ -6,18 +6,23 @@ score and run the gate.
 
 import atexit
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any
 
 from actserve_evaluation.environments.batched.kinds import adapter_for
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.environments.user_code import running_user_code
 
 
-class Made(NamedTuple):
-    env: Any
-    maker: EnvMaker
-    origin: object
-    """The maker's, at that time. An edited file gives another."""
+def _design(maker: EnvMaker) -> tuple[object, str]:
+    """As it is now: a file may be edited, and an argument changed in place."""
+    return maker.origin(), repr(sorted(maker.arguments.items()))
+
+
+class Made:
+    def __init__(self, env: Any, maker: EnvMaker) -> None:
+        self.env = env
+        self.maker = maker
+        self._design = _design(maker)
 
     @property
     def can_start_afresh(self) -> bool:
@@ -28,8 +33,7 @@ class Made(NamedTuple):
     def serves(self, maker: EnvMaker) -> bool:
         """Any size will do, unless one is asked for."""
         sizes = None, self.maker.envs, getattr(self.env, "unwrapped", self.env).num_envs
-        same_arguments = repr(sorted(maker.arguments.items())) == repr(sorted(self.maker.arguments.items()))
-        return maker.origin() == self.origin and same_arguments and maker.envs in sizes
+        return _design(maker) == self._design and maker.envs in sizes
 
     def close(self) -> None:
         with running_user_code(f"the close of {self.maker.id}"):
@@ -50,7 +54,7 @@ def take(maker: EnvMaker) -> Made:
     if find(maker):
         return _idle.pop()
     close()
-    return Made(maker.make(), maker, maker.origin())
+    return Made(maker.make(), maker)
 
 
 def keep(made: Made) -> None:

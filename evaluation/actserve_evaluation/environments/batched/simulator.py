@@ -102,6 +102,10 @@ class Simulator(ABC):
             raise self._explained("reset", error) from error
         return self._latest
 
+    def reset_for_whole_episodes(self, seed: int) -> Shown:
+        """The same, even in a simulator that shortens its first episodes, so that they end at different times."""
+        return self.reset(seed)
+
     def step(self, actions: Sequence[Any]) -> Transition:
         """Takes [N, ...] for each leaf of the action, in numpy or torch. The simulator gets copies of its own kind."""
         try:

@@ -77,7 +77,7 @@ class VectorEnvSimulator(Simulator):
                 raise self._refuse_normalizer(type(layer).__name__)
         if wrapper := self._slot_envs and self._slot_envs.normalizer():
             raise self._refuse_normalizer(wrapper)
-        if self._attribute("batch_size") not in (None, 0, self.size):
+        if self._attribute("recv") and self._attribute("batch_size") not in (None, 0, self.size):
             raise InvalidInput(f"{self.name} steps only some of its slots in a call: leave batch_size out")
 
     def _reset(self, seed: int) -> Shown:
