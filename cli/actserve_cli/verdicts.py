@@ -37,7 +37,7 @@ def print_comparison(comparison: "Evidence") -> None:
 def _paired_fields(c: Comparison) -> dict[str, str]:
     source = f"on {c.conditions['env']}" if "env" in c.conditions else f"in {c.conditions['returns_file']}"
     kwargs = c.conditions.get("env_kwargs")
-    pairing = "on the same seeds" if c.paired else "in turn and unpaired"
+    pairing = "on the same seeds" if c.paired else "unpaired"
     episodes = f"{c.episodes:,} each, {pairing}, {source}" + (f" with {kwargs}" if kwargs else "")
     return {"episodes": episodes} | _result(c, "episode", "; a larger --episodes finds rarer ones")
 
