@@ -56,15 +56,14 @@ def test_a_random_number_of_0_gives_a_finite_action():
     assert act({"observation": ZEROS, "random": np.zeros((1, 2))}) == [[pytest.approx(np.sqrt(106 * np.log(2)))]]
 
 
-def test_a_file_loads_without_a_warning(capfd):
+def test_a_file_has_no_cast_that_other_runtimes_warn_of():
     text = """(float[N, 4] x) => (float[N, 4] actions) <int64 two = {2}>
         { z = Neg(x)  scale = CastLike(two, z)  actions = Mul(z, scale) }"""
     onnx.save(graph(text), "source.onnx")
     import_policy("source.onnx", name="p", output="action")
     export_policy("p", "p.onnx")
-    capfd.readouterr()
     assert onnxruntime.InferenceSession("p.onnx").run(["action"], {"observation": ZEROS + 1})[0].tolist() == [[-2] * 4]
-    assert not capfd.readouterr().err
+    assert "CastLike" not in {node.op_type for node in onnx.load("p.onnx").graph.node}
 
 
 def _tuples():
