@@ -13,7 +13,7 @@ from actserve_cli.terminal import err
 Env: TypeAlias = Annotated[
     str | None,
     Parameter(
-        help="Play on this environment: a gymnasium id, module:Id-v0 or file.py:factory."
+        help="Play on this environment: a gymnasium id, module:Id-v0, envpool:Id-v0 or file.py:factory."
         " Default: the one that the policy records, unless that is a file or module, which you must name again."
     ),
 ]

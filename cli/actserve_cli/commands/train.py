@@ -52,7 +52,7 @@ def _command(algorithm: str) -> Callable[..., int]:
         Parameters
         ----------
         env
-            A gymnasium id, module:Id-v0, or file.py:factory.
+            A gymnasium id, module:Id-v0, envpool:Id-v0, or file.py:factory.
         name
             The policy's name. Default: from the environment and the algorithm, such as cartpole-a2c, or that of --from.
         config

@@ -69,7 +69,7 @@ class NetworkSettings(RunSettings):
     steps: Count = 500_000
     """Environment steps to train for. The last rollout is finished, so a run may take a few more."""
     envs: Annotated[int, Field(ge=1, le=2**20)] = 16
-    """Environments that step side by side."""
+    """Environments that step side by side. A factory with num_envs keeps its own default, unless you give this."""
     rollout_steps: Annotated[int, Field(ge=1, le=4096)] = 16
     """Steps of each environment between two updates."""
     tensor_env: str = "auto"
