@@ -88,6 +88,18 @@ def test_a_batch_is_made_again_only_for_other_arguments():
     assert made == [2, 3]
 
 
+def test_a_batch_is_made_again_once_a_variable_that_its_factory_reads_has_changed():
+    config = {"length": 2}
+
+    def length():
+        return config["length"]
+
+    maker = EnvMaker(lambda: batches.Reach(max_episode_length=length()))
+    assert check(maker).facts.step_limit == 2
+    config["length"] = 3
+    assert check(maker).facts.step_limit == 3
+
+
 def test_slots_come_from_the_option_or_else_from_the_factory():
     def without_default(num_envs):
         return batches.Reach(num_envs)

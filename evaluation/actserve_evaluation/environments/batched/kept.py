@@ -6,6 +6,7 @@ score and run the gate.
 
 import atexit
 import contextlib
+import inspect
 from typing import Any
 
 from actserve_evaluation.environments.batched.kinds import adapter_for
@@ -18,11 +19,27 @@ def _design(maker: EnvMaker) -> tuple[object, str]:
     return maker.origin(), repr(sorted(maker.arguments.items()))
 
 
+def _variables(function: object, seen: set[object]) -> list[str]:
+    """The variables around a function that it reads, itself or through other functions of its module."""
+    if not inspect.isfunction(function) or function in seen:
+        return []
+    seen.add(function)
+    around = inspect.getclosurevars(function)
+    found = []
+    for value in (*around.nonlocals.values(), *around.globals.values()):
+        found.append(repr(value))
+        if inspect.isfunction(value) and value.__module__ == function.__module__:
+            found += _variables(value, seen)
+    return found
+
+
 class Made:
     def __init__(self, env: Any, maker: EnvMaker) -> None:
         self.env = env
         self.maker = maker
         self._design = _design(maker)
+        self.variables: list[str] = []
+        """As its last job left them. In a notebook, changing one is a way to change the task."""
 
     @property
     def can_start_afresh(self) -> bool:
@@ -33,7 +50,8 @@ class Made:
     def serves(self, maker: EnvMaker) -> bool:
         """Any size will do, unless one is asked for."""
         sizes = None, self.maker.envs, getattr(self.env, "unwrapped", self.env).num_envs
-        return _design(maker) == self._design and maker.envs in sizes
+        unchanged = _design(maker) == self._design and _variables(maker.origin(), set()) == self.variables
+        return unchanged and maker.envs in sizes
 
     def close(self) -> None:
         with running_user_code(f"the close of {self.maker.id}"):
@@ -59,6 +77,7 @@ def take(maker: EnvMaker) -> Made:
 
 def keep(made: Made) -> None:
     close()
+    made.variables = _variables(made.maker.origin(), set())
     _idle.append(made)
     # Last, so that it runs before whatever the simulator has registered as it was made.
     atexit.unregister(_close_quietly)
