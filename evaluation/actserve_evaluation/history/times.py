@@ -59,20 +59,18 @@ def read_times(cells: Cells, mark: str, day_first: bool) -> Array:
 
 def _times(cells: Cells, mark: str, day_first: bool) -> Array:
     """0 for a cell that holds none."""
-    times: Array
     values = cells.values
     is_date = pa.types.is_timestamp(values.type) or pa.types.is_date(values.type)
     for kind in (TIME_TYPE, pa.timestamp("us")) if is_date or cells.are_text else ():
         with contextlib.suppress(pa.ArrowInvalid):  # ISO 8601 is read much faster
-            times = values.cast(kind, safe=False).cast(pa.int64()).fill_null(0).to_numpy()
+            times: Array = values.cast(kind, safe=False).cast(pa.int64()).fill_null(0).to_numpy()
             return times
     if cells.are_text and not pc.all(pc.match_substring_regex(values, r"^[0-9]{9,}([.,][0-9]*)?$")).as_py():
         return cells.each_text(lambda text: _parsed(text, day_first), np.int64)
     counts = np.nan_to_num(cells.numbers(mark)).clip(0, 4e18)
     # Since 1973, seconds, milliseconds, microseconds and nanoseconds have had different numbers of digits.
     scales = np.array([1e6, 1e3, 1, 1e-3])[np.searchsorted([1e11, 1e14, 1e17], counts, "right")]
-    times = np.rint(counts * scales).astype(np.int64)
-    return times
+    return np.asarray(np.rint(counts * scales), np.int64)
 
 
 def _parsed(text: str, day_first: bool) -> int:
