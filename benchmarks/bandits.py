@@ -7,6 +7,7 @@ depend on the machine's speed.
 """
 
 import argparse
+import itertools
 import statistics
 import subprocess
 import tempfile
@@ -97,7 +98,7 @@ def through_a_server(stream):
     return np.array(actions)
 
 
-def vowpal_wabbit(stream, gamma_scale):
+def vowpal_wabbit(stream, gamma_scale, cost_of_a_miss):
     """SquareCB, which learns from each reward as it comes. It is given standardised features, which we are not."""
     deviations = stream.observations.std(axis=0)
     standardized = (stream.observations - stream.observations.mean(axis=0)) / np.where(deviations, deviations, 1)
@@ -111,7 +112,7 @@ def vowpal_wabbit(stream, gamma_scale):
         lines = [f"|a a{action}" for action in range(count)]
         probabilities = np.array(workspace.predict([shared, *lines]))
         action = rng.choice(count, p=probabilities / probabilities.sum())
-        lines[action] = f"0:{-stream.reward(index, action)}:{probabilities[action]} {lines[action]}"
+        lines[action] = f"0:{cost_of_a_miss - stream.reward(index, action)}:{probabilities[action]} {lines[action]}"
         actions.append(action)
         waiting.append([shared, *lines])
         if len(waiting) > DELAY:
@@ -121,12 +122,15 @@ def vowpal_wabbit(stream, gamma_scale):
 
 
 def compare(what, stream, figure, gamma_scales):
-    """Ours, and Vowpal Wabbit's at the scale that suits this very stream best."""
+    """Ours, and Vowpal Wabbit's with the settings that suit this very stream best."""
     with ProcessPoolExecutor(len(gamma_scales), get_context("spawn")) as pool:
-        runs = {scale: pool.submit(vowpal_wabbit, stream, scale) for scale in gamma_scales}
+        runs = {
+            choice: pool.submit(vowpal_wabbit, stream, *choice) for choice in itertools.product(gamma_scales, (0, 1))
+        }
         own = figure(stream.regrets(through_a_server(stream)))
-        peers = {scale: figure(stream.regrets(run.result())) for scale, run in runs.items()}
-    print("  Vowpal Wabbit by gamma_scale:", ", ".join(f"{s}: {value:.4g}" for s, value in peers.items()), flush=True)
+        peers = {choice: figure(stream.regrets(run.result())) for choice, run in runs.items()}
+    for (scale, cost), peer in peers.items():
+        print(f"  Vowpal Wabbit with gamma_scale {scale}, where a miss costs {cost}: {peer:.4g}", flush=True)
     report(what, own, "Vowpal Wabbit's best", min(peers.values()))
     return own, min(peers.values())
 
