@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 
+from actserve_policy import Store
 from tests.commands import ROOT, environment
+from tests.server.catalogue import BUNDLES
+from tests.servers import Server
 
 RELEASE = "bd315f3"
 PACKAGES = "proto", "policy", "client"
@@ -47,11 +50,15 @@ def output(address, **variables):
     return subprocess.check_output([sys.executable, "-Pc", PROGRAM, address], env=environment(**variables), text=True)
 
 
-def test_it_gets_the_same_as_todays_client(catalogue_server, tmp_path):
+def test_it_gets_the_same_as_todays_client(tmp_path):
+    store = Store(tmp_path / "models")
+    for name in BUNDLES.keys() - {"mixed"}:  # the changelog says to upgrade clients before that kind is published
+        store.publish(name, BUNDLES[name])
     archive = subprocess.check_output(["git", "archive", RELEASE, *PACKAGES], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", tmp_path], input=archive, check=True)
     path = os.pathsep.join(str(tmp_path / name) for name in PACKAGES)
-    where, *answers = output(catalogue_server.address, PYTHONPATH=path).splitlines()
+    with Server(store.root) as server:
+        where, *answers = output(server.address, PYTHONPATH=path).splitlines()
+        assert output(server.address).splitlines()[1:] == answers
     assert where.startswith(str(tmp_path))
     assert len(answers) > 300
-    assert output(catalogue_server.address).splitlines()[1:] == answers
