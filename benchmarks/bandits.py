@@ -31,6 +31,7 @@ DATA_SETS = "penbased", "optdigits", "satimage", "letter"
 DELAY = 100
 BEFORE_CHANGE = 10_000
 AFTER_CHANGE = 10_000
+GAMMA_SCALES = 10, 30, 100, 300
 
 
 class Stream(NamedTuple):
@@ -121,11 +122,11 @@ def vowpal_wabbit(stream, gamma_scale, cost_of_a_miss):
     return np.array(actions)
 
 
-def compare(what, stream, figure, gamma_scales):
+def compare(what, stream, figure):
     """Ours, and Vowpal Wabbit's with the settings that suit this very stream best."""
-    with ProcessPoolExecutor(len(gamma_scales), get_context("spawn")) as pool:
+    with ProcessPoolExecutor(len(GAMMA_SCALES), get_context("spawn")) as pool:
         runs = {
-            choice: pool.submit(vowpal_wabbit, stream, *choice) for choice in itertools.product(gamma_scales, (0, 1))
+            choice: pool.submit(vowpal_wabbit, stream, *choice) for choice in itertools.product(GAMMA_SCALES, (0, 1))
         }
         own = figure(stream.regrets(through_a_server(stream)))
         peers = {choice: figure(stream.regrets(run.result())) for choice, run in runs.items()}
@@ -139,11 +140,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", default=[*DATA_SETS, "change"])
     parts = parser.parse_args().parts
-    shares = [
-        compare(f"{name}: wrong choices", labelled(name), np.mean, (30, 100, 300))
-        for name in DATA_SETS
-        if name in parts
-    ]
+    shares = [compare(f"{name}: wrong choices", labelled(name), np.mean) for name in DATA_SETS if name in parts]
     if len(shares) > 1:
         own, peer = map(statistics.mean, zip(*shares, strict=True))
         report("mean share of wrong choices", own, "Vowpal Wabbit's best", peer)
@@ -155,7 +152,6 @@ def main():
             f"clicks lost in {AFTER_CHANGE:,} decisions after it",
             stream,
             lambda lost: lost[BEFORE_CHANGE:].sum(),
-            (3, 10, 30),
         )
 
 
