@@ -136,6 +136,14 @@ def compare(what, stream, figure):
     return own, min(peers.values())
 
 
+def after_a_change(seed):
+    stream = changing(seed)
+    after = stream.chances[BEFORE_CHANGE:]
+    report(f"stream {seed}: clicks that random play loses", (after.max(axis=1) - after.mean(axis=1)).sum())
+    what = f"stream {seed}: clicks lost in {AFTER_CHANGE:,} decisions after the change"
+    return compare(what, stream, lambda lost: lost[BEFORE_CHANGE:].sum())
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", default=[*DATA_SETS, "change"])
@@ -145,14 +153,8 @@ def main():
         own, peer = map(statistics.mean, zip(*shares, strict=True))
         report("mean share of wrong choices", own, "Vowpal Wabbit's best", peer)
     if "change" in parts:
-        stream = changing()
-        after = stream.chances[BEFORE_CHANGE:]
-        report("clicks that random play loses after the change", (after.max(axis=1) - after.mean(axis=1)).sum())
-        compare(
-            f"clicks lost in {AFTER_CHANGE:,} decisions after it",
-            stream,
-            lambda lost: lost[BEFORE_CHANGE:].sum(),
-        )
+        own, peer = map(statistics.mean, zip(*map(after_a_change, range(3)), strict=True))
+        report("mean of the clicks lost after a change", own, "Vowpal Wabbit's best", peer)
 
 
 if __name__ == "__main__":
