@@ -56,8 +56,9 @@ examples/clients/node/node_modules: examples/clients/node/package.json
 	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund
 	touch $@
 
+# Many tests wait for servers, so one worker more than there are cores keeps those busy.
 test: setup tools
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $$(($$(nproc) + 1)) --dist loadfile --no-loadscope-reorder
 
 $(TOOLS)/python3.13/.installed:
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.13

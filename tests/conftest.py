@@ -1,6 +1,15 @@
+import gc
 import logging
 
 import pytest
+
+
+def pytest_configure():
+    gc.set_threshold(20_000)  # as the command does: with torch imported, a full collection takes most of a second
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -111,6 +111,7 @@ def haproxy(replicas):
         yield address
 
 
+@pytest.mark.slow
 def test_haproxy_loses_no_call_even_of_a_client_that_never_retries(store, replicas, haproxy):
     with grpc.insecure_channel(haproxy) as channel:
         stub, request = PolicyServiceStub(channel), pb.PredictActionRequest(policy="p", observation={"discrete": 0})
@@ -151,6 +152,7 @@ def test_new_replicas_can_join_haproxy_and_the_old_ones_then_leave_and_no_call_f
             load.progress(200)
 
 
+@pytest.mark.slow
 def test_prometheus_sums_the_replicas(replicas, tmp_path):
     shipped = ROOT / "deploy" / "prometheus.yml"
     subprocess.run([program("promtool"), "check", "config", shipped], check=True)

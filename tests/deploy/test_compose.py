@@ -2,6 +2,7 @@ import os
 import re
 
 import numpy as np
+import pytest
 
 from actserve_client import Client
 from actserve_policy import Store
@@ -42,6 +43,7 @@ def test_up_trains_serves_and_evaluates_and_a_second_up_trains_nothing(tmp_path)
             assert client.policy("cliffwalking-sarsa").predict(36).action_name == "Up"
 
 
+@pytest.mark.slow
 def test_an_own_environment_that_writes_files_and_a_report_reach_the_host(tmp_path):
     code = own_code(tmp_path, WRITING + OWN_ENVIRONMENT)
     variables = {"ACTSERVE_CODE": str(code), "ACTSERVE_ENV": "pond.py:make", "ACTSERVE_ALGORITHM": "q-learning"}
@@ -117,6 +119,7 @@ def test_one_variable_turns_the_decision_log_on(tmp_path):
     check_the_log(Project(config(ACTSERVE_DECISION_LOG=str(tmp_path / "new"), ACTSERVE_USER=f"{ME}:{ME}"), tmp_path))
 
 
+@pytest.mark.slow
 def test_the_learning_profile_trains_on_what_its_server_logs_and_saves_at_a_stop(tmp_path):
     project = Project(config(profiles=["learning"]), tmp_path)
     store = Store(tmp_path / "models")

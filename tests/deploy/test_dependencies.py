@@ -66,6 +66,7 @@ def test_on_an_empty_store_the_server_and_eval_name_the_command_that_trains(tmp_
     assert not list((tmp_path / "models").iterdir())
 
 
+@pytest.mark.slow
 def test_an_edit_reaches_the_store_only_by_a_plain_up_which_scores_the_new_version(tmp_path):
     require_root()
     (code := tmp_path / "code").mkdir()

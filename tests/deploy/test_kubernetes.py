@@ -128,6 +128,7 @@ def test_the_follower_and_watch_have_the_commands_that_run_under_compose():
     assert sorted([*arguments(resources, WATCH), "--models=/models"]) == sorted(services["watch"]["command"])
 
 
+@pytest.mark.slow
 def test_the_probes_say_alive_at_once_and_ready_after_the_job_even_under_mutual_tls(tmp_path):
     resources = built()
     server = container(resources[SERVER])

@@ -98,6 +98,7 @@ def test_the_prometheus_query_is_valid(tmp_path):
     subprocess.run([program("promtool"), "check", "rules", tmp_path / "rules.json"], check=True)
 
 
+@pytest.mark.slow
 def test_evaluation(folder):
     traced = "sh", "actserve eval cliffwalking-sarsa --models models --episodes 1 --trace trace.jsonl"
     assert "500.0" in follow([*blocks("docs/evaluation.md"), traced], folder)
@@ -105,6 +106,7 @@ def test_evaluation(folder):
     assert (folder / "trace.jsonl").read_text().startswith(first_step)
 
 
+@pytest.mark.slow
 def test_releasing(folder):
     ((_, returns),) = blocks("docs/releasing.md", "csv")
     (folder / "returns.csv").write_text(returns)

@@ -13,6 +13,7 @@ from actserve_policy.errors import ActserveError, InvalidInput
 from tests.bundles import cliff_bundle, table_bundle
 from tests.evaluation.simulators import FILE
 from tests.known_tasks import GATE_TASKS, better_rate, failing, pass_rate, returns_of
+from tests.marks import slow_but
 
 LABELS = "new", "old"
 
@@ -54,7 +55,7 @@ def test_what_is_no_margin(margin):
         Terms(margin=margin)
 
 
-@pytest.mark.parametrize("task", GATE_TASKS)
+@pytest.mark.parametrize("task", slow_but(GATE_TASKS, "FrozenLake-v1", "Taxi-v4"))
 def test_the_gate_passes_an_equal_policy_and_refuses_one_two_margins_worse(task):
     returns = returns_of(task, 20_000)
     assert pass_rate(returns, 0, trials=300) >= 0.93
@@ -88,7 +89,13 @@ def test_an_unpaired_interval_is_welchs():
 
 
 @pytest.mark.parametrize(
-    ("name", "paired"), [("normalized_rewards", True), ("SharedWorld", True), ("OwnGenerator", False), ("Diary", False)]
+    ("name", "paired"),
+    [
+        ("normalized_rewards", True),
+        ("SharedWorld", True),
+        ("OwnGenerator", False),
+        pytest.param("Diary", False, marks=pytest.mark.slow),
+    ],
 )
 def test_a_policy_ties_with_itself_and_one_that_dawdles_is_worse(name, paired):
     quick, dawdling = (table_bundle([first, *[[0, 1]] * 5], epsilon=0.2).open("walk", 1) for first in ([0, 1], [1, 0]))

@@ -52,6 +52,7 @@ def test_the_textbook_sarsa_experiment_stays_one_row_clear_of_the_cliff(tmp_path
     assert (tmp_path / "reports" / "textbook" / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_the_cliff_comparison_gives_sutton_and_barto_s_figures(tmp_path):
     printed = subprocess.check_output(
         [sys.executable, ROOT / "examples" / "cliff_comparison.py"], cwd=tmp_path, text=True

@@ -13,9 +13,9 @@ from tests.servers import Server
 
 ENVIRONMENTS = [
     ("minigrid:MiniGrid-Empty-Random-5x5-v0", {"leave_out": ["mission"]}),
-    ("popgym:popgym-RepeatFirstEasy-v0", {}),
-    ("popgym:popgym-BattleshipEasy-v0", {}),
     ("Hopper-v5", {}),
+    pytest.param("popgym:popgym-RepeatFirstEasy-v0", {}, marks=pytest.mark.slow),
+    pytest.param("popgym:popgym-BattleshipEasy-v0", {}, marks=pytest.mark.slow),
     pytest.param("highway_env:highway-fast-v0", {"max_episode_steps": 4}, marks=pytest.mark.slow),
     pytest.param("highway_env:parking-v0", {"max_episode_steps": 10}, marks=pytest.mark.slow),
 ]

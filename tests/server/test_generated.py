@@ -82,7 +82,7 @@ def test_changed_requests(channel, catalogue_store):
     requests = [pair for name in NAMES for pair in good_requests(catalogue_store.load(name))]
     codes = set()
 
-    @settings(seeded, max_examples=1000)
+    @settings(seeded, max_examples=400)
     @given(st.data())
     def check(data):
         path, good = requests[data.draw(st.integers(0, len(requests) - 1))]

@@ -79,6 +79,7 @@ def traffic(replicas):
     played.update(itertools.chain(*load.results))
 
 
+@pytest.mark.slow
 def test_each_decision_and_reward_is_read_once_after_retries_and_a_rolling_restart(replicas, tmp_path):
     with traffic(replicas) as (_, played):
         for replica in replicas:

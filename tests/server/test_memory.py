@@ -230,6 +230,7 @@ def test_both_clients_give_what_the_policy_gives_in_process(server, store):
             client.policy("maze").predict_batch([X, X], states=[state, other])
 
 
+@pytest.mark.slow
 def test_long_episodes_go_on_beside_others_through_a_release_a_restart_and_a_failover(tmp_path):
     store, options = publish(tmp_path), ("--metrics-address", ANY_PORT)
     episodes = [random_observations(FOUR_FLOATS, 1000, seed) for seed in range(4)]

@@ -7,6 +7,7 @@ from actserve_evaluation.comparison import PASSING
 from actserve_evaluation.traffic import sequential
 from actserve_evaluation.traffic.sequential import boundary, difference
 from tests.canaries import TRAFFIC, ever
+from tests.marks import slow_but
 
 RNG = np.random.default_rng(0)
 VALUES, SIDES, KEYS = RNG.normal(size=1000), np.int8(RNG.random(1000) < 0.3), np.arange(1000, dtype=np.uint64)
@@ -42,7 +43,9 @@ def test_rounding_does_not_make_one_of_two_equal_sides_better():
     assert difference(np.full(1000, 0.1), SIDES, KEYS).confidence_sequence() == (0, 0)
 
 
-@pytest.mark.parametrize("name", TRAFFIC)
+@pytest.mark.parametrize(
+    "name", slow_but(TRAFFIC, "normal returns", "20 episodes to a key", "10, and -1,000 in one of 200")
+)
 def test_a_canary_is_seldom_misjudged(name):
     assert ever(TRAFFIC[name].verdicts(0, canaries=60, looks=8), "better") <= 0.05
     assert ever(TRAFFIC[name].verdicts(2 * TRAFFIC[name].tenth, canaries=100, looks=8), *PASSING) <= 0.01

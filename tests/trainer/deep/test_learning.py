@@ -49,7 +49,9 @@ def test_so_does_ppo_in_a_short_run(env, tolerance, tmp_path):
     assert found == pytest.approx(best, rel=tolerance)
 
 
-@pytest.mark.parametrize(("algorithm", "env", "steps"), [("a2c", Tolls, 60_000), ("ppo", Tank, 30_000)])
+@pytest.mark.parametrize(
+    ("algorithm", "env", "steps"), [pytest.param("a2c", Tolls, 60_000, marks=pytest.mark.slow), ("ppo", Tank, 30_000)]
+)
 def test_a_brief_run_comes_close(algorithm, env, steps, tmp_path):
     policy = load(tmp_path / train(algorithm, env, models=tmp_path, steps=steps, evaluations=2).name)
     found = mean_return(env(), lambda seen: policy.predict(seen).action)
@@ -75,6 +77,7 @@ def test_a_cue_is_remembered_only_with_memory_that_reaches_back_to_it(algorithm,
         assert served == trained.score.mean_return == 1
 
 
+@pytest.mark.slow
 def test_a_trained_memory_is_served(tmp_path):
     name = train("ppo", Cue, models=tmp_path, steps=20_000, evaluations=2, memory="gru", frames=2).name
     with Server(tmp_path) as server, Client(server.address) as client:
@@ -103,6 +106,7 @@ def test_one_wild_value_does_not_spoil_a_run(kind, tmp_path):
     assert next(steps) > 300
 
 
+@pytest.mark.slow
 def test_an_image_is_read_by_convolutions(tmp_path):
     trained = train("ppo", Lamp, models=tmp_path, steps=8000, max_episode_steps=2, rollout_steps=32, evaluations=1)
     graph = onnx.load_from_string(trained.bundle.files["policy.onnx"]).graph

@@ -27,6 +27,7 @@ def test_the_example_is_the_same_shop():
     assert ks_2samp(ours, theirs).pvalue > 0.001
 
 
+@pytest.mark.slow
 def test_the_example_trains_without_a_warning(tmp_path, caplog):
     assert train("a2c", SHOP, tensor_env=TENSOR_SHOP, envs=128, models=tmp_path).score.mean_return > 85
     assert not [record for record in caplog.records if record.levelname == "WARNING"]

@@ -16,6 +16,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from actserve_policy import InvalidInput
+from tests.marks import slow_but
 from tests.trainer.importing.sb3_models import (
     IMAGE,
     MIXED,
@@ -114,7 +115,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", slow_but(CASES, "a2c-normalised-clipped", "ppo-squashed", "dqn", "sac-normalised", "maskable")
+)
 def test_a_saved_model_is_served_as_it_predicts_on_10000_observations(case, imported, tmp_path):
     algorithm, observations, actions, settings = CASES[case]
     env = functools.partial(MaskedNoise if algorithm is MaskablePPO else Noise, observations, actions)
