@@ -14,7 +14,7 @@ demo: $(VENV)/.all
 setup: $(VENV)/.dev
 
 # The stamp's name is the extra that it installs.
-$(VENV)/.all $(VENV)/.dev $(VENV)/.slow: $(VENV)/.%: pyproject.toml constraints.txt
+$(VENV)/.all $(VENV)/.dev $(VENV)/.slow $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@
@@ -91,7 +91,7 @@ $(TOOLS)/rejax/.installed:
 	$(@D)/bin/pip install --quiet rejax==0.1.3 gymnax==0.0.9
 	touch $@
 
-bench-tools: $(TOOLS)/triton/.installed $(TOOLS)/rejax/.installed
+bench-tools: $(VENV)/.bench $(TOOLS)/triton/.installed $(TOOLS)/rejax/.installed
 
 # BENCH="tables stores" runs only those. A peer that cannot be installed costs only its own benchmark.
 bench: setup

@@ -17,9 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import NamedTuple
 
-import keel_ds
 import numpy as np
-import vowpalwabbit
 
 from actserve_client import Client
 from actserve_policy.store import Store
@@ -50,6 +48,8 @@ class Stream(NamedTuple):
 
 def labelled(name, seed=0):
     """One shuffled pass. The right label earns 1."""
+    import keel_ds
+
     table = keel_ds.load_data(name, raw=True)
     labels = np.unique(table.iloc[:, -1].astype(str).str.strip(), return_inverse=True)[1]
     order = np.random.default_rng(seed).permutation(len(labels))
@@ -101,6 +101,8 @@ def through_a_server(stream):
 
 def vowpal_wabbit(stream, gamma_scale, cost_of_a_miss):
     """SquareCB, which learns from each reward as it comes. It is given standardised features, which we are not."""
+    import vowpalwabbit
+
     deviations = stream.observations.std(axis=0)
     standardized = (stream.observations - stream.observations.mean(axis=0)) / np.where(deviations, deviations, 1)
     count = stream.chances.shape[1]

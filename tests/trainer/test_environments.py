@@ -163,10 +163,10 @@ def aim(space, targets):
     ("space", "targets", "error", "format"),
     [
         (spaces.MultiBinary([2, 2]), [[[1, 0], [0, 1]], [[0, 0], [1, 1]]], 0, 2),
-        (spaces.MultiDiscrete([3, 4], np.int32), [[2, 0], [1, 3]], 0, 2),
+        pytest.param(spaces.MultiDiscrete([3, 4], np.int32), [[2, 0], [1, 3]], 0, 2, marks=pytest.mark.slow),
         (spaces.Box(0, 9, (2,), np.uint8), [[0, 6], [9, 3]], 0, 2),
-        (spaces.Box(0, 10**6, (1,), np.int64), [[200_000], [700_000]], 30_000, 2),
-        (spaces.Box(0, 1e6, (1,)), [[2e5], [7e5]], 3e4, 1),
+        pytest.param(spaces.Box(0, 10**6, (1,), np.int64), [[200_000], [700_000]], 30_000, 2, marks=pytest.mark.slow),
+        pytest.param(spaces.Box(0, 1e6, (1,)), [[2e5], [7e5]], 3e4, 1, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -179,6 +179,7 @@ def test_ordinary_action_spaces_are_learnt_and_served(space, targets, error, for
         assert space.contains(policy.sample(situation).action)
 
 
+@pytest.mark.slow
 def test_the_width_of_the_bounds_is_only_a_unit(tmp_path):
     learnt = []
     for top in 1, 1e12:

@@ -113,6 +113,7 @@ def test_masks_by_name_are_read_from_a_vector_environment(run, tmp_path):
     assert BEST - 0.6 < served < best == pytest.approx(BEST)
 
 
+@pytest.mark.slow
 def test_it_is_learnt_from_a_log_of_random_play(store, log, run):
     version = train_on_traffic("ppo", log, name=NAME, models=store.root, passes=12, **QUICK).version
     assert Signature.of(store.manifest(NAME, version)) == Signature.of(store.manifest(NAME, 1))

@@ -93,7 +93,11 @@ def test_the_served_action_is_the_one_that_the_learner_takes(observations, actio
 
 @pytest.mark.parametrize(
     ("observations", "remembering"),
-    [("scalar", {"memory": "lstm", "frames": 2}), ("pictures", {"frames": 3}), ("nested", {"memory": "gru"})],
+    [
+        ("scalar", {"memory": "lstm", "frames": 2}),
+        pytest.param("pictures", {"frames": 3}, marks=pytest.mark.slow),
+        ("nested", {"memory": "gru"}),
+    ],
 )
 def test_a_served_episode_of_a_thousand_steps_is_the_trained_one(observations, remembering, tmp_path):
     settings = {"env_kwargs": {"observations": observations, "actions": "scalar"}, "max_episode_steps": 5}

@@ -40,7 +40,7 @@ def test_a_sweep_ranks_plots_and_publishes_the_winner_with_a_fresh_score(whole):
     assert [path.name for path in sorted(folder.glob("models/*/sweeps/*/*"))] == ["ranking.png", "results.json"]
 
 
-@pytest.mark.parametrize("fatal", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("fatal", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 def test_an_interrupted_sweep_goes_on_to_the_same_end(whole, tmp_path, fatal):
     (gate := write_project(tmp_path) / "gate").touch()
     command, env = [*ACTSERVE, "sweep", "sweep.toml", "--workers=1"], environment(LAKE_GATE=str(gate))
