@@ -45,7 +45,8 @@ def test_an_interrupted_sweep_goes_on_to_the_same_end(whole, tmp_path, fatal):
     (gate := write_project(tmp_path) / "gate").touch()
     command, env = [*ACTSERVE, "sweep", "sweep.toml", "--workers=1"], environment(LAKE_GATE=str(gate))
     with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True) as process:
-        wait_until(lambda: gate.with_suffix(".reached").exists() and list(tmp_path.glob("models/*/sweeps/*/0/1")), 120)
+        assert "1 of 12 trials\n" in process.stderr  # reads up to that line, which comes once the trial is stored
+        wait_until(gate.with_suffix(".reached").exists, 120)
         process.send_signal(fatal)
         assert "Traceback" not in process.stderr.read()  # which ends only when the workers have gone too
     assert (
