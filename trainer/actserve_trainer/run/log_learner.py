@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -16,7 +15,7 @@ from actserve_trainer.algorithms.algorithm import Algorithm, Setup
 from actserve_trainer.algorithms.cloning import Cloning
 from actserve_trainer.data.trajectory import Trajectory
 from actserve_trainer.envs.task import Spaces
-from actserve_trainer.run.learner import FOR_LOGS, NO_EPISODES, Arrays, Candidate, EndedEpisodes, Findings, Report
+from actserve_trainer.run.learner import FOR_LOGS, NO_EPISODES, EndedEpisodes, Report
 from actserve_trainer.run.network_learner import AlgorithmClass, NetworkLearner, check_finite
 from actserve_trainer.run.sizing import check_network_size
 from actserve_trainer.settings.cloning import settings_to_clone
@@ -51,7 +50,6 @@ class LogLearner(NetworkLearner):
         self._teacher: Bundle | None = None
         """A starting version that is to be cloned."""
         self._needs_settling = False
-        self._reports: list[Report] = []
 
     def start_from(self, bundle: Bundle) -> None:
         with self._torch():
@@ -100,18 +98,6 @@ class LogLearner(NetworkLearner):
                 self._update(data, progress or 0)
         del self._reports[:-1]  # a follower may go long without asking, and shows only the latest
         return self.steps > steps_before
-
-    def take_reports(self) -> list[Report]:
-        reports = self._reports
-        self._reports = []
-        return reports
-
-    def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
-        parameters = self.parameters()
-        return Candidate(parameters, play(parameters))
-
-    def findings(self, parameters: Arrays) -> Findings:
-        return Findings()
 
     def _begin_with(self, steps: Steps) -> None:
         """All that comes before the first update on a fixed log."""

@@ -25,7 +25,7 @@ from actserve_trainer.migrations.bounds import rebounded
 from actserve_trainer.migrations.graphs import is_handwritten, weights_of_handwritten
 from actserve_trainer.networks import export
 from actserve_trainer.networks.policy import PolicyNetwork
-from actserve_trainer.run.learner import Arrays, Diverged
+from actserve_trainer.run.learner import Arrays, Candidate, Diverged, Findings, Report
 from actserve_trainer.settings.networks import NetworkSettings, is_trained_network
 
 AlgorithmClass: TypeAlias = Callable[[Setup, Any], Algorithm]
@@ -68,6 +68,7 @@ class NetworkLearner:
         self._has_critic = False
         """Whether an earlier version has given it one."""
         self._settings = settings
+        self._reports: list[Report] = []
         # torch's CPU generator reads only 32 bits of a seed, so all of it is hashed into those.
         weights_seed, play_seed = np.random.SeedSequence(settings.seed).generate_state(2).tolist()
         self._generator = torch.Generator(device).manual_seed(play_seed)
@@ -86,6 +87,18 @@ class NetworkLearner:
 
     def parameters(self) -> Arrays:
         return save(self.policy.state_dict())
+
+    def take_reports(self) -> list[Report]:
+        reports = self._reports
+        self._reports = []
+        return reports
+
+    def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
+        parameters = self.parameters()
+        return Candidate(parameters, play(parameters))
+
+    def findings(self, parameters: Arrays) -> Findings:
+        return Findings()
 
     def outputs(self, parameters: Arrays) -> Outputs:
         policy = self._copy_on_cpu()

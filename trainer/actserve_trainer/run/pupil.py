@@ -9,7 +9,6 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -28,7 +27,7 @@ from actserve_trainer.envs.seeds import training_seed
 from actserve_trainer.envs.task import Task
 from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.run.devices import Device
-from actserve_trainer.run.learner import NO_EPISODES, Arrays, Candidate, EndedEpisodes, Findings, Report
+from actserve_trainer.run.learner import NO_EPISODES, Arrays, EndedEpisodes, Report
 from actserve_trainer.run.network_learner import AlgorithmClass, NetworkLearner, check_finite
 from actserve_trainer.run.scoring import greedy_actor
 from actserve_trainer.run.sizing import check_network_size
@@ -67,7 +66,6 @@ class Pupil(NetworkLearner):
         self._all_gradient_steps = settings.gradient_steps_for(settings.steps)
         self._least_progress = 0.0
         self._lessons: Steps | None = None
-        self._reports: list[Report] = []
         self._untrained = self.parameters()
         description = task.describe("pupil", self.output, None)
         self._description = description.model_copy(update={"state": self.state_tensors})
@@ -99,20 +97,8 @@ class Pupil(NetworkLearner):
             if not self._take_weights(bundle):
                 clone(bundle, self.policy, self._task, self._settings, self.device)
 
-    def take_reports(self) -> list[Report]:
-        reports = self._reports
-        self._reports = []
-        return reports
-
-    def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
-        parameters = self.parameters()
-        return Candidate(parameters, play(parameters))
-
     def untrained(self) -> Arrays:
         return self._untrained
-
-    def findings(self, parameters: Arrays) -> Findings:
-        return Findings()
 
     def state(self) -> Arrays:
         state = save(self.algorithm.state_dict() | {"generator": self._generator.get_state()})

@@ -31,7 +31,7 @@ from actserve_trainer.migrations.flat_vectors import migrated_parameters, migrat
 from actserve_trainer.networks.layers import HiddenLayers, in_bfloat16
 from actserve_trainer.run.compiling import compile_method
 from actserve_trainer.run.cuda_graph import CapturedUpdate, capture
-from actserve_trainer.run.learner import Arrays, Candidate, Diverged, EndedEpisodes, Findings, Report
+from actserve_trainer.run.learner import Arrays, Candidate, Diverged, EndedEpisodes, Report
 from actserve_trainer.run.network_learner import AlgorithmClass, NetworkLearner, check_finite, torch_state
 from actserve_trainer.run.sizing import check_size, device_for, uses_bfloat16
 from actserve_trainer.settings.networks import NetworkSettings
@@ -58,7 +58,6 @@ class SimulatorLearner(NetworkLearner):
         self._task = task
         self._least_progress = 0.0
         self._twins_differ = False
-        self._reports: list[Report] = []
         inputs = Inputs("its space", task.describe("network", output_for(task.action_space), None))
         if task.env.batch:
             _check_fits_a_batch(task, settings)
@@ -123,11 +122,6 @@ class SimulatorLearner(NetworkLearner):
                 self._reports.append(Report(self.steps, scalars | self._envs.take_scalars()))
         return EndedEpisodes(np.array(steps, np.int64), np.array(returns, np.float64), np.array(lengths, np.float64))
 
-    def take_reports(self) -> list[Report]:
-        reports = self._reports
-        self._reports = []
-        return reports
-
     def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
         parameters = self.parameters()
         if isinstance(self._envs, TensorBatch) and self._settings.tensor_env == "auto":
@@ -151,9 +145,6 @@ class SimulatorLearner(NetworkLearner):
 
     def untrained(self) -> Arrays:
         return save(self._untrained)
-
-    def findings(self, parameters: Arrays) -> Findings:
-        return Findings()
 
     def state(self) -> Arrays:
         tensors = self._tensors() | {"generator": self._generator.get_state()}
