@@ -16,7 +16,9 @@ from actserve_policy.spaces import BRANCHES, Discrete, Space, element_count, fla
 
 Record = dict[str, Any]
 
-_MOST_COLUMNS, _MOST_SHOWN, _LIKELIEST = 256, 8, 4
+_MOST_COLUMNS = 256
+_MOST_SHOWN = 8
+_LIKELIEST = 4
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class DecisionRows:
         """A column for each element, unless there are too many. Text is safe for a spreadsheet."""
         columns: list[tuple[str, Any]] = []
         for name, column in _shown_columns(table).items():
-            titles, space = self._titles.get(name), self._space_of(name)
+            titles = self._titles.get(name)
+            space = self._space_of(name)
             if titles and space:
                 parts = (part for leaf in from_column(space, column) for part in leaf.reshape(len(leaf), -1).T)
                 parts = (part.astype(np.float32) if part.dtype == np.float16 else part for part in parts)
@@ -97,7 +100,9 @@ class DecisionRows:
     def _likeliest(self, record: Record) -> str:
         """With each action's Q-value, if there is one."""
         assert isinstance(self.action_space, Discrete)
-        chances, q_values, start = record["probabilities"], record["q_values"], self.action_space.start
+        chances = record["probabilities"]
+        q_values = record["q_values"]
+        start = self.action_space.start
         if chances is None:
             return (
                 "-"
@@ -116,7 +121,8 @@ class DecisionRows:
 
     @cached_property
     def _titles(self) -> dict[str, list[str]]:
-        space, titles = self.action_space, {}
+        space = self.action_space
+        titles = {}
         if element_count(self.observation_space) <= _MOST_COLUMNS:
             titles["observation"] = _element_titles(self.observation_space, "observation", self.observation_names)
         if isinstance(space, Discrete) and space.n <= _MOST_COLUMNS:

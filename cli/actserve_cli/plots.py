@@ -16,7 +16,9 @@ from actserve_policy.bundle.manifest import History
 from actserve_policy.spaces import Array
 
 SMOOTHING = 0.9
-BLUE, PALE, ORANGE = "#1f5fa8", "#b4cdea", "#d9600b"
+BLUE = "#1f5fa8"
+PALE = "#b4cdea"
+ORANGE = "#d9600b"
 
 
 @contextlib.contextmanager
@@ -51,7 +53,8 @@ def _curve(axes: Axes, x: ArrayLike, returns: ArrayLike) -> None:
 
 def save_training_curve(history: History, title: str, path: Path) -> None:
     """The returns while learning, raw and smoothed, with the evaluations of greedy play."""
-    training, evaluation = history.training, history.evaluation
+    training = history.training
+    evaluation = history.evaluation
     with chart(title, path) as axes:
         if training.steps:
             _curve(axes, training.steps, training.returns)

@@ -16,7 +16,9 @@ def progress_display(name: str) -> Iterator[Callable[[Progress], None]]:
     """A bar on a terminal. In a log, a line now and then."""
     columns = name, rich.progress.BarColumn(20), rich.progress.TimeRemainingColumn(), "{task.description}"
     with rich.progress.Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
-        task, logged, logged_share = bar.add_task("starting", total=1), time.monotonic(), 0.0
+        task = bar.add_task("starting", total=1)
+        logged = time.monotonic()
+        logged_share = 0.0
         first: tuple[float, Progress] | None = None
 
         def show(progress: Progress) -> None:
@@ -29,7 +31,8 @@ def progress_display(name: str) -> Iterator[Callable[[Progress], None]]:
             has_advanced = progress.share - logged_share >= 0.25 or progress.share == 1 > logged_share
             if bar.disable and (has_advanced or time.monotonic() - logged >= 10):
                 err.print(f"{name} {progress.share:4.0%} {line}{_pace(*first, progress)}")
-                logged, logged_share = time.monotonic(), progress.share
+                logged = time.monotonic()
+                logged_share = progress.share
 
         yield show
 

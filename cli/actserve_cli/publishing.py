@@ -26,7 +26,8 @@ def announce(store: Store, name: str, version: int, fields: dict[str, Any], *, p
         return 0
     if promote:
         return pass_gate(store, name, version, terms, fields)
-    env, command = terms.env, ["actserve", "promote", f"{name}@{version}"]
+    env = terms.env
+    command = ["actserve", "promote", f"{name}@{version}"]
     command += [] if store.root == Path(DEFAULT_MODELS) else ["--models", str(store.root)]
     command += ["--env", env] if env and ":" in env else []
     command += ["--concurrency", str(terms.concurrency)] if terms.concurrency else []

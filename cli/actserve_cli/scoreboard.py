@@ -87,7 +87,8 @@ class Scoreboard:
     def run(self, source: PolicySource, references: Sequence[str], variant: Variant, envs: Mapping[str, str]) -> int:
         """Scores the named policies, or else all. `envs` has the environments of some. Returns the exit status."""
         # Every version is fixed before the first episode, so a release meanwhile changes nothing.
-        policies, wanted = [], [parse_reference(text) for text in references or source.live_names()]
+        policies = []
+        wanted = [parse_reference(text) for text in references or source.live_names()]
         if not wanted:
             raise NotFound(f"{source.place} has no policies")
         for name, version in wanted:
@@ -143,7 +144,9 @@ class Scoreboard:
             raise InvalidInput(f"no step gave a number for {listed(missing)} in its info")
 
     def _play(self, label: str, policy: Policy, variant: Variant, baseline: str | None) -> Evaluation:
-        config, maker, finished = self._config, variant.maker(policy.info), itertools.count(1)
+        config = self._config
+        maker = variant.maker(policy.info)
+        finished = itertools.count(1)
         trace = Trace(self._write_trace, policy.info, config.seeds)
         tracing = config.trace is not None and baseline is None
         with playing(label) as show, contextlib.closing(trace):

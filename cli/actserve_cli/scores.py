@@ -55,7 +55,8 @@ def _estimate(value: float | None, low: float | None, high: float | None) -> str
 
 def episode_lines(evaluation: Evaluation) -> Iterator[str]:
     """Each episode if there are few, or else the first if it is short. A short one comes with its actions."""
-    info, few = evaluation.info, len(evaluation.episodes) <= SHOWN_EPISODES
+    info = evaluation.info
+    few = len(evaluation.episodes) <= SHOWN_EPISODES
     space = info.action_space
     names = dict(enumerate(info.action_names, space.start)) if isinstance(space, Discrete) else None
     for seed, total, length, truncated in evaluation.episodes[: SHOWN_EPISODES if few else 1].tolist():

@@ -35,7 +35,8 @@ class PolicyOverview(NamedTuple):
 
 class StoreSource:
     def __init__(self, store: Store) -> None:
-        self.store, self.place = store, str(store.root)
+        self.store = store
+        self.place = str(store.root)
 
     def names(self) -> list[str]:
         return self.store.names()
@@ -48,7 +49,8 @@ class StoreSource:
 
     def overview(self, name: str, version: int | None) -> PolicyOverview:
         """With nothing live, a bare name shows its newest version."""
-        versions, release = self.store.check_exists(name), self.store.current(name)
+        versions = self.store.check_exists(name)
+        release = self.store.current(name)
         if release is None:
             return PolicyOverview(self.store.info(name, version or versions[-1]), None, versions, None)
         info = self.store.info(name, version)
@@ -65,7 +67,8 @@ class StoreSource:
 
 class ServerSource:
     def __init__(self, client: "Client", target: str) -> None:
-        self._client, self.place = client, f"the server at {target}"
+        self._client = client
+        self.place = f"the server at {target}"
 
     def names(self) -> list[str]:
         return [info.name for info in self._client.list_policies()]

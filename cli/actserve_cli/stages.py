@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterator
 
 from actserve_cli.terminal import err
 
-_QUIET_SECONDS, _LOG_SECONDS = 1.5, 10
+_QUIET_SECONDS = 1.5
+_LOG_SECONDS = 10
 
 
 @contextlib.contextmanager
 def stages(label: str) -> Iterator[Callable[[str], None]]:
     """A spinner on a terminal. Elsewhere a line for each stage, and one every ten seconds. A quick job is silent."""
-    started, ended, stage = time.monotonic(), threading.Event(), ""
+    started = time.monotonic()
+    ended = threading.Event()
+    stage = ""
 
     def enter(name: str) -> None:
         nonlocal stage
@@ -22,7 +25,8 @@ def stages(label: str) -> Iterator[Callable[[str], None]]:
     def show() -> None:
         if ended.wait(_QUIET_SECONDS):
             return
-        shown, shown_at = None, 0.0
+        shown = None
+        shown_at = 0.0
         with err.status("") if err.is_terminal else contextlib.nullcontext() as spinner:
             while not ended.wait(0.2):
                 seconds = time.monotonic() - started
@@ -30,7 +34,8 @@ def stages(label: str) -> Iterator[Callable[[str], None]]:
                 if spinner:
                     spinner.update(line)
                 elif stage != shown or seconds - shown_at >= _LOG_SECONDS:
-                    shown, shown_at = stage, seconds
+                    shown = stage
+                    shown_at = seconds
                     err.print(line)
 
     thread = threading.Thread(target=show, daemon=True)

@@ -29,7 +29,8 @@ class GridMap:
 
 def grid_map(policy: Policy, evaluation: Evaluation, episode: Array) -> GridMap | None:
     """The map with one of the evaluation's episodes, if the observations number the cells of a grid row by row."""
-    info, space = policy.info, policy.info.observation_space
+    info = policy.info
+    space = policy.info.observation_space
     if not isinstance(space, Discrete) or not isinstance(info.action_space, Discrete) or space.n > MOST_CELLS:
         return None
     if info.needs_mask or info.state:  # the action then depends on more than the cell
@@ -45,7 +46,8 @@ def grid_map(policy: Policy, evaluation: Evaluation, episode: Array) -> GridMap 
         (outcome,) = player.play(actor_of(policy, sample=evaluation.sample), [int(episode["seed"])], record=2**32)
     decisions = policy.predict_batch(np.arange(space.n) + space.start, details=True)
     assert decisions.details is not None
-    q_values, values = decisions.details.q_values, decisions.details.value
+    q_values = decisions.details.q_values
+    values = decisions.details.value
     blank = np.isin(layout.ravel(), ("G", "H"))
     if q_values is not None:
         values = q_values.max(axis=1)

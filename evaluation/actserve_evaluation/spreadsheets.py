@@ -141,7 +141,8 @@ def _fitting_readings(cells: Sequence[tuple[int, str]], delimiter: str, noun: st
             raise InvalidInput(f"line {line} has the {noun} {brief(text)}, but a finite number is needed")
     fitting = [(mark, values) for mark, values in ((".", point), (",", comma)) if None not in values]
     if not fitting:
-        a, b = cells[point.index(None)], cells[comma.index(None)]
+        a = cells[point.index(None)]
+        b = cells[comma.index(None)]
         raise InvalidInput(
             f"line {a[0]} has a decimal comma ({a[1]}) but line {b[0]} a decimal point ({b[1]}); use one"
         )

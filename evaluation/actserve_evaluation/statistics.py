@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from actserve_policy.spaces import Array
 
-_RESAMPLES, _RESAMPLES_AT_ONCE = 1000, 20
+_RESAMPLES = 1000
+_RESAMPLES_AT_ONCE = 20
 
 
 class Interval(NamedTuple):
@@ -31,9 +32,12 @@ def mean_interval(values: ArrayLike) -> Interval | None:
         return None
     if np.ptp(sample) == 0:
         return Interval(float(sample[0]), float(sample[0]))
-    mean, deviation, t = sample.mean(), sample.std(ddof=1), stdtrit(n - 1, 0.975)
+    mean = sample.mean()
+    deviation = sample.std(ddof=1)
+    t = stdtrit(n - 1, 0.975)
     skew = np.mean(((sample - mean) / deviation) ** 3)
-    shift, error = skew * (2 * t**2 + 1) / (6 * math.sqrt(n)), deviation / math.sqrt(n)
+    shift = skew * (2 * t**2 + 1) / (6 * math.sqrt(n))
+    error = deviation / math.sqrt(n)
     return Interval(float(mean + (shift - t) * error), float(mean + (shift + t) * error))
 
 
@@ -44,7 +48,8 @@ def difference_interval(first: Array, second: Array, paired: bool = True) -> Int
     variance rests on those few, so it gets only their degrees of freedom (Satterthwaite's). And skew may only widen
     it: one failure on one side looks like great skew, which would move the whole interval past 0.
     """
-    n, samples = len(first), [first - second] if paired else [first, -second]
+    n = len(first)
+    samples = [first - second] if paired else [first, -second]
     if n < 2:
         return None
     mean = float(sum(sample.mean() for sample in samples))

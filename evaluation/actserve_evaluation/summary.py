@@ -57,7 +57,9 @@ class Summary:
 
 
 def summarise(evaluation: Evaluation) -> Summary:
-    returns, episodes, worst = evaluation.returns, evaluation.episodes, evaluation.ranked()[0]
+    returns = evaluation.returns
+    episodes = evaluation.episodes
+    worst = evaluation.ranked()[0]
     summary = Summary(
         policy=evaluation.baseline or evaluation.info.name,
         version=None if evaluation.baseline else evaluation.info.version,
@@ -73,7 +75,8 @@ def summarise(evaluation: Evaluation) -> Summary:
     )
     if evaluation.error:
         return replace(summary, error=str(evaluation.error))
-    mean, middle = _average(returns), interquartile_mean_interval(returns)
+    mean = _average(returns)
+    middle = interquartile_mean_interval(returns)
     median_ms, p99_ms = (
         round(1000 * float(seconds), 3) for seconds in np.quantile(evaluation.call_seconds, [0.5, 0.99])
     )

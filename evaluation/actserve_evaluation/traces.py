@@ -15,7 +15,9 @@ class Trace:
     """Writes one policy's episodes in the order of their seeds, in whatever order they end."""
 
     def __init__(self, write: Callable[[bytes], object], info: PolicyInfo, seeds: range) -> None:
-        self._write, self._info, self._next = write, info, seeds.start
+        self._write = write
+        self._info = info
+        self._next = seeds.start
         self._early: dict[int, bytes] = {}
 
     def add(self, outcome: Outcome) -> None:

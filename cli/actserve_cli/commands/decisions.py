@@ -32,7 +32,8 @@ with needs("client"):
     from actserve_policy.decisions.reading import DecisionLog
     from actserve_policy.decisions.selecting import Selection
 
-_TABLE_ROWS, _EXAMPLES = 50, 10
+_TABLE_ROWS = 50
+_EXAMPLES = 10
 
 
 def decisions(
@@ -66,7 +67,8 @@ def decisions(
     if json and csv:
         raise InvalidInput("give --json or --csv, not both")
     name, version = parse_reference(policy)
-    log, store = DecisionLog(decisions, name), Store(models)
+    log = DecisionLog(decisions, name)
+    store = Store(models)
     selection = Selection(episode=episode, key=key, version=version, since=since, until=until, newest=limit)
     with needs("client"):
         if replay is not None:
@@ -119,10 +121,12 @@ def _rows(log: DecisionLog, store: Store, version: int | None) -> DecisionRows:
 
 def _print_decisions(tables: Iterable[pa.Table], rows: DecisionRows, json: bool, csv: bool) -> int:
     """Returns how many there were."""
-    count, lines = 0, list[dict[str, str]]()
+    count = 0
+    lines = list[dict[str, str]]()
     for table in filter(len, tables):
         if csv:
-            text, options = io.BytesIO(), pyarrow.csv.WriteOptions(include_header=not count)
+            text = io.BytesIO()
+            options = pyarrow.csv.WriteOptions(include_header=not count)
             pyarrow.csv.write_csv(rows.spreadsheet(table), text, options)
             print(text.getvalue().decode(), end="")
         elif json:

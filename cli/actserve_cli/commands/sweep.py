@@ -83,7 +83,8 @@ def _values(ranked: "Ranked") -> dict[str, str]:
 
 
 def _row(rank: int, ranked: "Ranked") -> dict[str, str]:
-    mean, interval = ranked.interquartile_mean, ranked.interval
+    mean = ranked.interquartile_mean
+    interval = ranked.interval
     return {
         "rank": str(rank),
         **_values(ranked),

@@ -73,14 +73,16 @@ def _save_difference(trial: CanaryTrial, margin: float, path: Path) -> None:
         axes.axhline(0, color=_GREY, linewidth=0.8)
         axes.axhline(-margin, color=_GREY, linestyle="--", label="−margin")
         reach = 10 * max(margin, *np.abs(estimates))  # the interval of a few episodes can be vast
-        bottom, top = min(max(low[-1], -reach), -margin, *estimates), max(min(high[-1], reach), 0, *estimates)
+        bottom = min(max(low[-1], -reach), -margin, *estimates)
+        top = max(min(high[-1], reach), 0, *estimates)
         room = 0.5 * (top - bottom) or 1
         axes.set_ylim(bottom - room, top + room)
         _label(axes, trial, "return")
 
 
 def _label(axes: Axes, trial: CanaryTrial, what: str) -> None:
-    first, last = trial.starts.min(), trial.starts.max()
+    first = trial.starts.min()
+    last = trial.starts.max()
     room = max(0.03 * (last - first), 1)
     axes.set_xlim(*_dates([first - room, last + room]))
     ticks = dates.AutoDateLocator(UTC, minticks=3, maxticks=7)  # type: ignore[no-untyped-call]

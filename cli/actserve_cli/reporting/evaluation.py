@@ -42,7 +42,8 @@ class HtmlReport:
 
     def add(self, policy: Policy, evaluation: Evaluation, summary: Summary, history: History | None) -> None:
         """Draws one policy's pictures. A partial evaluation has none, as they would look whole."""
-        label, lines = evaluation.label, list(scores.episode_lines(evaluation))
+        label = evaluation.label
+        lines = list(scores.episode_lines(evaluation))
         check_name(evaluation.info.name)  # it becomes a part of file names
         section = _Section(label, evaluation, scores.table_row(summary), lines, history)
         self._sections.append(section)
@@ -86,9 +87,11 @@ class HtmlReport:
         return drawn
 
     def _replay(self, policy: Policy, section: _Section) -> None:
-        label, evaluation = section.label, section.evaluation
+        label = section.label
+        evaluation = section.evaluation
         ranked = evaluation.ranked()
-        typical, worst = ranked[len(ranked) // 2], ranked[0]
+        typical = ranked[len(ranked) // 2]
+        worst = ranked[0]
         if grid := grid_map(policy, evaluation, typical):
             picture = self._picture(label, "map.png", f"A typical episode of {label}, {_sentence(grid.outcome)}")
             pictures.save_grid_map(grid, f"{label}: return {number(grid.outcome.total)}", picture.path)

@@ -46,7 +46,8 @@ def charts(sides: Sequence[ScoredPolicy]) -> Iterator[tuple[str, str, Callable[[
 
 def _styles(sides: Sequence[ScoredPolicy]) -> list[dict[str, Any]]:
     """One look for each side, in every chart."""
-    policies, baselines = cycle(product(("-", "-."), _COLORS)), cycle(product(("--", ":"), _GREYS))
+    policies = cycle(product(("-", "-."), _COLORS))
+    baselines = cycle(product(("--", ":"), _GREYS))
     looks = [next(baselines if side.evaluation.baseline else policies) for side in sides]
     return [
         {"label": _short(side.label), "linestyle": line, "color": color}
@@ -74,7 +75,8 @@ def _save_means(what: str, samples: Sequence[Array], styles: Sequence[dict[str, 
 
 
 def save_shares(samples: Sequence[Array], styles: Sequence[dict[str, Any]], path: Path) -> None:
-    low, high = min(map(np.min, samples)), max(map(np.max, samples))
+    low = min(map(np.min, samples))
+    high = max(map(np.max, samples))
     room = 0.03 * (high - low) or 1
     with chart("returns", path) as axes:
         for sample, style in zip(samples, styles, strict=True):

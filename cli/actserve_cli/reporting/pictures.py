@@ -16,7 +16,11 @@ from actserve_evaluation.grids import GridMap
 _LARGEST_FRAME = 420, 300
 _ARROWS: dict[str, Any] = dict.fromkeys(("angles", "scale_units", "units"), "xy")  # in cells
 _ARROWS |= {"pivot": "middle", "scale": 1, "width": 0.055, "headwidth": 4.5}
-_INK, _HOLE, _GOAL, _UNKNOWN, _PATH = "#1c2530", "#3a3f47", "#bfe6c3", "#f1f1f1", "#ffc48f"
+_INK = "#1c2530"
+_HOLE = "#3a3f47"
+_GOAL = "#bfe6c3"
+_UNKNOWN = "#f1f1f1"
+_PATH = "#ffc48f"
 
 
 def save_grid_map(grid: GridMap, title: str, path: Path) -> None:

@@ -22,7 +22,8 @@ def feature_blocks(space: Space, observations: list[Array]) -> list[Array]:
         projection = rng.standard_normal((width, _MOST_LINEAR), np.float32) / np.float32(np.sqrt(_MOST_LINEAR))
     linear = np.zeros((len(observations[0]), projection.shape[1]), np.float32)
     for values, count in parts:
-        own, projection = projection[:count], projection[count:]
+        own = projection[:count]
+        projection = projection[count:]
         if values.dtype.kind == "f":
             linear += values @ own
         else:

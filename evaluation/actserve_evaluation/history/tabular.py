@@ -155,10 +155,12 @@ class _Reader:
 def _box_limits(box: Box, role: str) -> tuple[Array, Array]:
     """An observation may lie outside its bounds, as it may in a call. A bound itself was rounded to the dtype."""
     if box.dtype.kind == "b":
-        least, most = 0.0, 1.0
+        least = 0.0
+        most = 1.0
     else:
         info = np.finfo(box.dtype) if box.dtype.kind == "f" else np.iinfo(box.dtype)
-        least, most = float(info.min), float(info.max)
+        least = float(info.min)
+        most = float(info.max)
     low, high = (bound.ravel() for bound in box.bounds())
     if role == "observation":
         return np.full_like(low, least), np.full_like(high, most)

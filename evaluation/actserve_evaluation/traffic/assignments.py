@@ -32,22 +32,29 @@ class Assignments:
     """Labels each decision that the draw gave to one of two versions with its assignment's number, from 1."""
 
     def __init__(self, baseline: int, candidate: int) -> None:
-        self._candidate, self._baseline = candidate, baseline
+        self._candidate = candidate
+        self._baseline = baseline
         self.numbers: dict[Assignment, int] = {}
         self.last_digests: dict[int, str] = {}
 
     def __call__(self, table: pa.Table, rows: Array) -> None:
-        live, canary, version = table["live_version"].to_numpy(), table["canary_version"].to_numpy(), rows["version"]
-        one, other = self._candidate, self._baseline
+        live = table["live_version"].to_numpy()
+        canary = table["canary_version"].to_numpy()
+        version = rows["version"]
+        one = self._candidate
+        other = self._baseline
         drawn = ((live == one) & (canary == other)) | ((live == other) & (canary == one))
         drawn &= ((version == one) | (version == other)) & ~table["evaluation"].to_numpy()
         drawn = np.flatnonzero(drawn & (hashed(table["chosen_by"]) == hashes([ChosenBy.DRAW])))
-        releases, sides = table["release"].to_numpy()[drawn], version[drawn] == one
+        releases = table["release"].to_numpy()[drawn]
+        sides = version[drawn] == one
         kinds = hashed(table["digest"])[drawn] + (2 * releases + sides).astype(np.uint64)
-        labels, left = np.zeros(len(drawn), int), np.ones(len(drawn), bool)
+        labels = np.zeros(len(drawn), int)
+        left = np.ones(len(drawn), bool)
         while left.any():
             first = left.argmax()
-            row, alike = drawn[first], kinds == kinds[first]
+            row = drawn[first]
+            alike = kinds == kinds[first]
             period = Period(int(releases[first]), table["canary_percent"][row].as_py())
             assignment = Assignment(period, int(sides[first]), table["digest"][row].as_py())
             labels[alike] = self.numbers.setdefault(assignment, len(self.numbers) + 1)

@@ -15,7 +15,9 @@ from actserve_policy.decisions.rows import hashed
 from actserve_policy.decisions.selecting import Selection
 from actserve_policy.spaces import Array, Box, Discrete, Space, element_count, leaves, unflatten
 
-_COMMONEST, _MOST_TALLIED, _MOST_ELEMENTS = 10, 100_000, 16
+_COMMONEST = 10
+_MOST_TALLIED = 100_000
+_MOST_ELEMENTS = 16
 
 
 @dataclass
@@ -47,10 +49,13 @@ class Differences:
 def summarise_replay(replay: Replay, selection: Selection, examples: int = 0) -> tuple[Differences, list[pa.Table]]:
     """With the first decisions that differ, as many as `examples`."""
     info = replay.policy.info
-    summary, firsts = Differences(f"{info.name}@{info.version}"), []
+    summary = Differences(f"{info.name}@{info.version}")
+    firsts = []
     changes: Counter[tuple[int, ...]] = Counter()
     places: Counter[tuple[int, ...]] = Counter()
-    episodes, changed_episodes, distance = [], [], 0.0
+    episodes = []
+    changed_episodes = []
+    distance = 0.0
     for table in replay.tables(selection):
         changed = table.filter(table["differs"])
         for version, count in _counts([table["version"].to_numpy()]).items():
@@ -75,9 +80,11 @@ def summarise_replay(replay: Replay, selection: Selection, examples: int = 0) ->
             places.update(_counts(from_column(info.observation_space, changed["observation"])))
             if len(places) > 2 * _MOST_TALLIED:
                 places = Counter(dict(places.most_common(_MOST_TALLIED)))
-    summary.by_version, summary.skipped = dict(sorted(summary.by_version.items())), dict(replay.skipped)
+    summary.by_version = dict(sorted(summary.by_version.items()))
+    summary.skipped = dict(replay.skipped)
     summary.decisions = sum(share.decisions for share in summary.by_version.values())
-    summary.episodes, summary.different_episodes = _distinct(episodes), _distinct(changed_episodes)
+    summary.episodes = _distinct(episodes)
+    summary.different_episodes = _distinct(changed_episodes)
     if summary.largest_distance is not None:
         summary.mean_distance = float(distance / summary.decisions)
     summary.changes = [

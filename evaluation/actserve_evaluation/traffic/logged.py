@@ -114,7 +114,8 @@ def _versions(
     if first is None or second is None:
         release = store.current(name) if store else None
         live = release.live if release else log.newest(["live_version"])[0]["live_version"][-1].as_py()
-        first, second = first or live, second or live
+        first = first or live
+        second = second or live
     if first == second:
         raise InvalidInput(f"both sides are {name}@{first}; name the canary, and the version that was live beside it")
     return log, (first, second)

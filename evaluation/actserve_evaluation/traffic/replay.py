@@ -76,9 +76,11 @@ class Replay:
         rows = {name: row for row, name in enumerate(names)}
         starts = [step == 0 if episode else fresh[row] for row, (episode, step) in enumerate(names)]
         ready = [row for row, name in enumerate(names) if starts[row] or name in self._states]
-        ended, left = pc.or_(table["terminated"], table["truncated"]).to_numpy(), np.ones(len(table), bool)
+        ended = pc.or_(table["terminated"], table["truncated"]).to_numpy()
+        left = np.ones(len(table), bool)
         while ready:
-            batch, ready = ready[:ROWS_AT_ONCE], ready[ROWS_AT_ONCE:]
+            batch = ready[:ROWS_AT_ONCE]
+            ready = ready[ROWS_AT_ONCE:]
             part, states = self._replayed(table.take(batch), [self._states.pop(names[row], b"") for row in batch])
             replayed.append(part)
             left[batch] = False
@@ -112,10 +114,12 @@ class Replay:
         query = logged_query(self.policy, rows)
         query.states = states
         if sampled:
-            query.seeds, query.steps = rows["seed"].to_numpy(), rows["step"].to_numpy()
+            query.seeds = rows["seed"].to_numpy()
+            query.steps = rows["step"].to_numpy()
             if self.policy.info.epsilon is not None:  # a caller's epsilon holds for any version, unlike a version's own
                 versions, place = np.unique(rows["version"].to_numpy(), return_inverse=True)
-                logged, own = rows["epsilon"].to_numpy(), np.array([*map(self._own_epsilon, versions.tolist())], float)
+                logged = rows["epsilon"].to_numpy()
+                own = np.array([*map(self._own_epsilon, versions.tolist())], float)
                 query.epsilon = np.where(np.isnan(logged) | (logged == own[place]), self.policy.info.epsilon, logged)
         return self.policy.act(query)
 

@@ -68,10 +68,13 @@ def difference(values: Array, cells: Array, keys: Array) -> Difference | None:
     centres = np.repeat(sums.sum(axis=1) / np.maximum(counts.sum(axis=1), 1), 2)
     scale = max(float(values.max()), -float(values.min())) or 1.0
 
-    powers, found, heaviest = np.zeros(3), np.zeros(2, int), np.zeros(2)
+    powers = np.zeros(3)
+    found = np.zeros(2, int)
+    heaviest = np.zeros(2)
     for rows, samples in _by_key(keys):
         cell = cells[rows]
-        share, side = shares.ravel()[cell], cell & 1
+        share = shares.ravel()[cell]
+        side = cell & 1
         own = np.bincount(2 * samples + side, share, 2 * (samples[-1] + 1)).reshape(-1, 2).T
         deviation = np.bincount(samples, share * (2.0 * side - 1) * (values[rows] - centres[cell]) / scale)
         influence = deviation / np.maximum(1 - np.maximum(*own), 1e-3)  # the jackknife's: a key pulls the mean its way

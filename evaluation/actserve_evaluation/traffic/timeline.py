@@ -10,7 +10,10 @@ from actserve_evaluation.traffic.sequential import difference, episode_shares
 from actserve_evaluation.traffic.trial import CanaryTrial, Period
 from actserve_policy.spaces import Array
 
-_MOST_BINS, _EPISODES_A_BIN, _LOOKS, _QUANTILES = 40, 40, 12, 2000
+_MOST_BINS = 40
+_EPISODES_A_BIN = 40
+_LOOKS = 12
+_QUANTILES = 2000
 
 
 class PeriodCurve(NamedTuple):
@@ -25,7 +28,9 @@ def mean_returns(trial: CanaryTrial) -> Iterator[PeriodCurve]:
         own = trial.scored & (trial.cells >> 1 == place)
         if not own.any():
             continue
-        starts, sides, returns = trial.starts[own], trial.cells[own] & 1, trial.returns[own]
+        starts = trial.starts[own]
+        sides = trial.cells[own] & 1
+        returns = trial.returns[own]
         fewer = min(count for count in np.bincount(sides) if count)
         bins = max(1, min(fewer // _EPISODES_A_BIN, _MOST_BINS // len(trial.periods)))
         edges = np.linspace(starts.min(), starts.max(), bins + 1)

@@ -119,7 +119,8 @@ class Trials:
         return self.current is not None and self.current.canary is None and steps >= _FIRST_TRIAL_STEPS
 
     def release(self, version: int, reason: str) -> None:
-        store, name = self._followed.store, self._followed.name
+        store = self._followed.store
+        name = self._followed.name
         try:
             if self.current is None:
                 store.release_if_first(name, version)

@@ -39,10 +39,12 @@ class Scores:
 
     def add(self, steps: Steps, counted: Array) -> None:
         """`counted` says which of the episodes have a return that compares with others."""
-        first, returns = steps.versions[steps.starts], steps.returns
+        first = steps.versions[steps.starts]
+        returns = steps.returns
         alone = first == steps.versions[steps.ends]
         for version in self.versions.keys() & set(first[counted].tolist()):
-            own, (total, episodes, earlier) = counted & (first == version), self.versions[version]
+            own = counted & (first == version)
+            (total, episodes, earlier) = self.versions[version]
             self.versions[version] = VersionScore(
                 total + float(returns[own].sum()), episodes + int(own.sum()), earlier + int(alone[own].sum())
             )

@@ -84,7 +84,8 @@ def follow_log(
 def _setup(
     algorithm: str, followed: FollowedPolicy, saved: Saved | None, given: PolicySpec | None, chosen: dict[str, Any]
 ) -> LearnerSetup:
-    store, name = followed.store, followed.name
+    store = followed.store
+    name = followed.name
     reference = chosen.get("start_from") or (name if store.current(name) else None)
     start = saved.start if saved else Start.load(store, reference) if reference else None
     if start is None:

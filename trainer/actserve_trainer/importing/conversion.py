@@ -89,7 +89,8 @@ class Ambiguous(InvalidInput):
     """
 
     def __init__(self, doubt: str, answers: Mapping[str, Mapping[str, Any]]) -> None:
-        self.doubt, self.answers = doubt, answers
+        self.doubt = doubt
+        self.answers = answers
         ways = (f" If {case}, {' and '.join(map(_advice, options.items()))}." for case, options in answers.items())
         super().__init__(f"{doubt}.{''.join(ways)}"[:-1])
 

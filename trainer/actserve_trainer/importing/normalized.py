@@ -22,7 +22,8 @@ def convert_for_raw_observations(source: Any, given: ImportOptions) -> Converted
         return convert(source, given)
     if takes_raw_observations(source):
         return convert(source, given)
-    space, statistics = given.task.observation_space, taken_off.frozen
+    space = given.task.observation_space
+    statistics = taken_off.frozen
     if statistics is None or not isinstance(space, Box):
         raise InvalidInput(
             f"{given.task.spec.id} has the wrapper NormalizeObservation, but not the statistics that the policy was"
@@ -47,7 +48,8 @@ def _with_normalizer(network: bytes, space: Box, statistics: Statistics) -> byte
     from actserve_trainer.onnx.nodes import Nodes, tensor_info
 
     model = onnx.load_model_from_string(network)
-    graph, raw = model.graph, model.graph.input[0].name
+    graph = model.graph
+    raw = model.graph.input[0].name
     for node in walk(graph.node):
         node.input[:] = [_NORMALIZED if name == raw else name for name in node.input]
     graph.input[0].CopyFrom(tensor_info(raw, space.dtype, ["N", *space.shape]))

@@ -12,7 +12,8 @@ from actserve_policy.spaces import Array, Space
 from actserve_trainer.importing.conversion import Converted
 from actserve_trainer.importing.given_spaces import random_leaves
 
-_EPISODES, _STEPS = 2, 16
+_EPISODES = 2
+_STEPS = 16
 
 
 def sample_steps(space: Space, state: Sequence[StateTensor], source: Outputs) -> list[Array]:

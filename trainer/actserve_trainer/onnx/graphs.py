@@ -35,7 +35,8 @@ def needed(
     graph: onnx.GraphProto, outputs: Sequence[str], through_shapes: bool = True
 ) -> tuple[list[onnx.NodeProto], set[str]]:
     """The nodes that these outputs depend on, and the names of all that those read."""
-    kept, read = [], set(outputs) - {""}
+    kept = []
+    read = set(outputs) - {""}
     for node in reversed(graph.node):
         if read.intersection(node.output) and (through_shapes or node.op_type != "Shape"):
             kept.append(node)

@@ -75,7 +75,8 @@ class Checkpoint:
 
     @classmethod
     def load(cls, folder: Path) -> "Checkpoint":
-        job, parts = Job.load(folder), dict[str, Arrays]()
+        job = Job.load(folder)
+        parts = dict[str, Arrays]()
         with _opened(folder) as archive:
             for name in set(archive.namelist()) - {"header.npy"}:
                 part, _, key = name.removesuffix(".npy").partition("/")

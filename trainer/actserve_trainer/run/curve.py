@@ -12,8 +12,10 @@ class CurveRecorder:
     """A point is one episode until there are too many; then neighbours merge, and a point is the mean of 2, 4, ..."""
 
     def __init__(self) -> None:
-        self._steps, self._sums = np.zeros(MAX_POINTS, np.int64), np.zeros(MAX_POINTS)
-        self._count, self._width = 0, 1
+        self._steps = np.zeros(MAX_POINTS, np.int64)
+        self._sums = np.zeros(MAX_POINTS)
+        self._count = 0
+        self._width = 1
 
     @classmethod
     def of(cls, curve: Curve) -> "CurveRecorder":
@@ -23,7 +25,8 @@ class CurveRecorder:
         return recorder
 
     def add(self, episodes: EndedEpisodes) -> None:
-        steps, returns = episodes.steps, episodes.returns
+        steps = episodes.steps
+        returns = episodes.returns
         while len(returns):
             if self._count == MAX_POINTS * self._width:
                 half = MAX_POINTS // 2
@@ -37,7 +40,8 @@ class CurveRecorder:
             np.add.at(self._sums, points, np.asarray(returns[:taken], np.float64))
             self._steps[points] = steps[:taken]
             self._count += taken
-            steps, returns = steps[taken:], returns[taken:]
+            steps = steps[taken:]
+            returns = returns[taken:]
 
     def curve(self) -> Curve:
         sizes = np.diff(np.arange(0, self._count, self._width), append=self._count)
@@ -47,5 +51,6 @@ class CurveRecorder:
         return {"steps": self._steps, "sums": self._sums, "counts": np.array([self._count, self._width])}
 
     def restore(self, state: Arrays) -> None:
-        self._steps, self._sums = state["steps"], state["sums"]
+        self._steps = state["steps"]
+        self._sums = state["sums"]
         self._count, self._width = state["counts"].tolist()

@@ -35,7 +35,8 @@ def provenance_of(env: CheckedEnv) -> Provenance:
 
 def _source_files(env: CheckedEnv) -> list[Path]:
     """The files of the factory and of the environment's class, and those of their project that they import."""
-    source, place = env.maker.source, env.maker.id.rpartition(":")[0]
+    source = env.maker.source
+    place = env.maker.id.rpartition(":")[0]
     files = [Path(env.maker.folder or "", place).resolve()] if place.endswith(".py") else []
     makers: list[Any] = []
     if not isinstance(source, str):
@@ -62,7 +63,8 @@ def _imports(file: Path) -> Iterator[Path]:
         return
     for node in nodes:
         if isinstance(node, ast.Import):
-            bases, names = [top, file.parent], [alias.name for alias in node.names]
+            bases = [top, file.parent]
+            names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             bases = list(file.parents[node.level - 1 : node.level]) if node.level else [top, file.parent]
             names = [f"{node.module or ''}.{alias.name}" for alias in node.names]

@@ -18,7 +18,8 @@ def ranges_by_leaf(leaves: Iterable[tuple[str, Leaf]], lows: Array, highs: Array
     found = {}
     for path, low, high in zip(sizes, np.split(lows, ends), np.split(highs, ends), strict=False):
         if len(low) > _MOST_ELEMENTS:
-            low, high = low.min(keepdims=True), high.max(keepdims=True)
+            low = low.min(keepdims=True)
+            high = high.max(keepdims=True)
         if np.isfinite(low).all() and np.isfinite(high).all():
             found[path] = Range(low=low.tolist(), high=high.tolist())
     return found

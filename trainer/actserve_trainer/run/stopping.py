@@ -46,7 +46,8 @@ def stop_on_signal() -> Iterator[StopRequest]:
         yield stop
         return
     earlier = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    over, main = threading.Event(), threading.get_ident()
+    over = threading.Event()
+    main = threading.get_ident()
 
     def restore() -> None:
         for number, handler in earlier.items():

@@ -74,7 +74,8 @@ def sweep(
     `concurrency` is the most instances of the environment that all trials together have open.
     `on_progress` gets the number of trials that have ended, and of all.
     """
-    plan, store = SweepPlan.read(Path(file)), Store(models)
+    plan = SweepPlan.read(Path(file))
+    store = Store(models)
     trials = plan.trials()
     name = default_name(plan.algorithm, plan.env) if plan.name is None else check_name(plan.name)
     sweeps = work_folder(store, name, work_dir) / "sweeps"

@@ -25,7 +25,9 @@ class CpuEngine(Engine):
     """Plain threads around a loop that frees the GIL compile sooner than prange, and leave the process safe to fork."""
 
     def __init__(self, loop: LoopSettings, transitions: FlatTransitions, population: Population) -> None:
-        self._loop, self._transitions, self._population = loop, transitions, population
+        self._loop = loop
+        self._transitions = transitions
+        self._population = population
         learners = len(population.q)
         threads = min(learners, numba.config.NUMBA_NUM_THREADS)
         self._shares = list(itertools.pairwise(learners * i // threads for i in range(threads + 1)))
@@ -35,7 +37,8 @@ class CpuEngine(Engine):
 
     def play(self, first: int, episodes: int) -> tuple[Array, Array]:
         shape = self._recorded, min(episodes, self._at_once)
-        returns, lengths = np.empty(shape), np.empty(shape, np.int64)
+        returns = np.empty(shape)
+        lengths = np.empty(shape, np.int64)
         arguments = self._loop, tuple(self._transitions), tuple(self._population), returns, lengths
         compiled = for_the_cpu(_run_learners, *self._shares[0], *arguments)
         others = [self._pool.submit(compiled, *share, *arguments) for share in self._shares[1:]]

@@ -39,7 +39,8 @@ class CudaEngine(Engine):
 
     def play(self, first: int, episodes: int) -> tuple[Array, Array]:
         shape = self._recorded, min(episodes, self._at_once)
-        returns, lengths = cuda.device_array(shape, np.float64), cuda.device_array(shape, np.int64)
+        returns = cuda.device_array(shape, np.float64)
+        lengths = cuda.device_array(shape, np.int64)
         self._launch(self._loop, self._transitions, tuple(self._population), returns, lengths)
         return returns.copy_to_host(), lengths.copy_to_host()
 

@@ -54,7 +54,8 @@ def best_possible_return(table: Transitions, step_limit: int) -> float:
     for _ in range(step_limit):
         q_values = (table.chance * (table.reward + ~table.terminated * values[table.successor])).sum(axis=2)
         best = np.where(table.allowed, q_values, -np.inf).max(axis=1)
-        earlier, values = values, np.where(table.allowed.any(axis=1), best, 0)
+        earlier = values
+        values = np.where(table.allowed.any(axis=1), best, 0)
         if np.array_equal(earlier, values):
             break
     return float(values @ table.start)

@@ -38,7 +38,9 @@ class TableLearner(QTableLearner):
         super().__init__(rule, task, task.spec.id)
         if (most := MAX_ENTRIES // self._entries) < settings.learners:
             raise InvalidInput(f"at most {most:,} learners of {self._entries:,} values fit the limit of 5 GiB")
-        self._task, self._settings, self.epsilon = task, settings, settings.sample_epsilon
+        self._task = task
+        self._settings = settings
+        self.epsilon = settings.sample_epsilon
         self._least_progress, actions = 0.0, self._actions
         self._shape = settings.learners, self._index.states, actions
         self._table = transitions_of(task, settings.engine)
@@ -81,7 +83,8 @@ class TableLearner(QTableLearner):
             self._engine.set(population)
 
     def start_from(self, bundle: Bundle) -> None:
-        population, known = self._engine.get(), table.QTable(bundle.files[TABLE], bundle.manifest).q_values.ravel()
+        population = self._engine.get()
+        known = table.QTable(bundle.files[TABLE], bundle.manifest).q_values.ravel()
         population.q[:] = known
         population.updates[:, known != 0] = np.iinfo(population.updates.dtype).max  # or a first update would replace it
         self._engine.set(population)
@@ -139,7 +142,8 @@ class TableLearner(QTableLearner):
             raise InvalidInput("cannot resume: the environment's spaces have changed since the checkpoint")
         self._engine.set(population)
         self._played, self._recorded_steps = state["counts"].tolist()
-        self._learner_returns, self.steps = state["learner_returns"], int(population.steps.sum())
+        self._learner_returns = state["learner_returns"]
+        self.steps = int(population.steps.sum())
 
     def migrated(self, arrays: Arrays) -> Arrays:
         return arrays

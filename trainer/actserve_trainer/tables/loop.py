@@ -9,7 +9,9 @@ from actserve_trainer.tables.jit import jitable
 from actserve_trainer.tables.rules import LoopSettings, epsilon_greedy, learn, next_episode, step_size
 from actserve_trainer.tables.transitions import Transitions
 
-_GAMMA, _FIRST, _SECOND = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_FIRST = np.uint64(0xBF58476D1CE4E5B9)
+_SECOND = np.uint64(0x94D049BB133111EB)
 _11, _27, _30, _31 = map(np.uint64, (11, 27, 30, 31))
 
 
@@ -50,7 +52,8 @@ def draw(counter: Any) -> tuple[Any, float]:
 @jitable
 def start_of(thresholds: Array, u: float) -> int:
     """The first index whose threshold is above u."""
-    low, high = 0, len(thresholds) - 1
+    low = 0
+    high = len(thresholds) - 1
     while low < high:
         middle = (low + high) // 2
         if thresholds[middle] > u:
@@ -65,15 +68,22 @@ def run_learner(i: int, loop: LoopSettings, transitions: Any, population: Any, r
     """Learner i plays `returns.shape[1]` episodes, and records them if `returns` has a row for it."""
     threshold, successor, rewards, ends, allowed, start_threshold, start_state = transitions
     tables, counts, counters, steps, learning_rates, excesses = population
-    q, updates, n = tables[i], counts[i], loop.actions
+    q = tables[i]
+    updates = counts[i]
+    n = loop.actions
     outcomes = len(threshold) // len(allowed)
-    counter, learning_rate, excess, steps_taken = counters[i], learning_rates[i], excesses[i], 0
+    counter = counters[i]
+    learning_rate = learning_rates[i]
+    excess = excesses[i]
+    steps_taken = 0
     for episode in range(returns.shape[1]):
         counter, u = draw(counter)
         state = start_state[start_of(start_threshold, u)]
         counter, u = draw(counter)
         action = epsilon_greedy(q, state * n, allowed, state * n, n, loop.epsilon_end + excess, u)
-        total, length, terminated = 0.0, 0, False
+        total = 0.0
+        length = 0
+        terminated = False
         while not terminated and length < loop.step_limit:
             entry = state * n + action
             outcome = entry * outcomes
@@ -81,10 +91,13 @@ def run_learner(i: int, loop: LoopSettings, transitions: Any, population: Any, r
                 counter, u = draw(counter)
                 while threshold[outcome] <= u:
                     outcome += 1
-            state, reward, terminated = successor[outcome], rewards[outcome], ends[outcome]
+            state = successor[outcome]
+            reward = rewards[outcome]
+            terminated = ends[outcome]
             excess *= loop.epsilon_step_factor
             counter, u = draw(counter)
-            row, epsilon = state * n, loop.epsilon_end + excess
+            row = state * n
+            epsilon = loop.epsilon_end + excess
             alpha = step_size(updates, entry, learning_rate, loop.average_first)
             action = learn(loop, q, entry, reward, terminated, row, allowed, row, alpha, epsilon, u)
             total += reward
@@ -92,8 +105,11 @@ def run_learner(i: int, loop: LoopSettings, transitions: Any, population: Any, r
         learning_rate, excess = next_episode(loop, learning_rate, excess)
         steps_taken += length
         if i < returns.shape[0]:
-            returns[i, episode], lengths[i, episode] = total, length
-    counters[i], learning_rates[i], excesses[i] = counter, learning_rate, excess
+            returns[i, episode] = total
+            lengths[i, episode] = length
+    counters[i] = counter
+    learning_rates[i] = learning_rate
+    excesses[i] = excess
     steps[i] += steps_taken
 
 

@@ -25,7 +25,8 @@ class QTableLearner:
         try:
             if not isinstance(spaces.action_space, Discrete):
                 raise InvalidInput(f"a Q-table needs Discrete actions, but they are ({spaces.action_space})")
-            self._index, self._actions = table.StateIndex(spaces.observation_space), spaces.action_space.n
+            self._index = table.StateIndex(spaces.observation_space)
+            self._actions = spaces.action_space.n
             self._entries = self._index.states * self._actions
             if self._entries > table.MAX_ENTRIES:
                 raise InvalidInput(

@@ -37,12 +37,16 @@ def _sweep(
     action that was taken next, so its update is weighted by π(a'|s') / μ(a'|s'), with μ the policy that took it.
     """
     entries, rewards, terminated, next_rows, next_allowed, next_actions, next_chances = logged
-    n, allowed = next_allowed.shape[1], next_allowed.ravel()
+    n = next_allowed.shape[1]
+    allowed = next_allowed.ravel()
     for step_size in step_sizes:
         for group in range(len(groups) - 1):
             counter, u = draw(counter)
             i = groups[group] + int(u * (groups[group + 1] - groups[group]))
-            row, action, alpha, q_next = next_rows[i], next_actions[i], step_size, 0.0
+            row = next_rows[i]
+            action = next_actions[i]
+            alpha = step_size
+            q_next = 0.0
             if terminated[i]:
                 pass
             elif rule == Q_LEARNING:
@@ -56,6 +60,7 @@ def _sweep(
 
 
 # On import, and not while callers wait for the first version.
-_INTEGERS, _FLOATS = np.empty(0, np.int64), np.empty(0)
+_INTEGERS = np.empty(0, np.int64)
+_FLOATS = np.empty(0)
 _EMPTY = LoggedTransitions(_INTEGERS, _FLOATS, np.empty(0, bool), _INTEGERS, np.empty((0, 0), bool), _INTEGERS, _FLOATS)
 sweep = for_the_cpu(_sweep, 0, _FLOATS, tuple(_EMPTY), _INTEGERS, _FLOATS, 0.0, 0.0, np.uint64(0))

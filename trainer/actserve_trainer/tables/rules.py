@@ -49,7 +49,8 @@ def best_value(q: Any, row: int, allowed: Any, first: int, n: int) -> float:
 @jitable
 def expected_value(q: Any, row: int, allowed: Any, first: int, n: int, epsilon: float) -> float:
     """(1 - ε) max Q(s, a) + ε mean Q(s, a) over the allowed actions: what Expected Sarsa bootstraps from."""
-    total, count = 0.0, 0
+    total = 0.0
+    count = 0
     for a in range(n):
         if allowed[first + a]:
             total += q[row + a]
@@ -60,7 +61,9 @@ def expected_value(q: Any, row: int, allowed: Any, first: int, n: int, epsilon: 
 @jitable
 def chance_of(q: Any, row: int, allowed: Any, first: int, n: int, epsilon: float, action: int) -> float:
     """How likely `epsilon_greedy` is to draw the action."""
-    best, ties, count = best_value(q, row, allowed, first, n), 0, 0
+    best = best_value(q, row, allowed, first, n)
+    ties = 0
+    count = 0
     for a in range(n):
         if allowed[first + a]:
             count += 1
@@ -73,12 +76,17 @@ def chance_of(q: Any, row: int, allowed: Any, first: int, n: int, epsilon: float
 @jitable
 def epsilon_greedy(q: Any, row: int, allowed: Any, first: int, n: int, epsilon: float, u: float) -> int:
     """Any allowed action with chance ε, else a best one. Ties are drawn too, or sparse rewards are never found."""
-    best, choice, ties, count = -math.inf, 0, 0, 0
+    best = -math.inf
+    choice = 0
+    ties = 0
+    count = 0
     for a in range(n):
         if allowed[first + a]:
             count += 1
             if q[row + a] > best:
-                best, choice, ties = q[row + a], a, 1
+                best = q[row + a]
+                choice = a
+                ties = 1
             elif q[row + a] == best:
                 ties += 1
     explore = u < epsilon
@@ -120,7 +128,9 @@ def learn(
     u: float,
 ) -> int:
     """Q(s, a) += α (target - Q(s, a)) for `q[entry]`, and returns the action for s', whose values are at `row`."""
-    n, action, q_next = loop.actions, 0, 0.0
+    n = loop.actions
+    action = 0
+    q_next = 0.0
     if not terminated:
         if loop.rule == SARSA:  # it takes the very action that it bootstraps from
             action = epsilon_greedy(q, row, allowed, first, n, epsilon, u)

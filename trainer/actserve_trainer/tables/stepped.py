@@ -32,8 +32,11 @@ class SteppedEngine(Engine):
     """
 
     def __init__(self, loop: LoopSettings, task: Task, population: Population, seed: int, envs: int = 1) -> None:
-        self._loop, self._population, self._seed = loop, population, seed
-        self._pool, self._slots = task.pool, min(envs, task.env.layout.limit)
+        self._loop = loop
+        self._population = population
+        self._seed = seed
+        self._pool = task.pool
+        self._slots = min(envs, task.env.layout.limit)
         self._everything = [True] * loop.actions
         (self._first_action,) = choices(task.action_space)[1]
         self._inputs = Inputs(task.spec.id, task.describe("", "q_values", 0))
@@ -45,7 +48,8 @@ class SteppedEngine(Engine):
         """One round, or more if they are quick. A round that is stopped or fails is undone."""
         if self._failure:
             raise self._failure
-        began, size = time.monotonic(), 1 if self._slots == 1 else _EPISODES_PER_SLOT * self._slots
+        began = time.monotonic()
+        size = 1 if self._slots == 1 else _EPISODES_PER_SLOT * self._slots
         played: list[list[tuple[float, int]]] = []
         while len(played) < episodes and not (played and (time.monotonic() - began > _SECONDS)):
             try:
@@ -60,21 +64,31 @@ class SteppedEngine(Engine):
 
     def _round(self, first: int, episodes: int) -> list[list[tuple[float, int]]]:
         """The return and length of each episode, for each recorded learner."""
-        population, learners = self._population, len(self._population.q)
-        rates, excesses = population.learning_rate.tolist(), population.excess.tolist()
+        population = self._population
+        learners = len(self._population.q)
+        rates = population.learning_rate.tolist()
+        excesses = population.excess.tolist()
         results = [(0.0, 0)] * (episodes * learners)
         undo: list[tuple[int, int, float, int]] = []
 
         def work(slot: int, jobs: Iterator[int]) -> _Worker:
-            loop, n, step = self._loop, self._loop.actions, Instance.step
+            loop = self._loop
+            n = self._loop.actions
+            step = Instance.step
             for job in jobs:
-                number, i = first * learners + job, job % learners
-                q, updates = population.q[i].data, population.updates[i].data  # memoryviews give quicker numbers
+                number = first * learners + job
+                i = job % learners
+                # memoryviews give quicker numbers
+                q = population.q[i].data
+                updates = population.updates[i].data
                 uniform = random.Random(self._seed << 64 | number).random
                 now = yield slot, Instance.reset, training_seed(self._seed, number)
-                state, allowed = self._state(now.observation), self._allowed(now.mask)
+                state = self._state(now.observation)
+                allowed = self._allowed(now.mask)
                 action = epsilon_greedy(q, state * n, allowed, 0, n, loop.epsilon_end + excesses[i], uniform())
-                total, length, ended = 0.0, 0, False
+                total = 0.0
+                length = 0
+                ended = False
                 while not ended:
                     entry = state * n + action
                     observation, mask, reward, terminated, ended, _ = yield slot, step, action + self._first_action
@@ -83,13 +97,12 @@ class SteppedEngine(Engine):
                     if observation is None and not terminated:  # lost at a time limit, so there is nothing to learn
                         break
                     if not terminated:
-                        state, allowed = self._state(observation), self._allowed(mask)
+                        state = self._state(observation)
+                        allowed = self._allowed(mask)
                     excesses[i] *= loop.epsilon_step_factor
                     undo.append((i, entry, q[entry], updates[entry]))
-                    alpha, epsilon = (
-                        step_size(updates, entry, rates[i], loop.average_first),
-                        loop.epsilon_end + excesses[i],
-                    )
+                    alpha = step_size(updates, entry, rates[i], loop.average_first)
+                    epsilon = loop.epsilon_end + excesses[i]
                     action = learn(loop, q, entry, reward, terminated, state * n, allowed, 0, alpha, epsilon, uniform())
                 rates[i], excesses[i] = next_episode(loop, rates[i], excesses[i])
                 results[job] = total, length
@@ -99,16 +112,19 @@ class SteppedEngine(Engine):
             self._drive([work(slot, jobs) for slot in range(min(self._slots, len(results)))])
         except BaseException:
             for i, entry, value, count in reversed(undo):
-                population.q[i, entry], population.updates[i, entry] = value, count
+                population.q[i, entry] = value
+                population.updates[i, entry] = count
             raise
-        population.learning_rate[:], population.excess[:] = rates, excesses
+        population.learning_rate[:] = rates
+        population.excess[:] = excesses
         for job, (_, length) in enumerate(results):
             population.steps[job % learners] += length
         return [results[at : at + min(learners, RECORDED_LEARNERS)] for at in range(0, len(results), learners)]
 
     def _drive(self, workers: list[_Worker]) -> None:
         """Makes every slot's next call at once, and hands each its result, until all have run out of episodes."""
-        calls, run = [next(worker) for worker in workers], self._pool.run
+        calls = [next(worker) for worker in workers]
+        run = self._pool.run
         while calls:
             asked = calls
             calls = []

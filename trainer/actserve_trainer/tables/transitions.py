@@ -70,7 +70,8 @@ def _vouched_for(core: Any, task: Task) -> Transitions:
 
 
 def _read(core: Any, task: Task) -> Transitions:
-    space, actions = task.observation_space, task.action_space
+    space = task.observation_space
+    actions = task.action_space
     if not isinstance(space, Discrete) or not isinstance(actions, Discrete) or space.start or actions.start:
         raise ValueError(f"the spaces are ({space}) and ({actions})")
     cells = [core.P[state][action] for state in range(space.n) for action in range(actions.n)]

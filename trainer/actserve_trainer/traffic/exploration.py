@@ -8,7 +8,8 @@ from actserve_policy.actions import boxes
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Array, Space, mask_size
 
-LEAST_STEPS, LEAST_SHARE = 100, 0.002
+LEAST_STEPS = 100
+LEAST_SHARE = 0.002
 _NARROW = 0.01  # of the distance between a Box's bounds
 
 
@@ -24,7 +25,8 @@ def explores(log_probs: Array, space: Space) -> Array:
 
 def check_exploration(name: str, log_probs: Array, space: Space, episodes: int, greedy: int) -> None:
     """`log_probs` are those of the episodes whose actions were all drawn, and `greedy` counts the others."""
-    found, needed = int(explores(log_probs, space).sum()), max(LEAST_STEPS, math.ceil(LEAST_SHARE * len(log_probs)))
+    found = int(explores(log_probs, space).sum())
+    needed = max(LEAST_STEPS, math.ceil(LEAST_SHARE * len(log_probs)))
     if found >= needed:
         return
     problem = f"the log of {name} explores too little to learn from"

@@ -61,7 +61,8 @@ class LearnerSetup:
     @classmethod
     def resumed(cls, spec: PolicySpec, chosen: dict[str, Any], live: Start, steps: int) -> "LearnerSetup":
         """It keeps the settings that are not given again, but for those that end it. `steps` are its own so far."""
-        manifest, history = live.bundle.manifest, live.bundle.history()
+        manifest = live.bundle.manifest
+        history = live.bundle.history()
         if manifest.algorithm != spec.algorithm:
             raise InvalidInput(
                 f"{live.name} is being learnt by {manifest.algorithm}: resume that, or choose a new name"

@@ -55,7 +55,8 @@ class PolicySpec:
 
     def _examples(self) -> Sequence[tuple[Any, Array]]:
         """Observations to probe with, and their masks. Never logged ones, since any caller can ask for an example."""
-        space, everything = self.observation_space, np.ones(mask_size(self.action_space), bool)
+        space = self.observation_space
+        everything = np.ones(mask_size(self.action_space), bool)
         if self.earlier:
             probes = self.earlier.probes
             return [(p.observation, everything if p.mask is None else np.array(p.mask)) for p in probes]

@@ -40,7 +40,8 @@ class Steps:
     @classmethod
     def of(cls, table: pa.Table, spaces: Spaces) -> "Steps":
         """From a table that the log's readers give."""
-        ended, actions = np.roll(table["step"].to_numpy() == 0, -1), table["action"]
+        ended = np.roll(table["step"].to_numpy() == 0, -1)
+        actions = table["action"]
         if boxes(spaces.action_space):
             actions = pc.coalesce(table["unclipped_action"], actions.cast(table["unclipped_action"].type))
         last = table.select(["last_observation", "observation"]).filter(ended)
@@ -100,7 +101,8 @@ class Steps:
 
     def episodes(self, chosen: Array | slice) -> "Steps":
         """These episodes, in this order."""
-        starts, lengths = self.starts[chosen], self.lengths[chosen]
+        starts = self.starts[chosen]
+        lengths = self.lengths[chosen]
         rows = np.arange(lengths.sum()) + np.repeat(starts - lengths.cumsum() + lengths, lengths)
         return Steps(
             [leaf[rows] for leaf in self.observations],

@@ -29,7 +29,8 @@ from actserve_trainer.tables.settings import TableSettings
 from actserve_trainer.traffic.steps import Steps
 
 _MOST_SWEEPS = 20_000
-_UPDATES_A_VERSION, _UPDATES_A_LOG = 2_000_000, 400_000_000
+_UPDATES_A_VERSION = 2_000_000
+_UPDATES_A_LOG = 400_000_000
 _LEAST_TRIES = 5
 
 
@@ -143,16 +144,20 @@ class TableTrafficLearner(QTableLearner):
         return kept
 
     def _transitions(self, steps: Steps) -> LoggedTransitions:
-        states, allowed = self._index(steps.observations), steps.allowed(self._actions)
+        states = self._index(steps.observations)
+        allowed = steps.allowed(self._actions)
         actions = steps.actions - choices(self._spaces.action_space)[1][0]
-        self._visited[states], self._offered[states] = True, allowed
+        self._visited[states] = True
+        self._offered[states] = allowed
         next_states, next_allowed, next_actions = (np.roll(array, -1, axis=0) for array in (states, allowed, actions))
         # A server refuses to decide on what lies outside a table's Box, but takes it as a last observation.
         parts = zip(leaves(self._spaces.observation_space), steps.last_observations, strict=True)
         last = [leaf.fitted(values) if isinstance(leaf, Box) else values for (_, leaf), values in parts]
         next_states[steps.ends] = self._index(last)
-        next_allowed[steps.ends], next_actions[steps.ends] = self._offered[next_states[steps.ends]], NO_ACTION
-        entries, chances = states * self._actions + actions, np.exp(np.roll(steps.log_probs, -1))
+        next_allowed[steps.ends] = self._offered[next_states[steps.ends]]
+        next_actions[steps.ends] = NO_ACTION
+        entries = states * self._actions + actions
+        chances = np.exp(np.roll(steps.log_probs, -1))
         return LoggedTransitions(
             entries, steps.rewards, steps.terminated, next_states * self._actions, next_allowed, next_actions, chances
         )

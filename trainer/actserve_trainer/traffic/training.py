@@ -73,7 +73,8 @@ def train_on_traffic(
     given = None
     if observation_space is not None and action_space is not None:
         given = PolicySpec(algorithm, read_space(observation_space), read_space(action_space))
-    store, log = Store(models), DecisionLog(decisions, check_name(name) if follow else source or name)
+    store = Store(models)
+    log = DecisionLog(decisions, check_name(name) if follow else source or name)
     runs = work_folder(store, check_name(name), work_dir) / "runs"
     if not follow:
         if given:

@@ -121,7 +121,8 @@ def _without_unread(source: SourceNetwork, used: Sequence[str]) -> SourceNetwork
     unused = {m.input: np.zeros(m.shape, m.dtype) for m in source.memories if m not in memories}
     mask = source.mask
     if mask and mask.name not in read:
-        unused[mask.name], mask = np.ones_like(mask.zeros()), None
+        unused[mask.name] = np.ones_like(mask.zeros())
+        mask = None
     return replace(source, memories=memories, mask=mask, unused={**source.unused, **unused}) if unused else source
 
 

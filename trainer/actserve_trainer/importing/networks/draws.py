@@ -115,15 +115,18 @@ def _logits(graph: onnx.GraphProto, name: str) -> str:
 
 
 def _gaussian(graph: onnx.GraphProto, node: onnx.NodeProto) -> GaussianDraw | None:
-    scale, bounds = 1.0, (-np.inf, np.inf)
+    scale = 1.0
+    bounds = (-np.inf, np.inf)
     if node.op_type in ("Mul", "Div") and (factor := scalar(graph, node.input[1]) or 0) > 0:
-        scale, node = factor if node.op_type == "Mul" else 1 / factor, origin(graph, node.input[0])
+        scale = factor if node.op_type == "Mul" else 1 / factor
+        node = origin(graph, node.input[0])
     squashed = node.op_type == "Tanh"
     if squashed or node.op_type == "Clip":
         limits = (-1.0, 1.0) if squashed else clip_bounds(graph, node)
         if limits is None:
             return None
-        bounds, node = limits, origin(graph, node.input[0])
+        bounds = limits
+        node = origin(graph, node.input[0])
     for mean, noise in (node.input, node.input[::-1]) if node.op_type == "Add" else ():
         product = origin(graph, noise)
         for z, std in (product.input, product.input[::-1]) if product.op_type == "Mul" else ():

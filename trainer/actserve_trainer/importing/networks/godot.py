@@ -43,7 +43,8 @@ def godot_options(file: OnnxFile, given: ImportOptions) -> ImportOptions:
     output = given.output or (None if space is None else "action" if isinstance(space, Box) else "logits")
     # Fewer than four logits cannot be split into parts.
     if output is None or (space is None and output == "logits" and width >= 4):
-        one, several = f"Discrete({width})", "MultiDiscrete([SIZE, SIZE])"
+        one = f"Discrete({width})"
+        several = "MultiDiscrete([SIZE, SIZE])"
         raise Ambiguous(
             f"{file.path} is a Godot RL policy that gives {width} numbers, and only get_action_space() in the game"
             " says what they are",
@@ -67,7 +68,8 @@ def godot_options(file: OnnxFile, given: ImportOptions) -> ImportOptions:
     tensor = "output"
     gaussian = output in GAUSSIANS
     if gaussian and given.entry_sizes:
-        tensor, given = _means_first(file, given.entry_sizes, width), replace(given, entry_sizes=())
+        tensor = _means_first(file, given.entry_sizes, width)
+        given = replace(given, entry_sizes=())
     if space is None and (gaussian or output == "action"):
         space = Box.of(-1, 1, (width // 2 if gaussian else width,))  # the engine clamps to these
     spread = given.spread or ("log_std" if gaussian else None)

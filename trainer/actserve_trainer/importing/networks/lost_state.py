@@ -60,7 +60,8 @@ def restore_lost_state(file: OnnxFile, feeds: list[Feed], space: Space, given: I
 
 def _starts_afresh(file: OnnxFile, node: onnx.NodeProto, observation: dict[str, Array]) -> bool:
     """A layer that runs over several steps of one observation, a window, has its past in that."""
-    graph, inputs = file.model.graph, {port.name for port in file.ports}
+    graph = file.model.graph
+    inputs = {port.name for port in file.ports}
     if node not in graph.node:
         return inputs == observation.keys()
     states = [*node.input[_FIRST_INPUT:], "", ""][: _STATES[node.op_type]]
@@ -75,7 +76,8 @@ def _is_frozen_cell(file: OnnxFile, node: onnx.NodeProto) -> bool:
     That is tanh(gate h + ...) for the first two, and tanh(W h + ...) or relu(W h + ...) for the last. An exporter may
     work W h out in advance. Then only names tell it from a bias.
     """
-    graph, inputs = file.model.graph, {port.name for port in file.ports}
+    graph = file.model.graph
+    inputs = {port.name for port in file.ports}
 
     def is_constant(name: str) -> bool:
         return scalar(graph, name) is None and not inputs & needed(graph, [name], through_shapes=False)[1]

@@ -177,7 +177,8 @@ def action_bounds(graph: onnx.GraphProto, name: str) -> tuple[float, float]:
     """What the graph's last steps confine an output to."""
     node = origin(graph, name)
     if node.op_type == "Clip":
-        (low, high), inner = clip_bounds(graph, node) or (-np.inf, np.inf), action_bounds(graph, node.input[0])
+        (low, high) = clip_bounds(graph, node) or (-np.inf, np.inf)
+        inner = action_bounds(graph, node.input[0])
         return max(low, inner[0]), min(high, inner[1])
     return (-1, 1) if node.op_type == "Tanh" else (-np.inf, np.inf)
 
@@ -260,7 +261,8 @@ def _gaussian(kind: OutputKind, outputs: Mapping[str, Array], space: Leaf, given
             f"the network gives {shown}, but a Gaussian for the action space ({space}) is a mean and a spread of"
             f" {size} values each. If two of the outputs are those, name them with `graph_outputs=`"
         )
-    label, positive = names[-1].lower(), outputs[names[-1]][:, -size:].min() > 0
+    label = names[-1].lower()
+    positive = outputs[names[-1]][:, -size:].min() > 0
     if _VARIANCE.search(label) and not given.spread:
         raise InvalidInput(
             f"the output {names[-1]!r} is named as a variance: export the standard deviation or its logarithm."

@@ -52,7 +52,8 @@ def find_returned(module: torch.nn.Module, step: ModuleCall, arguments: Mapping[
     start, result = _first_call(module, step, required)
     items = _items_of(result)
     keys = [key for key, item in items.items() if item is not None]
-    found, failed = [], 0
+    found = []
+    failed = 0
     windows = (
         [keys[i : i + len(names)] for i in range(len(keys) - len(names) + 1)] if len(keys) > len(names) > 0 else []
     )

@@ -26,7 +26,8 @@ from actserve_trainer.importing.networks.torch_export import export, frozen_copy
 Arguments: TypeAlias = Callable[[list[torch.Tensor]], tuple[tuple[Any, ...], dict[str, Any]]]
 """Arranges the tensors of some feeds as a module's positional and named arguments."""
 
-_FLOAT, _INDEX = np.dtype(np.float32), np.dtype(np.int64)
+_FLOAT = np.dtype(np.float32)
+_INDEX = np.dtype(np.int64)
 
 
 class _TensorsOnly(torch.nn.Module):
@@ -39,7 +40,9 @@ class _TensorsOnly(torch.nn.Module):
         self, module: torch.nn.Module, space: Space, feeds: list[Feed], arguments: Arguments, mask: GraphInput | None
     ) -> None:
         super().__init__()
-        self.module, self.feeds, self._arguments = frozen_copy(module), feeds, arguments
+        self.module = frozen_copy(module)
+        self.feeds = feeds
+        self._arguments = arguments
         self.first_output = "actions" if _is_rsl_rl(module) else "output"
         observation = [torch.tensor(feed.values(random_leaves(space, 1))) for feed in feeds]
         positional, named = arguments(observation)

@@ -34,7 +34,8 @@ def convert_onnx(file: OnnxFile, given: ImportOptions) -> Converted:
     label = "onnx"
     for name, recognises, options in _FORMATS:
         if recognises(file):
-            label, given = name, options(file, given)
+            label = name
+            given = options(file, given)
             break
     if given.entry_sizes:  # a format that takes them has used them up
         raise InvalidInput("`entry_sizes=` is only for a continuous Godot RL policy that RLlib exported")
@@ -76,7 +77,8 @@ def _wired(label: str, file: OnnxFile, given: ImportOptions) -> SourceNetwork:
     ports = [port for port in file.ports if port.name not in apart]
     if space and len(ports) + len(unused) == len(claimed) and not (len(ports) == 1 and takes_whole(ports[0], space)):
         # A part of the observation may be unused too.
-        ports, unused = [port for port in file.ports if port in (*ports, *unused)], []
+        ports = [port for port in file.ports if port in (*ports, *unused)]
+        unused = []
     space = space or _space_of(ports)
     feeds = plan_feeds(ports, space, given.graph_inputs)
     memories += restore_lost_state(file, feeds, space, given)

@@ -79,7 +79,8 @@ def export(
 def _tracing() -> Iterator[None]:
     """Silences the exporter's remarks on its own workings, and distributions' checks, which branch on the data."""
     distribution = torch.distributions.Distribution
-    validating, disabled = distribution._validate_args, logging.root.manager.disable
+    validating = distribution._validate_args
+    disabled = logging.root.manager.disable
     distribution.set_default_validate_args(False)
     logging.disable(logging.ERROR)
     try:

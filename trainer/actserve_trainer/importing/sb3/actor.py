@@ -27,7 +27,8 @@ class ExportedActor(torch.nn.Module):
 
     def __init__(self, policy: Any, space: Space, preparation: Preparation, value: bool) -> None:
         super().__init__()
-        self.policy, self.preparation = policy, preparation
+        self.policy = policy
+        self.preparation = preparation
         self._space = space
         self.output: Output = "q_values" if isinstance(policy, DQNPolicy | QRDQNPolicy) else "logits"
         if isinstance(space, Box):
@@ -116,7 +117,8 @@ def _lstm_step(
     lstm: torch.nn.LSTM, x: torch.Tensor, hidden: torch.Tensor, cell: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """One step, with states of [N, layers, size]. torch exports its own LSTM for one size of batch only."""
-    hiddens, cells = [], []
+    hiddens = []
+    cells = []
     layers: Any = lstm.all_weights
     for layer, (from_input, from_hidden, *biases) in enumerate(layers):
         gates = x @ from_input.T + hidden[:, layer] @ from_hidden.T + sum(biases)

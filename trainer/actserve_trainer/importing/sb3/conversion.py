@@ -35,7 +35,8 @@ def convert_agent(agent: SavedAgent, given: ImportOptions) -> Converted:
 
 def convert_sb3(model: BaseAlgorithm, given: ImportOptions, agent: SavedAgent | None = None) -> Converted:
     algorithm = name_of(model)
-    own_space, action_space = from_gymnasium(model.observation_space), action_space_from_gymnasium(model.action_space)
+    own_space = from_gymnasium(model.observation_space)
+    action_space = action_space_from_gymnasium(model.action_space)
     _check_starts(own_space, action_space)
     if isinstance(action_space, Box) and action_space.dtype.kind != "f":
         raise InvalidInput(

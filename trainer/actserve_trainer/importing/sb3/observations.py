@@ -33,7 +33,8 @@ class Preparation(torch.nn.Module):
         self, model: BaseAlgorithm, own: Space, statistics: VecNormalize | None, frames: Frames, wanted: Space | None
     ) -> None:
         super().__init__()
-        self._own, self._count = own, frames.count
+        self._own = own
+        self._count = frames.count
         self._statistics = statistics if statistics is not None and statistics.norm_obs else None
         self._moments = {}
         stacked = by_key(own)
@@ -155,6 +156,7 @@ def _same_values(own: Leaf, offered: Space) -> bool:
     """Environments revise their bounds, and nothing enforces them. But [-1, 1] or [0, 1] throughout means rescaling."""
     if not (isinstance(own, Box) and isinstance(offered, Box) and own.dtype.kind == offered.dtype.kind == "f"):
         return own == offered
-    bounds, others = (own.low, own.high), (offered.low, offered.high)
+    bounds = (own.low, own.high)
+    others = (offered.low, offered.high)
     rescaled = bounds in (((-1,), (1,)), ((0,), (1,))) and others not in (bounds, ((-np.inf,), (np.inf,)))
     return own.shape == offered.shape and not rescaled

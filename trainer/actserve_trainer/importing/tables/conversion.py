@@ -72,7 +72,8 @@ def _dense(table: Any, given: ImportOptions) -> tuple[Space, Array]:
 
 def _keyed(pairs: Pairs, given: ImportOptions) -> tuple[Space, Array]:
     """What is left out gets zeros, as in the `defaultdict` that such a table comes from."""
-    keys, entries = [str(key) for key, _ in pairs], [entry for _, entry in pairs]
+    keys = [str(key) for key, _ in pairs]
+    entries = [entry for _, entry in pairs]
     first_action = given.action_space.start if isinstance(given.action_space, Discrete) else 0
     by_action = all(isinstance(entry, Real) for entry in entries)
     if by_action:
@@ -96,7 +97,8 @@ def _keyed(pairs: Pairs, given: ImportOptions) -> tuple[Space, Array]:
     q_values = np.zeros(index.states * actions)
     q_values[places] = values
     if len(overwritten := np.flatnonzero((q_values[places] != values).any(axis=1))):
-        first, last = overwritten[0], np.flatnonzero(places[:, 0] == places[overwritten[0], 0])[-1]
+        first = overwritten[0]
+        last = np.flatnonzero(places[:, 0] == places[overwritten[0], 0])[-1]
         raise InvalidInput(f"{brief(keys[first])} and {brief(keys[last])} are the same state, with different Q-values")
     return space, q_values.reshape(-1, actions)
 

@@ -37,7 +37,8 @@ def read_csv(text: str, given: ImportOptions) -> Any:
     header = rows.pop(0).cells if _has_header(rows, given) else None
     if header:
         order = _column_order(header, rows)
-        header, rows = [header[i] for i in order], [_Row(line, [cells[i] for i in order]) for line, cells in rows]
+        header = [header[i] for i in order]
+        rows = [_Row(line, [cells[i] for i in order]) for line, cells in rows]
     if header and len(header) >= 3 and _ACTION_TITLE.fullmatch(header[-2]):  # a row for each state and action
         keys = len(header) - 1
     else:
@@ -102,7 +103,8 @@ def _has_header(rows: list[_Row], given: ImportOptions) -> bool:
         return True
     if len(titles) < 2 or not all(title.isdigit() for title in titles):
         return False
-    lowest, words = min(map(int, titles)), [cell for cell in first if not is_number(cell)]
+    lowest = min(map(int, titles))
+    words = [cell for cell in first if not is_number(cell)]
     if sorted(map(int, titles)) != list(range(lowest, lowest + len(titles))):
         return False
     if words:
