@@ -167,10 +167,11 @@ class EnvMaker:
         place, folder = source.rpartition(":")[0], self.folder or Path.cwd()
         if place.endswith(".py"):
             factory = find_function(source, folder)
-            with importing_from((folder / place).resolve().parent):
+            file = (folder / place).resolve()
+            with importing_from(file.parent, file.name):
                 return factory(**kwargs)
         with (
-            importing_from(folder, place.partition(".")[0]) if place else contextlib.nullcontext(),
+            importing_from(folder, place) if place else contextlib.nullcontext(),
             warnings.catch_warnings(action="ignore", category=DeprecationWarning),
         ):
             return gymnasium.make(_registered(source), limit, disable_env_checker=True, **kwargs)

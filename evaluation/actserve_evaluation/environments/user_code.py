@@ -6,35 +6,55 @@ import gc
 import hashlib
 import importlib
 import importlib.util
+import itertools
 import sys
-import sysconfig
 import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from actserve_evaluation.environments.source_files import is_installed, module_files, source_files
 from actserve_policy.errors import ActserveError, InvalidInput, brief
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 @dataclass
-class _Imports:
-    """What has been imported from one folder."""
+class _Project:
+    """The code that has been imported from one folder."""
 
-    files: dict[str, tuple[Path, bytes]] = field(default_factory=dict)
-    """By module name, each with its digest."""
+    places: set[str] = field(default_factory=set)
+    """The files and modules that the user named."""
+    digests: dict[Path, bytes] = field(default_factory=dict)
+    """Of their `source_files`, as they were when first imported."""
+    modules: list[str] = field(default_factory=list)
     changed_directory: bool = False
-    """A job restores the working directory when it ends, so such an import must run again for the next."""
+    """A job restores the working directory when it ends, so an import that changed it must run again for the next."""
 
     @property
     def stale(self) -> bool:
-        return self.changed_directory or any(_digest(path) != digest for path, digest in self.files.values())
+        return self.changed_directory or any(_digest(path) != digest for path, digest in self.digests.items())
+
+    def add(self, place: str, folder: Path) -> None:
+        if place not in self.places:
+            self.places.add(place)
+            for file in source_files(_files_of(place, folder)):
+                if not is_installed(file):
+                    self.digests.setdefault(file.resolve(), _digest(file))
+            self.modules = self.loaded_modules()
+
+    def loaded_modules(self) -> list[str]:
+        file_names = {path.name for path in self.digests}
+        return [
+            name
+            for name in sys.modules.keys() - {"__main__", "__mp_main__"}
+            if (file := _file_of(name)).name in file_names
+            if file.resolve() in self.digests and not is_library(name, file)
+        ]
 
 
-_imports: dict[Path, _Imports] = {}
+_projects: defaultdict[Path, _Project] = defaultdict(_Project)
 
 
 def find_function(reference: str, folder: Path | None = None) -> Callable[..., Any]:
@@ -46,7 +66,7 @@ def find_function(reference: str, folder: Path | None = None) -> Callable[..., A
     # The same name in every process, and one that hides no other module.
     module = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if module not in sys.modules:
-        with running_user_code(f"importing {file}", InvalidInput), importing_from(path.parent):
+        with running_user_code(f"importing {file}", InvalidInput), importing_from(path.parent, path.name):
             _run_file(module, path)
     function: Callable[..., Any] | None = getattr(sys.modules[module], name, None)
     if not callable(function):
@@ -55,10 +75,9 @@ def find_function(reference: str, folder: Path | None = None) -> Callable[..., A
 
 
 def fresh_function(reference: str) -> Callable[..., Any]:
-    """Like `find_function`, from a new run of the file and of the modules beside it, which nothing else shares."""
+    """After `find_function`: the same function from a new run of its file and of the user's modules that it imports."""
     folder = Path(reference.rpartition(":")[0]).resolve().parent
-    loaded = [name for name in _imports.get(folder, _Imports()).files if name in sys.modules]
-    hidden = {name: sys.modules.pop(name) for name in loaded}
+    hidden = {name: sys.modules.pop(name) for name in _projects[folder].modules if name in sys.modules}
     try:
         return find_function(reference)
     finally:
@@ -66,25 +85,21 @@ def fresh_function(reference: str) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def importing_from(folder: Path, package: str = "") -> Iterator[None]:
-    """Lets the block import modules in `folder`, and notes those and `package`'s for `forget_edited_files`."""
+def importing_from(folder: Path, place: str) -> Iterator[None]:
+    """Lets the block import from `folder`. `forget_edited_files` then watches `place`, a file there or a module."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
-    before, directory = set(sys.modules), Path.cwd()
+    modules_before = len(sys.modules)
+    directory = Path.cwd()
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Overriding environment")  # an edited file registers its ids again
             yield
     finally:
-        if imported := sys.modules.keys() - before:
+        _projects[folder].add(place, folder)
+        if len(sys.modules) > modules_before:
             atexit.register(gc.unfreeze)  # the command would skip the last collection, and so users' finalizers
-        for name in imported:
-            file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
-            named = name.partition(".")[0] == package
-            if file.suffix == ".py" and (named or folder in file.parents) and not is_library(name, file):
-                imports = _imports.setdefault(folder, _Imports())
-                imports.files[name] = file, _digest(file)
-                imports.changed_directory |= Path.cwd() != directory
+            _projects[folder].changed_directory |= Path.cwd() != directory
 
 
 def forget_edited_files() -> None:
@@ -92,21 +107,32 @@ def forget_edited_files() -> None:
 
     A folder's modules are forgotten together, since any of them may have imported the edited one.
     """
-    for folder in [folder for folder, imports in _imports.items() if imports.stale]:
-        for module, (path, _) in _imports.pop(folder).files.items():
-            sys.modules.pop(module, None)
+    for folder in [folder for folder, project in _projects.items() if project.stale]:
+        project = _projects.pop(folder)
+        for module in project.loaded_modules():
+            del sys.modules[module]
+        for path in project.digests:
             with contextlib.suppress(OSError):  # bytecode goes by size and whole seconds, and so can miss an edit
                 Path(importlib.util.cache_from_source(str(path))).unlink()
         importlib.invalidate_caches()
 
 
 def file_of_class(instance: object) -> Path | None:
-    file = getattr(sys.modules.get(type(instance).__module__), "__file__", None)
-    return Path(file).resolve() if file else None
+    file = _file_of(type(instance).__module__)
+    return file.resolve() if file.name else None
 
 
-def is_installed(file: Path) -> bool:
-    return file.is_relative_to(_STANDARD_LIBRARY) or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+def _file_of(module: str) -> Path:
+    """An empty path if it has none. A lazy module would import something if it were asked for the attribute."""
+    return Path(getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or "")
+
+
+def _files_of(place: str, folder: Path) -> list[Path]:
+    """A module may lie elsewhere, as in an editable install. One whose import failed is found only by its name."""
+    if place.endswith(".py"):
+        return [folder / place]
+    packages = itertools.accumulate(place.split("."), "{}.{}".format)
+    return [*module_files(place, folder), *(_file_of(package).absolute() for package in packages)]
 
 
 def is_library(module: str, file: Path) -> bool:

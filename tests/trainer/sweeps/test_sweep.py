@@ -1,9 +1,11 @@
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from actserve_policy import InvalidInput, load
+from actserve_trainer.sweeps.dependencies import needed_files
 from actserve_trainer.sweeps.plan import SweepPlan
 from tests.commands import ACTSERVE, actserve_process, environment
 from tests.servers import wait_until
@@ -71,6 +73,18 @@ def test_trials_that_raise_or_crash_do_not_end_the_sweep(tmp_path):
         "1": "the reset of lake.py:Lake failed with KeyError: 'ice' (lake.py, line 17)",
     }
     assert f"trial 1, with seed 1, failed: {flawed['failures']['1']}" in done.stderr
+
+
+def test_a_sweep_depends_on_the_code_that_it_names_and_on_no_other(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_project(tmp_path, environment="import helper"))
+    for name in "helper.py", "expert.py", "notes.py":
+        Path(name).touch()
+    Path("sweep.toml").write_text(
+        'algorithm = "bc"\nenv = "lake.py:Lake"\nfiles = ["maps/*"]\n[search]\nteacher = ["expert.py:act"]'
+    )
+    cloning = SweepPlan.read(Path("sweep.toml"))
+    found = needed_files(cloning, cloning.trials())
+    assert list(map(str, found)) == ["expert.py", "helper.py", "lake.py", "maps/lake.txt"]
 
 
 def test_a_random_search_is_seeded_and_follows_each_setting_s_type(tmp_path):

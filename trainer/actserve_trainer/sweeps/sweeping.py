@@ -24,7 +24,7 @@ from actserve_trainer.envs.seeds import rescoring_seeds
 from actserve_trainer.envs.task import Task
 from actserve_trainer.run.folders import locked, work_folder
 from actserve_trainer.settings.critic_only import policy_space
-from actserve_trainer.sweeps.own_files import fingerprint, own_files
+from actserve_trainer.sweeps.dependencies import fingerprint, needed_files
 from actserve_trainer.sweeps.plan import SweepPlan, Trial
 from actserve_trainer.sweeps.trial import Failure, Runner
 
@@ -84,7 +84,7 @@ def sweep(
     masks = any(trial.settings.masks for trial in trials)
     task = Task.inspect(settings.env_maker(plan.env), masks, concurrency)
     store.check_publishable(name, policy_space(task.observation_space, settings.privileged), task.action_space)
-    files = own_files(plan, trials)
+    files = needed_files(plan, trials)
     concurrency = 1 if task.env.only_one else concurrency
     if concurrency and ray:
         raise InvalidInput("a cluster starts as many trials as it has cores, so it cannot limit the open instances")

@@ -2,19 +2,24 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
+from actserve_evaluation.environments.source_files import module_files, source_files
 from actserve_policy.errors import InvalidInput
 from actserve_trainer.sweeps.plan import SweepPlan, Trial
 
+_CODE_SETTINGS = "tensor_env", "encoder", "teacher"
 
-def own_files(plan: SweepPlan, trials: list[Trial]) -> list[Path]:
-    """The Python files beside the code that the plan names, with their packages, and those that `files` matches."""
+
+def needed_files(plan: SweepPlan, trials: list[Trial]) -> list[Path]:
+    """The code that the plan names, what that imports, and what `files` matches. Paths stay as the user gave them."""
     references = {plan.env}
-    references |= {getattr(trial.settings, name, None) or "" for trial in trials for name in ("tensor_env", "encoder")}
-    places = {reference.rpartition(":")[0] for reference in references} - {""}
-    found = {file for place in places for file in _modules(Path(place).parent if place.endswith(".py") else Path())}
+    references |= {getattr(trial.settings, name, None) or "" for trial in trials for name in _CODE_SETTINGS}
+    found = set()
+    for place in {reference.rpartition(":")[0] for reference in references}:
+        roots = [Path(place).absolute()] if place.endswith(".py") else module_files(place, Path.cwd())
+        files = source_files(roots)
+        found.update(files if Path(place).is_absolute() else [Path(os.path.relpath(file)) for file in files])
     for pattern in plan.files:
         if Path(pattern).is_absolute() or not (matched := [path for path in Path().glob(pattern) if path.is_file()]):
             raise InvalidInput(f"files: {pattern!r} matches no file under the working directory")
@@ -31,9 +36,3 @@ def fingerprint(trials: list[Trial], files: list[Path]) -> str:
         with file.open("rb") as opened:
             digest.update(os.fsencode(file) + hashlib.file_digest(opened, "sha256").digest())
     return digest.hexdigest()[:12]
-
-
-def _modules(folder: Path) -> Iterator[Path]:
-    yield from folder.glob("*.py")
-    for marker in folder.glob("*/__init__.py"):
-        yield from marker.parent.rglob("*.py")
