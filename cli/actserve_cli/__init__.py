@@ -1,1 +1,1 @@
-"""The `actserve` command, and all that a person sees."""
+"""The `actserve` command: its options, and everything that it prints or plots."""

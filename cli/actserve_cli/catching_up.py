@@ -26,19 +26,19 @@ def wait_for_server(connection: Connection, store: Store, references: Sequence[s
     names = [name for name, version in map(parse_reference, references) if version is None]
     pinned = {}
     for name in names if references else StoreSource(store).live_names():
-        told = False
-        while reason := _why_behind(connection, live := _live(store, name)):
+        announced = False
+        while reason := _why_behind(connection, live := _live_info(store, name)):
             if time.monotonic() >= deadline:
                 raise ActserveError(f"the server does not serve {name}@{live.version} after {seconds:g} s: {reason}")
-            if not told:
+            if not announced:
                 err.print(one_line(f"waiting for the server to serve {name}@{live.version}"))
-                told = True
+                announced = True
             time.sleep(_POLL_SECONDS)
         pinned[name] = f"{name}@{live.version}"
     return [pinned.get(reference, reference) for reference in references]
 
 
-def _live(store: Store, name: str) -> PolicyInfo:
+def _live_info(store: Store, name: str) -> PolicyInfo:
     store.check_exists(name)
     release = store.current(name)
     if release is None:

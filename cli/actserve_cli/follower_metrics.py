@@ -8,7 +8,9 @@ from actserve_trainer.following.status import FollowerStatus
 
 
 class FollowerMetrics:
-    """Counters are of this process. The run's own totals go back to those of its last version at each restart."""
+    """Counters cover this process only. The run's own totals cannot serve: a restart sets them back to its last
+    version's.
+    """
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()

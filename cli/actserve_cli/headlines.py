@@ -7,7 +7,7 @@ from actserve_policy.decisions.fit import MOST_LEFT_OUT
 
 
 def headline(c: TrafficComparison) -> str:
-    """Where the log must be mended, that takes a further sentence."""
+    """A log that blocks the verdict adds a second sentence, which says how to fix it."""
     if c.blocked:
         left_out = _left_out(c)
         cause = f"{left_out:.0%} of the episodes had to be left out" if left_out > MOST_LEFT_OUT else "the log is amiss"
@@ -32,7 +32,7 @@ def _change(c: TrafficComparison) -> str:
     size = abs(c.baseline_mean)
 
     def amount(difference: float, sign: str = "") -> str:
-        """A share of a mean that is near 0 would tell nothing."""
+        """As a percentage of the baseline's mean, unless that is too near 0 for a percentage to mean anything."""
         if abs(c.difference or 0) >= 10 * size:
             return number(difference, sign)
         percent = 100 * difference / size

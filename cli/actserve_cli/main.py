@@ -56,12 +56,12 @@ def _app() -> cyclopts.App:
 
 
 def run() -> int:
-    """`main` as a whole process. Left alone, the garbage collector takes a quarter of a short training command."""
+    """The process's entry point. Untuned, the garbage collector takes a quarter of a short training command."""
     gc.set_threshold(20_000)  # at Python's 700, importing torch sets off several full collections
     try:
         return main()
     finally:
-        gc.freeze()  # or the exit would take every library apart
+        gc.freeze()  # skips the collection at exit, which would walk every library's objects
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

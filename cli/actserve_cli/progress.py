@@ -38,7 +38,7 @@ def progress_display(name: str) -> Iterator[Callable[[Progress], None]]:
 
 
 def _pace(since: float, then: Progress, now: Progress) -> str:
-    """From the first report on, so that neither start-up nor what a resumed run did before counts."""
+    """Speed and time left, measured from the first report so that start-up and a resumed run's past do not count."""
     if now.share <= then.share:
         return ""
     seconds = time.monotonic() - since

@@ -13,9 +13,9 @@ from actserve_policy.store import Store
 
 
 def announce(store: Store, name: str, version: int, fields: dict[str, Any], *, promote: bool, terms: GateTerms) -> int:
-    """Says where the version is, then promotes it or prints the command that would. Returns the exit status.
+    """Prints where the version is, then promotes it or prints the command that would. Returns the exit status.
 
-    `fields` are those of the command's result, and `terms` hold the environment as the user named it.
+    `fields` collects the command's JSON result. `terms` holds the environment as the user named it.
     """
     fields |= version_fields(store, name, version)
     live = fields["live"] == version

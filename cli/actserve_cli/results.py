@@ -11,7 +11,7 @@ from actserve_policy.store.releases import Release
 
 @contextlib.contextmanager
 def result(as_json: bool) -> Iterator[dict[str, Any]]:
-    """The object's fields. With --json, all other output goes to stderr, an environment's own included."""
+    """Yields a dict to fill. With --json it is printed at the end, and all other output goes to stderr."""
     fields: dict[str, Any] = {}
     with contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext():
         yield fields

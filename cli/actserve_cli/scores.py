@@ -54,7 +54,7 @@ def _estimate(value: float | None, low: float | None, high: float | None) -> str
 
 
 def episode_lines(evaluation: Evaluation) -> Iterator[str]:
-    """Each episode if there are few, or else the first if it is short. A short one comes with its actions."""
+    """A line for each episode if there are few, or else for the first if it is short. Short ones list actions."""
     info = evaluation.info
     few = len(evaluation.episodes) <= SHOWN_EPISODES
     space = info.action_space

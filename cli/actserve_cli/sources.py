@@ -25,7 +25,7 @@ Local: TypeAlias = Annotated[
 
 
 class PolicyOverview(NamedTuple):
-    """One version of a policy, and what else goes by its name."""
+    """One version of a policy, with the name's other versions and its release."""
 
     info: PolicyInfo
     live: int | None

@@ -29,7 +29,7 @@ def print_fields(fields: Mapping[str, str]) -> None:
 
 
 def print_table(rows: Sequence[Mapping[str, str]]) -> None:
-    """Rows under their keys. In a terminal too narrow for that, each is a block of its own."""
+    """The keys are the header. If the terminal is too narrow, each row is printed as a block of fields."""
     cells = [list(rows[0]), *([one_line(text) for text in row.values()] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     if out.is_terminal and sum(widths) + 2 * (len(widths) - 1) > out.width:

@@ -1,4 +1,4 @@
-"""Results go to stdout, progress and logs to stderr. Users' text stays text in both."""
+"""Results go to stdout, progress and logs to stderr. Neither interprets markup or control codes in users' text."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ def with_flags(message: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Spells out the characters that a terminal would obey. For any text from a bundle, a server or a file."""
+    """Escapes control characters. Use it on any text from a bundle, a server or a file."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -34,7 +34,7 @@ def one_line(text: str) -> str:
 
 
 def error_line(message: str) -> str:
-    """Compose passes ACTSERVE_USER on. Its default is a user who cannot write to the host's folders."""
+    """Under Compose, a permission error gets a hint: the default ACTSERVE_USER cannot write to the host's folders."""
     if "Permission denied" in message and (user := os.environ.get("ACTSERVE_USER")):
         message += f". The container runs as {user}; to run it as yourself, export ACTSERVE_USER=$(id -u):$(id -g)"
     return f"error: {printable(with_flags(message))}"

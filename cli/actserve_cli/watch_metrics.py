@@ -12,7 +12,7 @@ from actserve_evaluation.comparison import Verdict
 from actserve_evaluation.traffic.watching import Change, Look
 
 Samples: TypeAlias = Mapping[Any, float | None]
-"""Values by their labels, other than the policy."""
+"""Values by their tuple of labels, without the `policy` label."""
 
 
 class WatchMetrics(Collector):

@@ -1,4 +1,4 @@
-"""What a policy is compared with when there is no other policy: chance, or a rule that the user wrote."""
+"""Baselines to compare a policy with: random actions, or a rule that the user wrote."""
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def check_baseline(name: str) -> None:
 
 
 def baseline_actor(name: str, observation_space: Space, space: Space, accepted: Space | None = None) -> Actor:
-    """A rule may give any action that is `accepted`, where wrappers take more than the `space`."""
+    """`accepted` is the environment's declared action space, which behind a clipping wrapper is wider than `space`."""
     check_baseline(name)
     return random_actor(space) if name == RANDOM else rule_actor(name, observation_space, accepted or space)
 
@@ -52,12 +52,12 @@ def _random_leaf(part: ActionPart, first_uniform: int) -> Actor:
         return choose
     low, high = (bound.ravel() for bound in space.bounds())
     bounded = np.isfinite(low) & np.isfinite(high)
-    reach = 0.0 if space.dtype.kind == "f" else 0.5  # so that rounding gives the ends their full share
+    padding = 0.0 if space.dtype.kind == "f" else 0.5  # so that rounding gives the ends their full share
 
     def draw(batch: Batch) -> Array:
         actions = noise.normal(batch.seeds, batch.steps, len(low), first_uniform)
         shares = noise.uniform(batch.seeds, batch.steps, len(low), first_uniform)[:, bounded]
-        actions[:, bounded] = (low[bounded] - reach) * (1 - shares) + (high[bounded] + reach) * shares
+        actions[:, bounded] = (low[bounded] - padding) * (1 - shares) + (high[bounded] + padding) * shares
         return space.fitted(actions.reshape(-1, *space.shape))
 
     return draw

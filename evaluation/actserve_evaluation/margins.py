@@ -18,7 +18,7 @@ def check_margin(margin: Margin) -> None:
 
 
 def margin_in_returns(margin: Margin, baseline: Array) -> float:
-    """For a baseline with these returns."""
+    """The margin in units of return, for a baseline with these returns."""
     if margin is None:
         return default_margin(baseline)
     number, is_share = _parse(margin)
@@ -26,8 +26,12 @@ def margin_in_returns(margin: Margin, baseline: Array) -> float:
 
 
 def default_margin(baseline: Array) -> float:
-    """Where rewards are rare, as clicks are, a tenth of a deviation can be the whole mean. So there is a cap, which
-    goes by the returns' sizes, since their mean may lie near 0."""
+    """2% of the mean or a tenth of the standard deviation, whichever is larger, capped at 5% of the mean absolute
+    return.
+
+    With rare rewards such as clicks, a tenth of a deviation can exceed the whole mean. The cap uses absolute returns
+    because the mean may be near 0.
+    """
     usual = max(0.02 * abs(baseline.mean()), 0.1 * baseline.std(ddof=1))
     return float(min(usual, 0.05 * np.abs(baseline).mean()))
 

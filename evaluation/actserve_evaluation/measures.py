@@ -18,7 +18,7 @@ class Measure(NamedTuple):
         return cls(key, statistic) if key and statistic in _STATISTICS else cls(text, "mean")
 
     def of(self, outcome: Outcome) -> float:
-        """Over the steps that gave a finite number, and NaN if none did."""
+        """The statistic over the steps that gave a finite number, or NaN if none did."""
         totals = outcome.numbers.get(self.key)
         if totals is None:
             return math.nan

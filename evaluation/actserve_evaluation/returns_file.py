@@ -66,7 +66,10 @@ def _version_key(label: str) -> str:
 
 
 def _pair(rows: list[_ReturnRow], candidate: str, baseline: str) -> tuple[list[_ReturnRow], list[_ReturnRow]]:
-    """Each side's rows, in the same order of seeds. A lone seed is an error, as it may be a run that crashed."""
+    """Each side's rows, in the same order of seeds.
+
+    A seed that one side lacks is an error: its run may have crashed.
+    """
     versions: dict[str, list[_ReturnRow]] = {}
     for row in rows:
         versions.setdefault(_version_key(row.version), []).append(row)

@@ -55,7 +55,7 @@ class _Answer(NamedTuple):
 
 
 class _FileRun:
-    """A rule as one run of its file has made it."""
+    """A rule from a fresh run of its file."""
 
     def __init__(self, reference: str) -> None:
         began = time.perf_counter()
@@ -64,33 +64,33 @@ class _FileRun:
         self.seconds = time.perf_counter() - began
 
     def start(self, space: Space, seed: int) -> _Choose:
-        """A file that seeds a generator would otherwise give every episode the same draws."""
+        """Reseeds first, or a file that seeds its own generator would give every episode the same draws."""
         reseed_global_generators(seed ^ _OWN_STREAM)
         reseed(self._generators, seed ^ _OWN_STREAM)
         return _start(self._rule, space, seed)
 
 
 class _SharedMemory:
-    """A rule that may keep memory in a global, a closure or the like. Its file is run anew for each episode.
+    """A rule that may keep state in a global or a closure. Its file is run again for each episode.
 
-    That is too slow for a file that loads a model. So the first episodes are also put to one lasting run of such a
-    file. If that answers alike, it remembers nothing or clears its own memory, and it plays the rest.
+    That is too slow for a file that loads a model. For such a file, the first episodes are also replayed on one long-
+    lived run. If that gives the same actions, it has no state or resets its own, and it plays the remaining episodes.
     """
 
     def __init__(self, reference: str, space: Space) -> None:
         self._reference = reference
         self._space = space
         first = _FileRun(reference)
-        self._lasting = first if first.seconds > _SLOW_FILE_SECONDS else None
+        self._long_lived = first if first.seconds > _SLOW_FILE_SECONDS else None
         self._agreed = 0
         self._answers: list[_Answer] = []
         self._seed = 0
 
     def start(self, seed: int) -> _Choose:
-        if self._lasting and self._answers:
-            self._try(self._lasting)
-        if self._lasting and self._agreed >= _TRIAL_EPISODES:
-            return self._lasting.start(self._space, seed)
+        if self._long_lived and self._answers:
+            self._compare_with(self._long_lived)
+        if self._long_lived and self._agreed >= _TRIAL_EPISODES:
+            return self._long_lived.start(self._space, seed)
         self._seed = seed
         choose = _FileRun(self._reference).start(self._space, seed)
 
@@ -99,14 +99,14 @@ class _SharedMemory:
             self._answers.append(_Answer(observation, mask, action))
             return action
 
-        return choose_and_note if self._lasting else choose
+        return choose_and_note if self._long_lived else choose
 
-    def _try(self, lasting: _FileRun) -> None:
-        choose = lasting.start(self._space, self._seed)
+    def _compare_with(self, long_lived: _FileRun) -> None:
+        choose = long_lived.start(self._space, self._seed)
         if all(np.array_equal(choose(answer.observation, answer.mask), answer.action) for answer in self._answers):
             self._agreed += 1
         else:
-            self._lasting = None
+            self._long_lived = None
             logger.info("%s remembers earlier episodes, so its file is run anew for each", self._reference)
         self._answers = []
 

@@ -20,7 +20,7 @@ class Interval(NamedTuple):
 
 
 def mean_interval(values: ArrayLike) -> Interval | None:
-    """Student's interval for the mean, moved by Johnson's correction for skew. One value gives none.
+    """Student's interval for the mean, shifted by Johnson's (1978) correction for skew. None for a single value.
 
     Returns are often lopsided, with rare failures or rare wins, and there the plain interval covers too seldom.
     """
@@ -42,11 +42,11 @@ def mean_interval(values: ArrayLike) -> Interval | None:
 
 
 def difference_interval(first: Array, second: Array, paired: bool = True) -> Interval | None:
-    """An interval for the mean of `first` minus that of `second`, cautious enough to decide on.
+    """A conservative 95% interval for the mean of `first` minus the mean of `second`.
 
-    It is Student's, or Welch's if the values are not paired, with two changes for returns with rare failures. The
-    variance rests on those few, so it gets only their degrees of freedom (Satterthwaite's). And skew may only widen
-    it: one failure on one side looks like great skew, which would move the whole interval past 0.
+    It is Student's, or Welch's (1947) if the values are not paired, with two changes for returns with rare failures.
+    Those few failures dominate the variance, so the degrees of freedom are reduced to match (Satterthwaite, 1946). And
+    skew only widens the interval: one failure on one side looks like extreme skew, which would shift all of it past 0.
     """
     n = len(first)
     samples = [first - second] if paired else [first, -second]
@@ -75,17 +75,17 @@ def widened_interval(estimate: float, error: float, skew: float, freedom: float,
 
 
 def unseen_rate(episodes: int) -> float:
-    """What happens in at least this share of episodes shows in so many of them, 95 times in 100."""
+    """The lowest failure rate that shows at least once in this many episodes, with 95% probability."""
     return float(1 - 0.05 ** (1 / episodes))
 
 
 def interquartile_mean(values: ArrayLike) -> float:
-    """The mean without the lowest and the highest quarter, each rounded down to whole values."""
+    """The mean without the lowest and highest quarters, each rounded down (the IQM of Agarwal et al., 2021)."""
     return float(_middle_mean(*np.unique(np.asarray(values, float), return_counts=True)))
 
 
 def interquartile_mean_interval(values: ArrayLike) -> Interval | None:
-    """A percentile bootstrap, which is the same each time for the same values. One value gives none."""
+    """A percentile bootstrap with a fixed seed. None for a single value."""
     distinct, counts = np.unique(np.asarray(values, float), return_counts=True)
     n = counts.sum()
     if n < 2:

@@ -12,7 +12,7 @@ from actserve_policy.spaces import Array
 
 @dataclass(frozen=True)
 class Average:
-    """Of a number from `info`, over the episodes that gave it."""
+    """The mean of a number from `info`, over the episodes that gave it."""
 
     mean: float | None = None
     low: float | None = None

@@ -50,7 +50,10 @@ def demo(
 
 @contextlib.contextmanager
 def _server(models: str) -> Iterator[str]:
-    """`actserve serve` on a free port of the loopback, free of the options that the environment sets for a real one."""
+    """Runs `actserve serve` on a free loopback port.
+
+    ACTSERVE_ variables are dropped: they are meant for a real server.
+    """
     command = [
         sys.executable,
         "-P",

@@ -72,7 +72,7 @@ def _save_difference(trial: CanaryTrial, margin: float, path: Path) -> None:
         axes.plot(_dates(times), estimates, "o-", markersize=3, color=ORANGE, label="difference")
         axes.axhline(0, color=_GREY, linewidth=0.8)
         axes.axhline(-margin, color=_GREY, linestyle="--", label="−margin")
-        reach = 10 * max(margin, *np.abs(estimates))  # the interval of a few episodes can be vast
+        reach = 10 * max(margin, *np.abs(estimates))  # limits the axis: early intervals can be vast
         bottom = min(max(low[-1], -reach), -margin, *estimates)
         top = max(min(high[-1], reach), 0, *estimates)
         room = 0.5 * (top - bottom) or 1

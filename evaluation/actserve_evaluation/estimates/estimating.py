@@ -32,7 +32,7 @@ _TAIL = 0.025
 
 @dataclass(frozen=True, kw_only=True)
 class GroupEstimate:
-    """Of the episodes with one value of a field. The intervals of all groups hold at once, 95 times in 100."""
+    """The estimate for the episodes with one value of a field. The 95% intervals hold jointly over all groups."""
 
     value: str
     episodes: int
@@ -67,7 +67,7 @@ class Estimate:
     difference_low: float
     difference_high: float
     verdict: Verdict
-    """Beside the logged policy."""
+    """Compared with the logged policy."""
     unused: Unused
     by: str | None
     groups: list[GroupEstimate]
@@ -84,10 +84,11 @@ def estimate(
     returns: Mapping[str, float] | None = None,
     models: str = "models",
 ) -> Estimate:
-    """What the policy would have earned in the log's episodes: greedily, or with `sample` by drawing its actions.
+    """Off-policy evaluation: the policy's mean return in the log's episodes, greedy or, with `sample`, drawing its
+    actions.
 
-    It passes over those that the policy was trained on, and raises `CannotTell` where the rest cannot tell. `by` is
-    a field of the observation. `returns` takes the place of the log's rewards, and `models` is for messages.
+    Episodes that it was trained on are skipped. Raises `CannotTell` if the rest are not enough. `by` is a field of the
+    observation. `returns` replaces the log's rewards, and `models` is only quoted in messages.
     """
     info = policy.info
     if (info.observation_space, info.action_space) != log.spaces:
@@ -104,19 +105,19 @@ def estimate(
     except InvalidInput as error:
         raise CannotTell(f"it cannot answer the logged calls: {error}") from None
     del table
-    judge = _Judge(described)
+    estimator = _Estimator(described)
     weighted = Weighted(steps)
-    judge.check(weighted)
+    estimator.check(weighted)
     predictions = cross_fitted(steps, feature_blocks(info.observation_space, observations))
     segments = field.segments(field.values(observations)[weighted.starts]) if field else []
     return Estimate(
         policy=f"{info.name}@{info.version}",
         sampled=sample,
         **_sizes(weighted),
-        **judge.figures(weighted, predictions, _TAIL),
+        **estimator.figures(weighted, predictions, _TAIL),
         unused=unused,
         by=by,
-        groups=[judge.group(segment, steps, predictions, _TAIL / len(segments)) for segment in segments],
+        groups=[estimator.group(segment, steps, predictions, _TAIL / len(segments)) for segment in segments],
     )
 
 
@@ -131,13 +132,13 @@ def _check_can_be_weighed(description: Description, sample: bool) -> None:
         )
 
 
-class _Judge:
+class _Estimator:
     def __init__(self, description: Description) -> None:
         self._continuous = bool(boxes(description.action_space))
         self._choice_names = _choice_names(description)
 
     def check(self, weighted: Weighted) -> None:
-        """Refuses before any time is spent on a model."""
+        """Raises `CannotTell` early, before the value model is fitted."""
         unseen_share(weighted, self._choice_names, self._continuous)
 
     def figures(self, weighted: Weighted, predictions: Predictions, tail: float) -> dict[str, Any]:
@@ -177,7 +178,7 @@ def _sizes(weighted: Weighted) -> dict[str, Any]:
 
 
 def _choice_names(description: Description) -> list[str]:
-    """One for each place in a mask."""
+    """A name for each column of the action mask."""
     if isinstance(description.action_space, Discrete) and description.action_names:
         return list(description.action_names)
     names = []

@@ -27,8 +27,8 @@ def feature_blocks(space: Space, observations: list[Array]) -> list[Array]:
         if values.dtype.kind == "f":
             linear += values @ own
         else:
-            for places in values.T:
-                linear += own[places]
+            for indices in values.T:
+                linear += own[indices]
     linear -= linear.mean(axis=0)
     if element_count(space) == 1 and not isinstance(leaves(space)[0][1], Box):
         return [linear]
@@ -40,17 +40,17 @@ def feature_blocks(space: Space, observations: list[Array]) -> list[Array]:
 
 
 def _coded(leaf: Leaf, values: Array) -> tuple[Array, int]:
-    """Standardised numbers, or the places of one-hot ones; and how many features that makes."""
+    """A Box's standardised values, or the indices of the ones in a one-hot code. Also the number of features."""
     values = values.reshape(len(values), -1)
     if not isinstance(leaf, Box):
-        places = np.empty(values.shape, np.int32)
+        indices = np.empty(values.shape, np.int32)
         count = 0
         for element, column in enumerate(values.T):
             seen, codes = np.unique(column, return_inverse=True)
-            places[:, element] = count + codes
+            indices[:, element] = count + codes
             count += len(seen)
-        return places, count
-    # One wild value must not squeeze all the others together.
+        return indices, count
+    # Winsorise, or one outlier would squeeze all the other values together.
     sample = values[:: len(values) // _SAMPLE_ROWS + 1].astype(np.float64)
     low, high = np.quantile(sample, [_TAIL, 1 - _TAIL], axis=0, method="nearest")
     sample = sample.clip(low, high)

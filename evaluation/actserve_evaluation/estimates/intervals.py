@@ -1,7 +1,7 @@
-"""Intervals for means of weighted returns.
+"""Confidence intervals for importance-weighted means.
 
-A sample's variance leaves out what the sample lacks: the click that never came, and the rare action with its large
-weight. So each side also makes room for those.
+The sample variance misses rare events that the sample happens to lack, such as a click or a rare action with a large
+weight. Each end of an interval is widened for those.
 """
 
 from typing import NamedTuple
@@ -31,14 +31,14 @@ class Means(NamedTuple):
 
 
 def means_of(weighted: Weighted, predictions: Predictions, unseen: Unseen, tail: float = 0.025) -> Means:
-    """Each interval lies below the truth with a probability of at most `tail`, and likewise above."""
+    """Each end of an interval is wrong with a probability of at most `tail`."""
     returns = weighted.returns
     if returns.min() == returns.max():
         raise CannotTell(f"every episode has the return {returns[0]:g}, so nothing shows what another would be")
     values = weighted.doubly_robust(predictions)
     t = _quantile(weighted.effective_samples, tail)
     jumps = _jumps(predictions.errors) * _typical(weighted.step_weights) / weighted.weights.sum()
-    # What was not seen may have had any mean return within reach of the logged ones.
+    # Episodes that the log does not cover may have any mean return within a few deviations of the logged one.
     plausible = np.clip(returns.mean() + _SIDES * _PLAUSIBLE_DEVIATIONS * returns.std(), returns.min(), returns.max())
     distances = np.maximum(_SIDES * (plausible - values.mean()), 0)
 
@@ -62,7 +62,7 @@ def _logged_mean(weighted: Weighted, tail: float) -> Mean:
 
 
 def _widths(error: float, t: float, jumps: Array) -> Array:
-    """A score interval, as Wilson's is: the variance is that which would hold if the truth lay at the interval's end.
+    """A score interval, like Wilson's (1927): it uses the variance that would hold if the truth lay at its end.
 
     A truth that is δ away means δ / s more events that each move the mean by a jump of s, which adds δ s to the
     variance V. Then δ² = t² (V + δ s).
@@ -85,12 +85,12 @@ def _quantile(samples: float, tail: float) -> float:
 
 
 def _jumps(deviations: Array) -> Array:
-    """The typical one downwards, and upwards."""
+    """The typical size of a negative deviation, and of a positive one."""
     return np.array([_typical(np.maximum(side * deviations, 0)) for side in _SIDES])
 
 
 def _typical(sizes: Array) -> float:
-    """The size of those that make up most of the variance."""
+    """The mean size, weighted by each one's share of the variance."""
     largest = float(sizes.max())
     squares = (sizes / (largest or 1)) ** 2
     return float(squares @ sizes / squares.sum()) if largest else 0.0

@@ -26,7 +26,7 @@ _BYTES_PER_STEP = 300
 
 @dataclass(frozen=True)
 class Unused:
-    """What an estimate does not rest on."""
+    """Counts of what an estimate leaves out."""
 
     trained_on: int
     """Decisions that the version has learnt from."""
@@ -37,7 +37,7 @@ class Unused:
     not_whole: int
     """Episodes that are unfinished, lack a step, or whose window is open."""
     older: int
-    """Episodes beyond the newest, which are as many as fit in memory."""
+    """Episodes older than the newest that fit in memory."""
 
 
 def usable_steps(
@@ -74,7 +74,7 @@ def usable_steps(
     drawn = np.logical_and.reduceat(np.isfinite(table["log_prob"].to_numpy()), starts)
     if not rewarded.any():
         raise CannotTell("the log has no rewards. Import it with `reward=`")
-    # Which episodes turn greedy may depend on how they went, so the others would be no fair sample.
+    # Whether an episode has a greedy step may depend on how it went, so dropping many would bias the rest.
     if np.count_nonzero(rewarded & ~drawn) > MOST_LEFT_OUT * np.count_nonzero(rewarded):
         raise CannotTell(
             f"{np.count_nonzero(rewarded & ~drawn):,} of {np.count_nonzero(rewarded):,} episodes have a step with no"
@@ -92,7 +92,7 @@ def usable_steps(
 
 
 def _trained_on(manifest: Manifest, name: str) -> tuple[TrainedRows, ...]:
-    """The first versions that were learnt from logs did not record their rows, so any earlier one may be such."""
+    """Early versions did not record their training rows, so any row from before they were made may be one."""
     if not manifest.trained_on and "follow" in manifest.settings:
         return (TrainedRows(log=name, until=manifest.created),)
     return manifest.trained_on

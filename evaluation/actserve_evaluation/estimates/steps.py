@@ -1,4 +1,4 @@
-"""Logged steps, beside what the version that is judged would have done at each."""
+"""Logged steps, with the target policy's probabilities at each. The target is the version being estimated."""
 
 from typing import NamedTuple
 
@@ -14,30 +14,30 @@ from actserve_policy.query import Query
 from actserve_policy.spaces import Array, Box, Space, byte_count, choices, flatten, leaves, mask_size
 
 COLUMNS = "observation", "mask", "unclipped_action", "log_prob", "episode_key"
-"""Those of the log's decisions that `judged_steps` reads."""
+"""The decision columns that `judged_steps` reads."""
 _MOST_ROWS = 8192
 _MOST_BYTES = 2**24
 
 
 class JudgedSteps(NamedTuple):
-    """Whole episodes end to end, with a row in each array for every step. The target is the version that is judged."""
+    """Whole episodes end to end, with a row in each array for every step."""
 
     numbers: Array
-    """Of the step in its episode, from 0."""
+    """The step's number in its episode, from 0."""
     units: Array
-    """Episodes with the same one are not independent."""
+    """A hash of the episode key. Episodes that share one are not independent."""
     rewards: Array
     logged_log_probs: Array
     target_log_probs: Array
-    """Of the logged action."""
+    """The target's log-probability of the logged action."""
     picks: Array
-    """[N, discrete parts] the logged action, as places in a mask."""
+    """[N, discrete parts] the logged action, as columns of the action mask."""
     probabilities: Array
-    """[N, places in a mask] the target's."""
+    """[N, mask columns] the target's probability of each choice."""
 
 
 def rows_by_number(numbers: Array) -> list[Array]:
-    """The rows that hold 0, those that hold 1, and so on."""
+    """The indices where `numbers` is 0, those where it is 1, and so on."""
     return np.split(np.argsort(numbers, kind="stable"), np.bincount(numbers).cumsum()[:-1])
 
 
@@ -55,8 +55,8 @@ def judged_steps(policy: LocalPolicy, table: pa.Table, observations: list[Array]
     # With memory, a step needs the state that the version would have had after the logged steps before it.
     states = np.full(len(table), b"", object) if policy.info.state else None
     at_once = min(_MOST_ROWS, _MOST_BYTES // byte_count(policy.info.observation_space) + 1)
-    for alike in [np.arange(len(table))] if states is None else rows_by_number(numbers):
-        for rows in np.array_split(alike, len(alike) // at_once + 1):
+    for same_step in [np.arange(len(table))] if states is None else rows_by_number(numbers):
+        for rows in np.array_split(same_step, len(same_step) // at_once + 1):
             query = Query([leaf[rows] for leaf in observations], None if masks is None else masks[rows], details=sample)
             if states is not None:
                 query.states = np.where(numbers[rows] > 0, states[rows - 1], states[rows]).tolist()

@@ -1,4 +1,4 @@
-"""Whether a log has tried what a version would do, and how much of that it may have missed."""
+"""The overlap check: whether the logged policy has tried what the target would do, and how much it has missed."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _MOST_BLIND = 0.05
 _MOST_WEIGHT_ERROR = 0.1
 _RAREST = 10
 _MISSED_BY_CHANCE = 3
-"""What is expected so many times is still missed in one log of twenty."""
+"""The rule of three: an event that is expected three times is still absent from one log in twenty."""
 
 
 class CannotTell(InvalidInput):
@@ -26,11 +26,11 @@ class Unseen(NamedTuple):
 
     known: float
     possible: float
-    """Beyond that."""
+    """A further share that may be missing by chance."""
 
 
 def unseen_share(weighted: Weighted, choice_names: Sequence[str], continuous: bool) -> Unseen:
-    """Raises `CannotTell` if that is too much. `choice_names` has one for each place in a mask."""
+    """Raises `CannotTell` if the share is too large. `choice_names` has a name for each column of the action mask."""
     untried = _untried_share(weighted, choice_names)
     blind = 0.0 if continuous else _blind_share(weighted)
     if blind > _MOST_BLIND:
@@ -41,7 +41,7 @@ def unseen_share(weighted: Weighted, choice_names: Sequence[str], continuous: bo
     if weighted.effective_samples < FEWEST_SAMPLES:
         raise CannotTell(_too_few_samples(weighted))
 
-    # True weights have a mean of 1. What they lack of it belongs to actions that the log does not show.
+    # Correct importance weights average 1. A shortfall is the share of actions that the log never shows.
     mean = float(weighted.weights.mean())
     error = weighted.standard_error(weighted.weights)
     if abs(mean - 1) > max(_MOST_WEIGHT_ERROR, 3 * error):
@@ -55,9 +55,10 @@ def unseen_share(weighted: Weighted, choice_names: Sequence[str], continuous: bo
 
 
 def _missed_by_chance(weighted: Weighted, continuous: bool) -> float:
-    """The share of actions that are even rarer than any in the log.
+    """A bound on the share of actions that are rarer than any in the log.
 
-    If the rarest few are alike, the logged policy keeps a floor under its probabilities, and there are none.
+    If the rarest few logged actions are equally rare, the logged policy has a floor under its probabilities, and the
+    bound is 0.
     """
     steps = weighted.steps
     rarities = np.sort((steps.target_log_probs if continuous else 0) - steps.logged_log_probs)[-_RAREST:]
@@ -66,12 +67,12 @@ def _missed_by_chance(weighted: Weighted, continuous: bool) -> float:
 
 
 def _untried_share(weighted: Weighted, names: Sequence[str]) -> float:
-    """That of the choices which are nowhere in the log."""
+    """The share of episodes in which the target would make a choice that appears nowhere in the log."""
     steps = weighted.steps
     untried = np.flatnonzero(np.bincount(steps.picks.ravel(), minlength=len(names)) == 0)
     shares = weighted.reach @ steps.probabilities[:, untried] / weighted.episodes
     if shares.sum() > _MOST_UNTRIED:
-        chosen = [names[untried[place]] for place in np.argsort(-shares) if shares[place] > 0]
+        chosen = [names[untried[index]] for index in np.argsort(-shares) if shares[index] > 0]
         raise CannotTell(
             f"in {min(shares.sum(), 1):.0%} of the episodes it would take an action that was never tried:"
             f" {listed(chosen, 5)}"
@@ -80,14 +81,17 @@ def _untried_share(weighted: Weighted, names: Sequence[str]) -> float:
 
 
 def _blind_share(weighted: Weighted) -> float:
-    """That of the steps at which the logged policy was so sure that, all together, they show no other action."""
+    """The share of episodes in which the target would differ at a step where the logged policy was all but certain.
+
+    Steps count as such if, taken together, they are too certain to be expected to show any other action.
+    """
     steps = weighted.steps
-    otherwise = weighted.reach * -np.expm1(steps.target_log_probs)
-    differing = np.flatnonzero(otherwise > 1e-9)
-    doubts = -np.expm1(steps.logged_log_probs[differing])
-    order = np.argsort(doubts)
-    blind = order[(doubts[order].cumsum() < _MISSED_BY_CHANCE) & (doubts[order] < 0.1)]
-    return float(otherwise[differing[blind]].sum()) / weighted.episodes
+    target_differs = weighted.reach * -np.expm1(steps.target_log_probs)
+    differing = np.flatnonzero(target_differs > 1e-9)
+    logged_differs = -np.expm1(steps.logged_log_probs[differing])
+    order = np.argsort(logged_differs)
+    blind = order[(logged_differs[order].cumsum() < _MISSED_BY_CHANCE) & (logged_differs[order] < 0.1)]
+    return float(target_differs[differing[blind]].sum()) / weighted.episodes
 
 
 def _too_few_samples(weighted: Weighted) -> str:

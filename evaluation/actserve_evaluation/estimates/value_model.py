@@ -16,11 +16,11 @@ _FOLDS = 4
 _MOST_FITTED_ROWS = 100_000
 _PENALTIES = 10.0 ** np.arange(8, -2, -0.5)
 _CAUTION = 1.5
-"""How many times each degree of freedom counts. At 1, cross-validation often fits noise."""
+"""Inflates the degrees of freedom in generalised cross-validation, which at 1 often fits noise."""
 
 
 class Predictions(NamedTuple):
-    """For each step, of the target's return from there on."""
+    """Predictions of the target's return from each step on."""
 
     values: Array
     """V(s)"""
@@ -31,15 +31,15 @@ class Predictions(NamedTuple):
 def cross_fitted(steps: JudgedSteps, blocks: list[Array]) -> Predictions:
     """`blocks` are the features of each step's observation."""
     count = len(steps.numbers)
-    # Which episodes were held back depends on one round of this hash.
+    # Hash twice: one round already decided which episodes training held back, and folds must not follow that.
     folds = splitmix64(splitmix64(steps.units)) % np.uint64(_FOLDS)
-    goes_on = np.append(steps.numbers[1:] > 0, False)
+    continues = np.append(steps.numbers[1:] > 0, False)
     by_step = rows_by_number(steps.numbers)
     found = Predictions(np.zeros(count), np.zeros(count))
     for fold in range(_FOLDS):
         values = np.zeros(count + 1)
         for rows in reversed(by_step):
-            targets = steps.rewards[rows] + goes_on[rows] * values[rows + 1]
+            targets = steps.rewards[rows] + continues[rows] * values[rows + 1]
             own = folds[rows] == fold
             fitted = np.flatnonzero(~own)
             fitted = fitted[:: len(fitted) // _MOST_FITTED_ROWS + 1]
@@ -52,9 +52,9 @@ def cross_fitted(steps: JudgedSteps, blocks: list[Array]) -> Predictions:
 
 
 class _Model:
-    """Q(s, a) = a part that all actions share, plus one for each discrete choice in a. Each fits what is still left.
+    """Q(s, a) = a term that all actions share, plus one for each discrete choice in a. Each is fitted to the residuals.
 
-    Beside the features, the parts see the target's probability of the choice, as it has often learnt much itself.
+    The target's probability of the choice is an input too, since a trained policy often predicts the return well.
     """
 
     def __init__(self, steps: JudgedSteps, blocks: list[Array], rows: Array, targets: Array) -> None:
@@ -70,20 +70,20 @@ class _Model:
         self._scale = float(np.abs(targets - self._mean).max(initial=0)) or 1.0  # for float32
         residuals = (targets - self._mean) / self._scale
         picks = steps.picks[rows]
-        chances = steps.probabilities[rows[:, None], picks]
+        probabilities_taken = steps.probabilities[rows[:, None], picks]
         for stage, block in enumerate(blocks):
-            inputs = np.column_stack([block[rows], chances.sum(axis=1), np.ones(len(rows))])
+            inputs = np.column_stack([block[rows], probabilities_taken.sum(axis=1), np.ones(len(rows))])
             (weights,) = _fit_ridges(inputs, residuals, [np.arange(len(rows))])
             self._shared[stage] = weights[:-2]
             self._slopes += weights[-2]
             self._mean += weights[-1] * self._scale
-            for picked, chance in zip(picks.T, chances.T, strict=True) if len(rows) else ():
-                inputs[:, -2] = chance
-                made = np.unique(picked)
+            for picked, probability in zip(picks.T, probabilities_taken.T, strict=True) if len(rows) else ():
+                inputs[:, -2] = probability
+                tried = np.unique(picked)
                 weights = _fit_ridges(inputs, residuals, [own for own in rows_by_number(picked) if len(own)])
-                self._weights[stage][:, made] = weights[:, :-2].T
-                self._slopes[made] += weights[:, -2]
-                self._offsets[made] += weights[:, -1]
+                self._weights[stage][:, tried] = weights[:, :-2].T
+                self._slopes[tried] += weights[:, -2]
+                self._offsets[tried] += weights[:, -1]
 
     def predict(self, rows: Array) -> tuple[Array, Array]:
         """V(s), and Q(s, a) of the logged action."""
@@ -102,7 +102,8 @@ class _Model:
 def _fit_ridges(inputs: Array, residuals: Array, groups: list[Array]) -> Array:
     """[groups, inputs] weights for each group of rows, whose predictions are then taken off `residuals`.
 
-    Generalised cross-validation chooses one penalty for all, as a group with two clicks could not choose its own.
+    Generalised cross-validation (Golub, Heath and Wahba, 1979) chooses one penalty for all groups, since a group with
+    two clicks could not choose its own.
     """
     squared_errors = np.zeros(len(_PENALTIES))
     freedom = np.zeros(len(_PENALTIES))

@@ -27,9 +27,9 @@ class Weighted:
         """ρ: how much likelier the target is than the logged policy to take an episode's actions up to this one."""
         self._ends = np.append(self.starts[1:], len(log_weights)) - 1
         self.weights: Array = self.step_weights[self._ends]
-        """Of whole episodes."""
+        """ρ at each episode's last step."""
         self.samples: Array = np.unique(steps.units[self.starts], return_inverse=True)[1]
-        """For each episode, the number of its key."""
+        """For each episode, the index of its key. Episodes of one key are one sample."""
 
     @cached_property
     def reach(self) -> Array:
@@ -43,7 +43,7 @@ class Weighted:
         return float(weights.sum() ** 2 / (weights @ weights)) if (weights @ weights) > 0 else 0.0
 
     def standard_error(self, values: Array) -> float:
-        """Of the mean of a value for each episode."""
+        """The standard error, clustered by key, of the mean of one value per episode."""
         deviations = np.bincount(self.samples, values - values.mean())
         return float(np.sqrt(deviations @ deviations * len(deviations) / max(len(deviations) - 1, 1))) / len(values)
 

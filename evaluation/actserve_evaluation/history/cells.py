@@ -37,15 +37,15 @@ class Cells:
         return empty
 
     def problem(self, index: int, needed: str) -> InvalidInput:
-        came = f"no {self.name}" if self.empty[index] else f"the {self.name} {brief(self.values[index].as_py())}"
-        return InvalidInput(f"{self.unit} {self.lines[index]} has {came}, but {needed}")
+        found = f"no {self.name}" if self.empty[index] else f"the {self.name} {brief(self.values[index].as_py())}"
+        return InvalidInput(f"{self.unit} {self.lines[index]} has {found}, but {needed}")
 
     def check(self, fitting: Array, needed: str) -> None:
         if not fitting.all():
             raise self.problem(int(fitting.argmin()), needed)
 
     def elements(self) -> "Cells":
-        """With the elements of each list end to end, if the cells hold lists. Text can spell one as [1, 2] or [1 2]."""
+        """Flattens cells that hold lists, which text can spell as [1, 2] or [1 2]."""
         values = self.values
         if self.are_text and pc.all(pc.match_substring_regex(values, r"(?s)^\[.*[0-9].*\]$")).as_py():
             values = pc.split_pattern_regex(pc.utf8_trim(values, "[] \r\n"), r"[\s,\[\]]+")
@@ -74,7 +74,7 @@ class Cells:
         return self.each_text(lambda text: number_in(text, mark), np.float64)
 
     def texts(self) -> pa.Array:
-        """Whole numbers have no decimals, although a column with gaps is often saved with them."""
+        """The cells as text. 7.0 becomes "7", since an integer column with gaps is often saved as floats."""
         values = self.values
         if pa.types.is_floating(values.type):
             with contextlib.suppress(pa.ArrowInvalid):
@@ -88,19 +88,19 @@ class Cells:
         return texts
 
     def each_text(self, read: Callable[[str], Any], dtype: Any) -> Array:
-        """What `read` makes of each cell. It sees each different text once, and "" for an empty cell."""
+        """Maps `read` over the cells. It is called once for each distinct text, and gets "" for an empty cell."""
         coded = self.texts().fill_null("").dictionary_encode()
         values: Array = np.array([read(text) for text in coded.dictionary.to_pylist()], dtype)[coded.indices.to_numpy()]
         return values
 
 
 def label(text: str) -> str:
-    """Texts that look the same are one category, however their accents and spaces are stored."""
+    """Normalises accents and spaces, so that texts which look the same are one category."""
     return " ".join(unicodedata.normalize("NFC", text).replace("\0", "").split())
 
 
 def bare_number(text: str) -> str:
-    """Without a currency or a percent sign, and with 1 and 0 for true and false."""
+    """Strips currency and percent signs, and spells true and false as 1 and 0."""
     text = " ".join(_CURRENCY.sub("", text).removesuffix("%").split())
     return _TRUTHS.get(text.casefold(), text)
 

@@ -22,7 +22,7 @@ class Columns:
     terminated: str | None = None
     truncated: str | None = None
     category: tuple[str, ...] = ()
-    """Those of the observation and the action whose numbers are only labels."""
+    """Columns of the observation or action whose numbers are only labels."""
 
     @property
     def needed(self) -> list[str]:
@@ -31,11 +31,11 @@ class Columns:
 
     @property
     def optional(self) -> list[str]:
-        """gymnasium's words for an episode's end need no option."""
+        """Columns named terminated or truncated are used without being asked for."""
         return [name for name in ENDINGS if self.episode and getattr(self, name) is None]
 
     def given(self) -> dict[str, Any]:
-        """Without the order of the columns, which a later import takes from the first."""
+        """The options that were set. Column lists are sorted, since a later import keeps the first one's order."""
         fields = asdict(self).items()
         return {option: sorted(value) if isinstance(value, tuple) else value for option, value in fields if value}
 

@@ -60,9 +60,9 @@ def import_history(
                 opened = stack.enter_context(open_file(path, columns.needed, columns.optional))
                 survey = survey_of(opened, columns)
                 layout = layout_for(survey, columns, known, observations, actions)
-                mend = f"actserve rewards {name} --missing 0"
-                mend += "" if os.fspath(models) == "models" else f" --models {shlex.quote(os.fspath(models))}"
-                source = Tabular(opened, columns, survey, layout, store.reward_rules(name).missing, mend)
+                set_missing = f"actserve rewards {name} --missing 0"
+                set_missing += "" if os.fspath(models) == "models" else f" --models {shlex.quote(os.fspath(models))}"
+                source = Tabular(opened, columns, survey, layout, store.reward_rules(name).missing, set_missing)
             return write(source, path.name, log, earlier)
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from None
@@ -94,7 +94,7 @@ def _check_spaces(name: str, known: Layout | None, observations: Space | None, a
 
 
 def _minari_folder(path: Path) -> Path | None:
-    """That of its metadata, if the path is a data set's folder or its id."""
+    """The folder with metadata.json, if the path is a Minari data set's folder or id."""
     root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
     folders = [path / "data", path] if path.exists() else [root / path / "data"]
     found = next((folder for folder in folders if (folder / "metadata.json").is_file()), None)

@@ -1,6 +1,6 @@
-"""What must be known of all a file's rows before one is written: its step, and whether the log has it already.
+"""The second pass over a file: each row's step number, and whether the log already has the row.
 
-That takes a few numbers for each row, and none of its values.
+It keeps a few numbers for each row, and none of its values.
 """
 
 import array
@@ -36,7 +36,7 @@ _CHANGED_ROW = (
 
 
 class Plan:
-    """Each array has an entry for every row of the file. Making it reads them all, so a bad one is found first."""
+    """Each array has an entry for every row of the file. Every row is checked here, before any is written."""
 
     def __init__(self, source: Source, log: DecisionLog, earlier: Sequence[Import]) -> None:
         self._source = source
@@ -64,13 +64,13 @@ class Plan:
             self._find_present(names, order)
 
     def digests(self, start: int, stop: int) -> pa.Array:
-        """For each of these rows, that of the first file that had it."""
+        """For each of these rows, the digest of the first imported file that had it."""
         digests = [record.digest for record in self._repeated] + [self._source.digest]
         owners = np.searchsorted([record.rows for record in self._repeated], np.arange(start, stop), "right")
         return pa.array(digests).take(owners)
 
     def ids(self, start: int, stop: int) -> pa.Array:
-        """For rows that have no episode: their digest and number."""
+        """Episode ids for a file with no episode column: each row's file digest and number."""
         prefixes = pc.utf8_slice_codeunits(self.digests(start, stop), 0, _ID_DIGITS)
         return pc.binary_join_element_wise(prefixes, pa.array(np.arange(start, stop) + 1).cast(pa.string()), "-")
 
@@ -78,8 +78,8 @@ class Plan:
         codes = {"decisions": "I", "rewards": "I", "erased": "B", "episodes": "Q", "times": "q", "ends": "B"}
         kept = {name: array.array(code) for name, code in codes.items()}  # they grow in place, unlike numpy's
         self._repeated: list[Import] = []
-        """The earlier files whose rows this one begins with: it is the same one, saved again, or has grown."""
-        so_far = np.uint64(0)
+        """Earlier imports that this file starts with: it is the same file, saved again or grown."""
+        running_hash = np.uint64(0)
         self._log.erasures.refresh()
         for rows in self._source.rows():
             start = len(kept["decisions"])
@@ -101,13 +101,13 @@ class Plan:
             for name, column in columns.items():
                 kept[name].frombytes(column.astype(codes[name]).tobytes())
             numbers = np.arange(start, start + count, dtype=np.uint64)
-            running = so_far + splitmix64(_identities(rows, columns["rewards"]) + numbers).cumsum()
-            so_far = running[-1]
+            running = running_hash + splitmix64(_identities(rows, columns["rewards"]) + numbers).cumsum()
+            running_hash = running[-1]
             for record in earlier:
                 if start < record.rows <= start + count and self._repeats(record, running[record.rows - start - 1]):
                     self._repeated.append(record)
         self._repeated.sort(key=lambda record: record.rows)
-        self.rows_hash = f"{so_far:016x}"
+        self.rows_hash = f"{running_hash:016x}"
         return {name: np.asarray(column) for name, column in kept.items()}
 
     def _repeats(self, record: Import, rows_hash: Any) -> bool:
@@ -121,7 +121,9 @@ class Plan:
         return self._log.erasures.erased(pa.table(ids))
 
     def _number_steps(self, read: dict[str, Array]) -> tuple[Array, Array]:
-        """Steps go by time, and then by the file's order. Gives the `step_names` ascending, and the row of each."""
+        """Numbers each episode's steps by time, then by file order. Returns the sorted step hashes, and the row of
+        each.
+        """
         episodes = read.pop("episodes")
         order = np.lexsort((read.pop("times"), episodes) if len(read["times"]) else (episodes,)).astype(np.uint32)
         episodes.sort()
@@ -149,7 +151,7 @@ class Plan:
                     self.present[kind][rows] = True
 
     def _check_same(self, kind: Kind, rows: Array, logged: pa.Table) -> None:
-        """Files often count their episodes from 0, and then the second file's are not those of the first."""
+        """Refuses a row whose id the log has with other values, as when two files both number their episodes from 0."""
         if kind == "decisions":
             layout = self._source.layout
             observations = from_column(layout.observation_space, logged["observation"])
@@ -164,7 +166,7 @@ class Plan:
             raise self._problem(int(rows[differs].min()), _REUSED_ID if self._has_episodes else _CHANGED_ROW)
 
     def _problem(self, row: int, text: str) -> InvalidInput:
-        """`text` has a place for the episode. Neither that nor the line was kept, so the file is read again."""
+        """`text` has a {} for the episode. Neither that nor the line number was kept, so the file is read again."""
         start = 0
         for rows in self._source.rows():
             if row < start + len(rows.lines):
@@ -179,7 +181,7 @@ def _hashed(texts: pa.Array) -> Array:
 
 
 def _identities(rows: Rows, reward_fingerprints: Array) -> Array:
-    """What tells each row from others. Where its time does that, its reward is left out, as it may come in late."""
+    """A hash that identifies each row. If rows have times the reward is left out, as a later file may fill it in."""
     identities = _fingerprints([*rows.observations, *rows.actions])
     identities += reward_fingerprints if rows.times is None else rows.times.view(np.uint64)
     if rows.keys:

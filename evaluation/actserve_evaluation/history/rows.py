@@ -24,7 +24,7 @@ class Rows(NamedTuple):
     terminated: Array | None = None
     truncated: Array | None = None
     last_observations: pa.Array | None = None
-    """As the log stores them, and null but where an episode was cut off."""
+    """In the log's format. Null except at the last step of a truncated episode."""
 
 
 class Source(Protocol):
@@ -35,4 +35,4 @@ class Source(Protocol):
     columns: dict[str, Any]
 
     def rows(self) -> Iterator[Rows]:
-        """The same each time."""
+        """Every call yields the same rows."""

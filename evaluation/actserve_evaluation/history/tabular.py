@@ -23,9 +23,9 @@ from actserve_policy.spaces import Array, Box, Space, leaves
 
 class Tabular:
     def __init__(
-        self, file: File, columns: Columns, survey: Survey, layout: Layout, missing: float | None, mend_missing: str
+        self, file: File, columns: Columns, survey: Survey, layout: Layout, missing: float | None, missing_command: str
     ) -> None:
-        """An empty reward is `missing`, which the command `mend_missing` would set."""
+        """An empty reward counts as `missing`. If that is None, the error suggests `missing_command`."""
         self.digest = file.digest
         self.unit = file.unit
         self.layout = layout
@@ -35,7 +35,7 @@ class Tabular:
         self._survey = survey
         self._mark = survey.decimal_mark
         self._missing = missing
-        self._mend_missing = mend_missing
+        self._missing_command = missing_command
         self._observations = _Reader(
             "observation", layout.observation_space, layout.observation_columns, layout, survey
         )
@@ -62,7 +62,9 @@ class Tabular:
     def _rewards(self, cells: Cells) -> Array:
         rewards = cells.numbers(self._mark)
         if self._missing is None:
-            cells.check(~cells.empty, f"a reward is needed. If an empty cell means 0, first run `{self._mend_missing}`")
+            cells.check(
+                ~cells.empty, f"a reward is needed. If an empty cell means 0, first run `{self._missing_command}`"
+            )
         else:
             rewards[cells.empty] = self._missing
         cells.check(~np.isnan(rewards), "a finite number is needed")
@@ -136,8 +138,8 @@ class _Reader:
         rows = len(cells.values)
         cells = cells.elements() if self._survey.contents[cells.name].is_list else cells
         if len(cells.values) != rows * len(low):
-            came = f"{len(cells.values) // rows} values in {cells.name}"
-            raise InvalidInput(f"{cells.unit} {cells.lines[0]} has {came}, but earlier ones have {len(low)}")
+            found = f"{len(cells.values) // rows} values in {cells.name}"
+            raise InvalidInput(f"{cells.unit} {cells.lines[0]} has {found}, but earlier ones have {len(low)}")
         values = cells.numbers(mark)
         cells.check(~np.isnan(values), "a finite number is needed. If the column holds labels, name it in `category=`")
         values = values.reshape(rows, len(low))
@@ -153,7 +155,7 @@ class _Reader:
 
 
 def _box_limits(box: Box, role: str) -> tuple[Array, Array]:
-    """An observation may lie outside its bounds, as it may in a call. A bound itself was rounded to the dtype."""
+    """The range to accept. An observation may exceed its bounds, as in a call; an action only by their rounding."""
     if box.dtype.kind == "b":
         least = 0.0
         most = 1.0

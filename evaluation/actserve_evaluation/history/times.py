@@ -23,7 +23,7 @@ _FURTHEST_AHEAD = 86_400 * 10**6  # local times, taken for UTC
 
 
 class DateOrder:
-    """Whether dates such as 01/02/2026 have the day first, which only other dates of the column can tell."""
+    """Finds whether dates such as 01/02/2026 have the day first, from the column's other dates."""
 
     def __init__(self) -> None:
         self._day_first: InvalidInput | None = None
@@ -58,7 +58,7 @@ def read_times(cells: Cells, mark: str, day_first: bool) -> Array:
 
 
 def _times(cells: Cells, mark: str, day_first: bool) -> Array:
-    """0 for a cell that holds none."""
+    """Microseconds since 1970, or 0 for a cell that holds no time."""
     values = cells.values
     is_date = pa.types.is_timestamp(values.type) or pa.types.is_date(values.type)
     for kind in (TIME_TYPE, pa.timestamp("us")) if is_date or cells.are_text else ():
@@ -78,7 +78,7 @@ def _parsed(text: str, day_first: bool) -> int:
         parsed = datetime.fromisoformat(text.replace(" UTC", "Z"))
     except ValueError:
         try:
-            with warnings.catch_warnings(action="error"):  # of a zone that it does not know
+            with warnings.catch_warnings(action="error"):  # dateutil only warns of an unknown zone
                 parsed = parser.parse(text, default=_NO_DATE, dayfirst=day_first and not text[:4].isdigit())
         except (ValueError, OverflowError, Warning):
             return 0

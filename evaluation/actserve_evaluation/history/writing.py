@@ -29,7 +29,7 @@ from actserve_policy.spaces import Discrete
 class Imported(NamedTuple):
     layout: Layout
     rows: int
-    """Of the file."""
+    """The file's rows."""
     episodes: int
     added: int
     """The rows that the log lacked."""
@@ -99,7 +99,7 @@ class _Writer:
         decisions = self._decisions(rows, shared, span)
         self._log.erasures.refresh()
         erased = plan.erased[span] | self._log.erasures.erased(decisions)
-        # Expiry goes by a file's time, so old history is kept for as long as today's traffic.
+        # Log files expire by the time in their names, so old history is kept as long as today's traffic.
         file_time = max(datetime.now(UTC), from_microseconds(times.max()))
         # Rewards first: readers pass over one with no decision, but would count a decision with no reward.
         self._store(

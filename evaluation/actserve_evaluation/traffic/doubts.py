@@ -13,9 +13,9 @@ from actserve_policy.durations import duration_text
 
 FEWEST_KEYS = 30
 _BEYOND_CHANCE = 2.576
-"""Standard errors, which chance exceeds at one look in 100."""
+"""In standard errors: a two-sided test at the 1% level."""
 _MOST_OVERDUE = 10
-"""Where so many rewards are to be expected, chance brings none once in 20,000 times."""
+"""If this many rewards are expected, the probability that none comes is 1 in 20,000."""
 
 
 def side_misfit(trial: CanaryTrial, side: int) -> str | None:
@@ -26,7 +26,7 @@ def side_misfit(trial: CanaryTrial, side: int) -> str | None:
 
 
 def uneven_endings(trial: CanaryTrial) -> str | None:
-    """A version that crashes its callers leaves its worst episodes out of its mean, or has them cut short."""
+    """Whether one side loses more episodes. A version that crashes its callers would drop its worst from its mean."""
     counted = trial.settled & (trial.states < EpisodeStatus.WAITING)
     lost = ((trial.states != EpisodeStatus.SCORED) | Mark.SILENT.held(trial.marks))[counted]
     shares = difference(lost, trial.cells[counted], trial.keys[counted]) if lost.any() else None
@@ -39,7 +39,7 @@ def uneven_endings(trial: CanaryTrial) -> str | None:
 
 
 def stopped_rewards(trial: CanaryTrial) -> str | None:
-    """Decisions go on, and the rewards that should have come for them have not."""
+    """Whether rewards have stopped arriving while decisions go on."""
     if trial.last_reward is None or not len(trial.starts):
         return None
     due = trial.starts.max() - min(trial.patience, trial.rules.window or np.inf)
@@ -56,7 +56,7 @@ def stopped_rewards(trial: CanaryTrial) -> str | None:
 
 
 def too_soon_to_pass(found: Difference, margin: float) -> str | None:
-    """A failure that has not shown yet widens no interval. A candidate that is ahead can afford more of them."""
+    """A rare failure that has not occurred yet widens no interval, so passing needs enough keys: fewer with a lead."""
     lead = max(found.estimate, 0)
     needed = max(FEWEST_KEYS, round(FIRST_ROUND * (margin / (margin + lead) if lead else 1)))
     if min(found.keys) >= needed:

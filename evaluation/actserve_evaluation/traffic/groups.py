@@ -23,7 +23,10 @@ from actserve_policy.store import Store
 
 @dataclass(frozen=True, kw_only=True)
 class GroupResult:
-    """The intervals of all groups hold at once. The figures are None until each side has two keys in the group."""
+    """The 95% intervals hold jointly over all groups.
+
+    The figures are None until each side has two keys in the group.
+    """
 
     value: str
     candidate_episodes: int
@@ -33,7 +36,7 @@ class GroupResult:
     difference: float | None = None
     interval: Interval | None = None
     verdict: str = "unclear"
-    """Or better, or worse."""
+    """"better", "worse" or "unclear"."""
 
 
 class FirstValues:

@@ -57,10 +57,10 @@ def read_trial(
 ) -> CanaryTrial:
     """The episodes of every period in which one of the two was live and the other the canary.
 
-    Each is a policy, `NAME@VERSION`, or `NAME` for the live version. A `store` has the reward rules. If it has the
-    policy, it says which models those stand for, and when their trial began, which spares reading the older log.
-    Otherwise the log's last word on them counts. `returns` is a CSV file of episode and return, which takes the place
-    of the log's rewards. `by` is a field of the observation to split the episodes by.
+    Each side is a policy, `NAME@VERSION`, or `NAME` for the live version. `store` supplies the reward rules. If it has
+    the policy, it also supplies the versions' digests and the trial's start, so that the older log is not read;
+    otherwise the log's latest digests are used. `returns` is a CSV file of episode and return that replaces the log's
+    rewards. `by` is a field of the observation to split the episodes by.
     """
     log, versions = _versions(baseline, candidate, decisions, store)
     rules = store.reward_rules(log.name) if store else RewardRules()
@@ -122,7 +122,10 @@ def _versions(
 
 
 def _start(store: Store, name: str, versions: set[int], rules: RewardRules) -> datetime | None:
-    """A while before the two first shared the traffic. No release from before the newer one was made is read."""
+    """The time to read the log from: somewhat before the two versions first shared the traffic.
+
+    The search of the releases stops at the time when the newer version was made.
+    """
     made = None
     with contextlib.suppress(BrokenBundle, NotFound):
         made = store.manifest(name, max(versions)).created

@@ -24,8 +24,8 @@ class PeriodCurve(NamedTuple):
 
 
 def mean_returns(trial: CanaryTrial) -> Iterator[PeriodCurve]:
-    for place, period in enumerate(trial.periods):
-        own = trial.scored & (trial.cells >> 1 == place)
+    for index, period in enumerate(trial.periods):
+        own = trial.scored & (trial.cells >> 1 == index)
         if not own.any():
             continue
         starts = trial.starts[own]
@@ -49,7 +49,7 @@ def differences_so_far(trial: CanaryTrial) -> Iterator[tuple[float, float, Inter
 
 
 def return_quantiles(trial: CanaryTrial, side: int) -> Array:
-    """Periods weigh as in the verdict. Pooled, returns that drift would favour the side whose share rose."""
+    """Periods are weighted as in the verdict. Pooling them would let a drift favour the side whose share rose."""
     counts = np.bincount(trial.cells[trial.scored], minlength=2 * len(trial.periods)).reshape(-1, 2)
     own = np.flatnonzero(trial.scored & (trial.cells & 1 == side))
     own = own[np.argsort(trial.returns[own])]

@@ -44,13 +44,13 @@ class CanaryTrial:
     baseline: str
     periods: list[Period]
     cells: Array
-    """2 × the place of its period, plus 1 if it is the candidate's."""
+    """2 × the index of its period, plus 1 if it is the candidate's."""
     keys: Array
     starts: Array
     spans: Array
     """From its first decision to its last decision or reward."""
     states: Array
-    """Its `EpisodeStatus`, before those of the others are taken into account."""
+    """Its own `EpisodeStatus`. `statuses` also takes the other episodes into account."""
     marks: Array
     returns: Array
     ignored: Array
@@ -59,14 +59,14 @@ class CanaryTrial:
     patience: float
     """How long the slowest episodes have taken to finish."""
     last_reward: float | None = None
-    """When the newest came. None if a file gave the returns."""
+    """When the newest reward came. None if a file gave the returns."""
     slowest_reward: float = 0
     """The most seconds from a decision to its reward."""
     revisable: bool = False
     """Whether a finished episode may yet get further rewards, as others have, with no window to say until when."""
     by: Field | None = None
     field_values: Array | None = None
-    """Those that `by` has at its first step."""
+    """The value of `by` at each episode's first step."""
     rules: RewardRules = field(default_factory=RewardRules)
     models: str = "models"
     """Where the rules are kept."""
@@ -74,7 +74,7 @@ class CanaryTrial:
     """Where the episodes came from, in enough detail to get them again."""
 
     def tally(self, chosen: Array) -> Tally:
-        """Of the settled episodes among these, which one version answered."""
+        """Counts the chosen episodes that are settled and were answered by one version."""
         chosen = chosen & self.settled & (self.states < EpisodeStatus.WAITING)
         return Tally.of_columns(
             self.states[chosen], self.marks[chosen], self.returns[chosen], self.ignored[chosen], self.slowest_reward
@@ -82,9 +82,9 @@ class CanaryTrial:
 
     @cached_property
     def settled(self) -> Array:
-        """Whether an episode began before all those of its period that may yet finish.
+        """Whether each episode began before every episode of its period that may still finish.
 
-        The first episodes to finish are the short ones, so the finished ones of a later time are no fair sample.
+        Short episodes finish first, so the finished ones from a later time are a biased sample.
         """
         rows = np.flatnonzero(self.states)
         start = self.starts[rows]
@@ -93,20 +93,20 @@ class CanaryTrial:
         age = self.now - start
         mixed = self.states[rows] == EpisodeStatus.MIXED
         young = ~mixed & (age <= self.patience + (self.rules.window or 0))
-        # One that has been silent for longer than it ever ran, and than any took to finish, was abandoned.
+        # An episode is abandoned once it has been silent for longer than it ran, and than any took to finish.
         active = age - span <= np.maximum(self.patience, span)
-        if self.rules.window:  # it alone says which episodes are over
+        if self.rules.window:  # the window alone decides which episodes are over
             active = self.states[rows] == EpisodeStatus.WAITING
             young &= active
         straggling = mixed | (~young & active)
         ends = np.full(len(self.periods), self.now - self.patience if self.revisable else math.inf)
         np.minimum.at(ends, period[young], start[young])
-        for place in np.unique(period[straggling]):
-            begun = self.starts[self.cells >> 1 == place]
+        for index in np.unique(period[straggling]):
+            begun = self.starts[self.cells >> 1 == index]
             begun.sort()
-            cuts = np.append(np.sort(start[straggling & (period == place)]), math.inf)
-            bearable = np.arange(len(cuts)) <= _STRAGGLERS * np.searchsorted(begun, cuts)
-            ends[place] = min(ends[place], cuts[bearable][-1])
+            cuts = np.append(np.sort(start[straggling & (period == index)]), math.inf)
+            tolerable = np.arange(len(cuts)) <= _STRAGGLERS * np.searchsorted(begun, cuts)
+            ends[index] = min(ends[index], cuts[tolerable][-1])
         settled: Array = self.starts < ends.repeat(2)[self.cells]
         return settled
 

@@ -6,8 +6,8 @@ from actserve_policy.spaces import Array
 
 _SHORTEST = 32
 _GROWTH = 1.25
-_SURPRISE = 10.0
-"""-log of the chance that one comparison reports a change where there is none."""
+_LOG_CONFIDENCE = 10.0
+"""-log of the probability that one comparison is a false alarm."""
 
 
 def steps_since_change(errors: Array, choices: Array, actions: int, earlier: float, least_shift: float) -> int | None:
@@ -33,7 +33,7 @@ def steps_since_change(errors: Array, choices: Array, actions: int, earlier: flo
         shift = np.abs(new_sums / new_counts - old_sums / old_counts)
         variance = newest_sums(np.square(errors))[-1] / new_counts[-1]
         # Bernstein's bound. Its second term keeps a few rare, large rewards from passing for a change.
-        rarity = _SURPRISE * (1 / new_counts + 1 / old_counts)
+        rarity = _LOG_CONFIDENCE * (1 / new_counts + 1 / old_counts)
         bound = np.sqrt(2 * variance * rarity) + 2 / 3 * np.abs(errors).max() * rarity
         excess = np.nan_to_num(shift / np.maximum(bound, least_shift)).max(1)
     return int(splits[excess.argmax()]) if excess.max() > 1 else None

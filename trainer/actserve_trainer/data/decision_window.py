@@ -44,7 +44,7 @@ class DecisionWindow(nn.Module):
         self.start.copy_(self.end - count)
 
     def newest(self, count: float = math.inf) -> Tensor:
-        """The rows of so many decisions at most, oldest first."""
+        """The rows of the newest `count` decisions, oldest first."""
         end = int(self.end)
         return torch.arange(end - int(min(count, len(self))), end) % self.capacity
 

@@ -36,7 +36,7 @@ class Normalizer(nn.Module):
         self.scale.copy_(self._deviation().reciprocal_()).nan_to_num_(posinf=0)
 
     def count_as_seen(self, count: int) -> None:
-        """Makes `mean` and `scale` the statistics of so many values, so that the next few barely move them."""
+        """Treats `mean` and `scale` as the statistics of `count` values, so that the next few barely move them."""
         variance = self.scale.double().pow(-2).nan_to_num(posinf=0) - self.added_variance
         self.moments.count.fill_(count)
         self.moments.mean.copy_(self.mean)
@@ -47,12 +47,12 @@ class Normalizer(nn.Module):
         return deviation.masked_fill_(deviation < self.moments.mean.abs().mul_(_ROUNDING), 0)
 
     def _winsorized(self, columns: Tensor) -> Tensor:
-        """Pulls wild values in to Tukey's fences, or a single one would flatten its element for good.
+        """Clips outliers to Tukey's fences, or a single one would inflate its element's variance for good.
 
-        The fences stand `CLIP` spreads beyond the batch's quartiles. So they follow a change that much of a batch
-        shares at once, and an element that has had no spread so far has none.
+        The fences are `CLIP` spreads beyond the batch's quartiles, so they follow a change that much of a batch shares.
+        An element with no spread so far is not clipped.
         """
-        stride = columns.shape[1] // _QUARTILE_SAMPLE | 1  # an odd one does not stay in one slot of an even batch
+        stride = columns.shape[1] // _QUARTILE_SAMPLE | 1  # odd, so that it does not sample just one slot
         sample = columns[:, ::stride].sort().values
         quarter = sample.shape[1] // 4
         lower = sample[:, quarter, None]

@@ -1,4 +1,4 @@
-"""Puts rewards in a unit where returns are about 1, whatever the environment's is."""
+"""Scales rewards so that returns are about 1, whatever the environment's unit (Engstrom et al., 2020)."""
 
 import math
 
@@ -15,9 +15,9 @@ class RewardScale(nn.Module):
     """The unit is the running root mean square of the discounted sum of an episode's rewards so far."""
 
     def __init__(self, discount: float, slots: int) -> None:
-        """The episodes in so many slots go on from one trajectory to the next.
+        """`slots` is how many episodes continue from one trajectory into the next.
 
-        With 0, as for a log, a trajectory holds whole episodes, which run on from each slot into the next.
+        It is 0 for a log, whose trajectories hold whole episodes that run on from each slot into the next.
         """
         super().__init__()
         self.discount = discount
@@ -27,7 +27,7 @@ class RewardScale(nn.Module):
         self.largest = nn.Buffer(torch.zeros(()))
 
     def forward(self, data: Trajectory) -> tuple[Tensor, Tensor]:
-        """Takes the rewards into the statistics. Gives them in the new unit, and that unit."""
+        """Updates the statistics. Returns the scaled rewards, and the unit."""
         rewards = limited(data.rewards, self.largest)
         squares = self._discounted_sums(rewards, data.ended).double().square_()
         share = squares.numel() / self.count.add_(squares.numel())
@@ -50,10 +50,10 @@ class RewardScale(nn.Module):
 
 
 def limited(rewards: Tensor, largest: Tensor) -> Tensor:
-    """A reward counts for at most 100 times the largest before it, or at first the second largest beside it.
+    """Clips rewards to 100 times the largest seen so far, or at first to 100 times the batch's second largest.
 
-    So one wild reward cannot drown all others for good, and a large one that recurs soon counts in full.
-    `largest` is kept up to date.
+    So one outlier cannot dominate the scale for good, while a large reward that recurs soon counts in full. Updates
+    `largest` in place.
     """
     sizes = rewards.abs().flatten().topk(min(2, rewards.numel())).values
     usual = torch.where(largest > 0, largest, sizes[-1])

@@ -30,7 +30,7 @@ class Trajectory(NamedTuple):
     rewards: Tensor
     terminated: Tensor
     truncated: Tensor
-    """Cut off by a time limit. Where a step is terminated too, that wins."""
+    """Cut off by a time limit. If a step is also terminated, that takes precedence."""
     final_indices: Tensor
     """[K] distinct indices into the flattened [T, N]. They include each slot's last step, and every truncated one."""
     final_observations: Leaves
@@ -38,7 +38,7 @@ class Trajectory(NamedTuple):
     first_state: State
     """[N, ...]: the policy's state before the first step."""
     log_probs: Tensor | None = None
-    """Of each action, under whoever drew it. None if that was the learner's policy as it is now."""
+    """Each action's, under the behaviour policy. None if that is the learner's current policy."""
     valid: Tensor | None = None
     """False for a step between episodes that no loss may count, such as padding. None if all count.
 

@@ -69,7 +69,10 @@ def export_policy(
 
 
 def _probed(policy: LocalPolicy, network: bytes) -> list[Array]:
-    """Holds the file's model to the probes, as a load does. Gives their observations' leaves, and a state to start."""
+    """Checks the file's model against the probes, as a load does.
+
+    Returns their observations' leaves and a zero state.
+    """
     manifest = policy.manifest
     model = Network(network, manifest)
     check_probes(LocalPolicy(policy.info.name, policy.info.version, policy.digest, manifest, model))

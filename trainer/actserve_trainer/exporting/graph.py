@@ -60,7 +60,7 @@ def exported_model(description: Description, model: bytes | Array, minimal: bool
 
 
 def bundle_model(exported: onnx.ModelProto, description: Description) -> onnx.ModelProto:
-    """The other way: an exported graph without its heads, which is what a bundle holds."""
+    """The inverse of `exported_model`: the graph without its heads, which is what a bundle holds."""
     names = {RAW + name: name for name in OUTPUT_NAMES[description.output]}
     names |= {tensor.output_name: tensor.output_name for tensor in description.state}
     nodes, read = needed(exported.graph, list(names))

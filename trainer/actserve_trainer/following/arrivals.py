@@ -30,7 +30,7 @@ from actserve_trainer.traffic.screening import Screen
 from actserve_trainer.traffic.steps import COLUMNS, Steps
 
 _LATER_PIECE = "later_piece"
-_ENOUGH_TO_TELL = 200
+_FEWEST_TO_JUDGE_BIAS = 200
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 class Arrived(NamedTuple):
     steps: Steps
     comparable: Array
-    """For each episode, whether its return compares with others. The short end of one that was cut up does not."""
+    """For each episode, whether its return is comparable with others. A long episode's short last piece is not."""
 
 
 class Arrivals:
@@ -52,7 +52,7 @@ class Arrivals:
         self._start = start
         self._max_lag = settings.max_lag
         self.rules = rules
-        # A piece ends with a reward, which a step may lack under these rules.
+        # Long episodes are cut into pieces, but a piece must end with a reward, and these rules let a step lack one.
         whole = rules.one_step or rules.missing is not None
         self._piece = 2**62 if whole else settings.max_episode_steps or DEFAULT_STEP_LIMIT
         self.follower = EpisodeFollower(
@@ -78,7 +78,7 @@ class Arrivals:
 
     @property
     def rows(self) -> TrainedRows:
-        """Those that it may have given."""
+        """The span of the log that it may have yielded."""
         began = from_microseconds(self._start.cursor.began)
         return TrainedRows(log=self._log.name, since=began, until=datetime.now(UTC))
 
@@ -90,13 +90,13 @@ class Arrivals:
         if not len(table):
             return None
         steps = Steps.of(table, self._spaces)
-        # By its last step: a long episode that moved on with the releases is as fresh as it can be.
+        # Judge age by the last step, since a long episode moves on to newer versions as they are released.
         old = steps.versions[steps.ends] < oldest_fresh(microseconds(table)[steps.ends], self._max_lag)
         unfit = {
             "greedy": self._lack_probabilities(steps),
             "too_old": old & self._needs.fresh,
             "wild": self.screen.wild(steps),
-            "misfit": np.full(len(steps.ends), _is_unfair(self.follower.tally)),
+            "misfit": np.full(len(steps.ends), _is_biased(self.follower.tally)),
         }
         usable = np.ones(len(steps.ends), bool)
         for reason, held in unfit.items():
@@ -106,14 +106,14 @@ class Arrivals:
         return Arrived(steps.episodes(usable), comparable[usable]) if usable.any() else None
 
     def earlier(self, most_steps: int) -> Steps | None:
-        """About so many of the newest steps that were learnt from before a restart."""
+        """Up to about `most_steps` of the newest steps from before a restart, to refill a replay memory."""
         start = self._start
         if not (most_steps and start.steps and self._log.has_decisions()):
             return None
         before = [then for steps, then in start.milestones if steps <= start.steps - most_steps]
         since = from_microseconds(max(before, default=start.milestones[0][1]))
         table, tally, _ = newest_episodes(self._log, COLUMNS, most_steps, rules=self.rules, since=since, imported=False)
-        if not len(table) or _is_unfair(tally):
+        if not len(table) or _is_biased(tally):
             return None
         steps = Steps.of(table, self._spaces)
         cursor = start.cursor
@@ -124,7 +124,7 @@ class Arrivals:
         return steps.episodes(usable) if usable.any() else None
 
     def why_none(self) -> str:
-        """What to look at while no episode has come."""
+        """A hint for the user while no episode has arrived."""
         with contextlib.suppress(Unreachable):
             if not self._log.has_decisions():
                 return f"no server has logged a call of it to {self._log.blobs.location} yet"
@@ -159,9 +159,9 @@ class Arrivals:
         return table.append_column(_LATER_PIECE, pa.array(pieces > 0))
 
 
-def _is_unfair(tally: Tally) -> bool:
-    """Whether most episodes lack a reward, so that the rest would teach the wrong thing: they may be the clicks."""
-    return tally.settled >= _ENOUGH_TO_TELL and tally.unfinished + tally.unrewarded > tally.settled / 2
+def _is_biased(tally: Tally) -> bool:
+    """Whether most episodes lack a reward. The rest are then a biased sample, such as only the clicks."""
+    return tally.settled >= _FEWEST_TO_JUDGE_BIAS and tally.unfinished + tally.unrewarded > tally.settled / 2
 
 
 def _replaced(table: pa.Table, name: str, column: pa.Array) -> pa.Table:

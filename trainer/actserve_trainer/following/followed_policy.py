@@ -15,7 +15,7 @@ from actserve_trainer.settings.run import FOLLOW
 PLACE = "follower"
 """The recorded setting that holds a `FollowerState`."""
 EVIDENCE = "follow"
-"""In the evidence of each release by which a follower made a version live."""
+"""A key in the evidence of each release that a follower wrote."""
 KEPT_VERSIONS = 10
 _RELEASES_SEARCHED = 100
 
@@ -41,7 +41,7 @@ class FollowedPolicy:
         return len(self.own_versions()) < len(self._is_own)
 
     def saved(self) -> Saved | None:
-        """The newest place that a follower of this name has kept."""
+        """The newest version that a follower of this name has saved, with its state."""
         for version in reversed(self.own_versions()):
             if PLACE not in self.store.manifest(self.name, version).settings:
                 return self._saved_in_a_release()
@@ -54,14 +54,14 @@ class FollowedPolicy:
 
     def prune(self, kept: Container[int], released: Callable[[], Container[int]]) -> set[int]:
         """Deletes its own versions but the newest, the `kept` and the `released`. Returns the versions left."""
-        doomed = [version for version in self.own_versions()[:-KEPT_VERSIONS] if version not in kept]
-        needed = released() if doomed else ()
-        doomed = [version for version in doomed if version not in needed]
-        deleted = delete_versions(self.store, self.name, doomed, released) if doomed else []
+        old = [version for version in self.own_versions()[:-KEPT_VERSIONS] if version not in kept]
+        needed = released() if old else ()
+        old = [version for version in old if version not in needed]
+        deleted = delete_versions(self.store, self.name, old, released) if old else []
         return self._is_own.keys() - deleted
 
     def _saved_in_a_release(self) -> Saved | None:
-        """Where format 1 kept it. Others may have written a few releases since."""
+        """Format 1 kept the state in a release's evidence. Others may have written a few releases since."""
         log = self.store.releases(self.name)
         for number in log.numbers()[::-1][:_RELEASES_SEARCHED]:
             release = log.read(number)
@@ -71,7 +71,7 @@ class FollowedPolicy:
         return None
 
     def _start(self, version: int) -> Start | None:
-        """None if it is damaged or gone. An earlier place will do, since the log is read again from there."""
+        """None if it is damaged or gone. An earlier version will do, since the log is read again from its place."""
         try:
             return Start(self.name, version, self.store.bundle(self.name, version))
         except TooNew:

@@ -38,7 +38,7 @@ class Learning:
         self.curve = CurveRecorder.of(setup.curve)
         self.scores = Scores(start.scores, start.steps)
         self.place = start
-        """As it was when the weights last took in all that had arrived. A network waits for a whole batch."""
+        """The state when the weights last included every episode that had arrived. A network waits for a full batch."""
 
     @property
     def seconds(self) -> float:
@@ -46,7 +46,7 @@ class Learning:
 
     @property
     def share(self) -> float | None:
-        """Of the budget, if there is one."""
+        """The share of the budget that is spent, or None if there is no budget."""
         settings = self._setup.settings
         budgets = (self.steps, settings.steps), (self.seconds, settings.max_seconds)
         return max((min(spent / most, 1) for spent, most in budgets if most), default=None)

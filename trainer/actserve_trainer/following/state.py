@@ -1,4 +1,4 @@
-"""How far a follower has come. Each of its versions holds that beside the weights, so it keeps no checkpoint."""
+"""A follower's progress. Each of its versions stores this beside the weights, so it needs no checkpoint."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ class FollowerState(Record):
     left_out: LeftOut = Field(default_factory=LeftOut)
     scores: dict[int, VersionScore] = Field(default_factory=dict)
     milestones: list[tuple[int, int]] = Field(default_factory=list)
-    """Some step counts, each with a time in the log that all later steps come after."""
+    """Pairs of a step count and a time: all later steps come after that time in the log."""
     sizes: Sizes = Sizes()
     masks: MaskUse = MaskUse()
 
@@ -45,7 +45,7 @@ class FollowerState(Record):
 
 
 class _Format1(Record):
-    """It was in the evidence of each release, whose live version held the weights."""
+    """Format 1 was stored in the evidence of each release, whose live version held the weights."""
 
     format: int
     writer: str

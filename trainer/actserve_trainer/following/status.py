@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class FollowerStatus(NamedTuple):
-    """Counts are since the run began. They go back when it learns a stretch again, under new rules."""
+    """Counts are since the run began. They fall if the reward rules change and part of the log is learnt again."""
 
     name: str
     steps: int
@@ -35,7 +35,7 @@ class FollowerStatus(NamedTuple):
 
 
 def exploration(live: Manifest, latest: "Steps | None") -> str | None:
-    """How much SampleAction explores. A network has no one number for that, so its latest draws stand in."""
+    """How much SampleAction explores, in words. A network has no epsilon, so this goes by its latest draws."""
     if live.epsilon is not None:
         return f"it draws {live.epsilon:.0%} of its actions at random"
     if latest is None or not latest.sampled.any():

@@ -1,4 +1,4 @@
-"""Spelling a space for its user, and observations for it where there is no environment to play."""
+"""Spaces during an import: spelling one out, comparing two, and drawing observations when there is no environment."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""A network that was made for other bounds: earlier releases took a wrapper's word that its actions have none.
+"""Converts a network whose action bounds differ from today's. Earlier releases believed wrappers that hide them.
 
 A Gaussian's outputs are in units where the bounds are -1 and 1, so the same actions need other weights.
 """
@@ -12,7 +12,7 @@ from actserve_trainer.run.learner import Arrays
 
 
 def rebounded(weights: Arrays, earlier: Space, heads: ActionHeads) -> Arrays:
-    """A policy's weights for the actions `earlier`, as those that give the same means and deviations with `heads`."""
+    """Converts weights for the action space `earlier`, so that `heads` gives the same means and deviations."""
     if earlier == heads.space:
         return weights
     scale, shift = change_of_units(earlier, heads)

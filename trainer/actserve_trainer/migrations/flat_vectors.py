@@ -25,9 +25,9 @@ _RENAMED = {
 
 
 def migrated_parameters(old: Arrays, policy: PolicyNetwork, declared: Space) -> Arrays:
-    """A candidate's. Statistics that decide no output were not among them, and stay as they are in `policy`.
+    """Converts a candidate's parameters. Statistics that affect no output were not stored, and come from `policy`.
 
-    Those formats took the action space as the environment's outermost wrapper `declared` it.
+    `declared` is the outermost wrapper's action space, which those formats used.
     """
     current = save(policy.state_dict())
     found = rebounded(_by_name(old["actor"], old.get("critic"), policy), declared, policy.heads)

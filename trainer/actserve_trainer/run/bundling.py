@@ -1,4 +1,4 @@
-"""What a learner has learnt, as a bundle. Its source of experience makes no difference here."""
+"""Makes a bundle from a learner, whatever its source of experience."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -61,17 +61,17 @@ class Checkpoint:
         """Replaces the folder's checkpoint, whole or not at all."""
         header = json.dumps(self.job.model_dump(mode="json")).encode()
         arrays = {f"{part}/{key}": array for part, held in self.parts.items() for key, array in held.items()}
-        aside = folder / f".{FILE}"
+        temporary = folder / f".{FILE}"
         try:
-            with aside.open("wb") as file:
+            with temporary.open("wb") as file:
                 np.savez(file, allow_pickle=False, header=np.frombuffer(header, np.uint8), **arrays)
                 file.flush()
                 os.fsync(file.fileno())
-            aside.replace(folder / FILE)
+            temporary.replace(folder / FILE)
         except OSError as error:
             raise ActserveError(f"cannot write to {folder / FILE}: {error.strerror or error}") from None
         finally:
-            aside.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     @classmethod
     def load(cls, folder: Path) -> "Checkpoint":

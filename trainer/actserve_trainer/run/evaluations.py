@@ -29,7 +29,9 @@ class Evaluations:
 
     @property
     def preferred(self) -> Candidate | None:
-        """The one to publish in place of the last, if there is no time to compare the two."""
+        """The best evaluated policy, if `keep="best"`. It is published when there is no time to compare it with the
+        last.
+        """
         return self._best if self._settings.keep == "best" else None
 
     @property
@@ -38,7 +40,7 @@ class Evaluations:
         return bool(self.returns) and target is not None and self.returns[-1] >= target
 
     def choose(self, last: Candidate, play: Callable[[Arrays], float]) -> Arrays:
-        """`play` gives the mean return of some parameters, on seeds that no evaluation has seen."""
+        """The parameters to publish. `play` gives the mean return of some, on seeds that no evaluation has seen."""
         best = self.preferred
         if best is None or last.mean_return >= best.mean_return:
             return last.parameters

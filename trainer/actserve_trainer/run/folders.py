@@ -49,7 +49,7 @@ def locked(folder: Path) -> Iterator[Path]:
 
 
 def folder_to_resume(runs: Path, algorithm: str, env: str, settings: RunSettings, chosen: Iterable[str]) -> Path | None:
-    """The newest unfinished run of this job. If there are only others, a setting was probably left out."""
+    """The newest unfinished run of this job. Raises if there are only other jobs': a setting was probably forgotten."""
     asked = settings.model_dump(mode="json", fallback=repr)  # what JSON cannot hold is refused when the run is made
     job = Job(algorithm=algorithm, env=env, settings=asked, chosen=list(chosen))
     obstacles: list[ActserveError] = []
@@ -72,7 +72,7 @@ def folder_to_resume(runs: Path, algorithm: str, env: str, settings: RunSettings
 
 
 def _changes(saved: Job, job: Job) -> list[str]:
-    """What the user asks for differently. A default that has changed since is not among it."""
+    """The settings that the user now gives differently. Defaults that have changed since do not count."""
     chosen = {*saved.chosen, *job.chosen} - OPERATING
     if job.settings["device"] == "auto":
         chosen.discard("device")

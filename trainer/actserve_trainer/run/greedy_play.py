@@ -1,6 +1,6 @@
-"""All that a run plays beside training: evaluations, the choice of a policy, its score, and the untrained policy's.
+"""The episodes that a run plays beside training: evaluations, choosing a policy, its score, and the untrained one's.
 
-Unless the user has asked for numbers of episodes, those take no more of the simulator's steps than training has.
+Unless the user sets numbers of episodes, these take no more simulator steps than training does.
 """
 
 import math
@@ -23,14 +23,14 @@ from actserve_trainer.settings.run import RunSettings
 
 _FEWEST_EPISODES = 3
 _EVALUATIONS_SHARE = 0.4
-"""Of the training steps. The shares below are of what is left of those steps by then."""
+"""Of the training steps. The next two are shares of what then remains."""
 _FINALIST_SHARE = 0.3
 _SCORE_SHARE = 0.8
 _EVALUATION_SETTINGS = {"evaluations", "eval_episodes", "target_return"}
 _CLOSING_WAVES = 5
 """The last evaluation, two finalists, the score and the untrained policy's."""
 _FIRST_LOOK = 10
-"""So many episodes of the untrained policy mostly show that the trained one is better."""
+"""This many episodes of the untrained policy usually show that the trained one is better."""
 
 
 class GreedyPlay:
@@ -55,7 +55,7 @@ class GreedyPlay:
         self._batch = player.env.batch
         self._evaluated_at = 0
         self._together = player.width if player.slots_stepped else 1
-        """So many episodes cost no more than one."""
+        """How many episodes cost no more steps than one, as all slots of a batch step together."""
 
     @property
     def can_evaluate(self) -> bool:
@@ -64,7 +64,7 @@ class GreedyPlay:
             return True
         learner = self._learner
         if self._batch:
-            # An evaluation ends every training episode, so those must get well beyond their first steps in between.
+            # Evaluating resets every training episode. Leave time between evaluations for those to run long.
             trained = learner.steps - self._evaluated_at
             if _EVALUATIONS_SHARE * trained < self._batch.slots * self._longest:
                 return False
@@ -84,7 +84,7 @@ class GreedyPlay:
         return (self._player.slots_stepped or 0) * self._longest
 
     def evaluation(self) -> Callable[[Arrays], float]:
-        """Gives the mean return of some parameters."""
+        """Returns a function from parameters to their mean return."""
         settings = self._settings
         learner = self._learner
         is_only_one = not self.steps and learner.progress >= 1 and not _EVALUATION_SETTINGS & set(self._asked)
@@ -94,15 +94,16 @@ class GreedyPlay:
         # A starting version is evaluated before any training, so it borrows from the first stretch.
         first_stretch = learner.steps / (learner.progress * settings.evaluations) if learner.progress else math.inf
         allowance = _EVALUATIONS_SHARE * max(learner.steps, first_stretch) - self.steps
-        if "eval_episodes" in self._asked or settings.target_return is not None:  # few would reach a target by luck
+        # With few episodes, a policy could reach the target by luck.
+        if "eval_episodes" in self._asked or settings.target_return is not None:
             allowance = math.inf
-        return self._contest(selection_seeds(settings.eval_episodes), allowance)
+        return self._scorer(selection_seeds(settings.eval_episodes), allowance)
 
     def final(self) -> Callable[[Arrays], float]:
         """The same, on seeds that no evaluation has seen."""
         settings = self._settings
         seeds = selection_seeds(settings.eval_episodes + settings.score_episodes)[settings.eval_episodes :]
-        return self._contest(seeds, self._allowance_to_score(_FINALIST_SHARE))
+        return self._scorer(seeds, self._allowance_to_score(_FINALIST_SHARE))
 
     def scored(self, parameters: Arrays, history: History, in_a_hurry: Callable[[], bool]) -> Judged:
         actor = SamplingActor(self._description, self._learner.outputs(parameters))
@@ -126,7 +127,8 @@ class GreedyPlay:
         return Judged(self._description, probes_of(self._description, outputs, [(example.observation, example.mask)]))
 
     def _untrained_returns(self, trained_returns: Array) -> Array:
-        """On the first of the score's seeds: on a few, and on more if those do not show it to be worse."""
+        """The untrained policy's returns on the score's first seeds, and on more if those do not show it to
+        be worse."""
         actor = self._actor(self._learner.untrained())
         seeds = scoring_seeds(len(trained_returns))
         returns = self._returns(actor, seeds[: max(_FIRST_LOOK, self._together)], self._steps_left())
@@ -143,8 +145,8 @@ class GreedyPlay:
     def _actor(self, parameters: Arrays) -> Actor:
         return greedy_actor(self._description, self._learner.outputs(parameters))
 
-    def _contest(self, seeds: range, allowance: float) -> Callable[[Arrays], float]:
-        """The first parameters play as many seeds as fit the allowance, and any others play the same."""
+    def _scorer(self, seeds: range, allowance: float) -> Callable[[Arrays], float]:
+        """A function that scores parameters. Its first call plays the seeds that fit, and later calls play the same."""
 
         def play(parameters: Arrays) -> float:
             nonlocal seeds, allowance
@@ -156,7 +158,7 @@ class GreedyPlay:
         return play
 
     def _returns(self, actor: Actor, seeds: range, allowance: float) -> Array:
-        """Of as many of the first seeds as fit into so many steps.
+        """The returns of as many of the first seeds as fit into `allowance` steps.
 
         Episodes may be far shorter than their limit, so they are played in growing waves, each to its end.
         """
@@ -182,7 +184,7 @@ class GreedyPlay:
 
 
 def is_better(returns: Array, other_returns: Array) -> bool:
-    """By over two standard errors, on the seeds that both have played."""
+    """Whether `returns` lead by over two standard errors, on the seeds that both have played."""
     gains = returns[: len(other_returns)] - other_returns
     error = gains.std(ddof=1) / math.sqrt(len(gains)) if len(gains) > 1 else 0
     return bool(gains.mean() > 2 * error)

@@ -29,13 +29,13 @@ class Judge(Protocol):
         """Whether an evaluation is affordable now. A run's last one is made anyway."""
 
     def evaluation(self) -> Callable[[Arrays], float]:
-        """Gives the mean return of some parameters."""
+        """Returns a function from parameters to their mean return."""
 
     def final(self) -> Callable[[Arrays], float]:
-        """The same, to choose between the best evaluated policy and the last."""
+        """Like `evaluation`, on new seeds: to choose between the best evaluated policy and the last."""
 
     def scored(self, parameters: Arrays, history: History, in_a_hurry: Callable[[], bool]) -> Judged:
-        """On episodes that neither training nor any choice has seen."""
+        """Scores the parameters on episodes that neither training nor any selection has seen."""
 
     def unscored(self, parameters: Arrays) -> Judged:
         """For a run that was stopped with no time to score."""

@@ -88,7 +88,7 @@ class Exporter(Protocol):
         """The `model` argument of `Bundle.build`."""
 
     def value_unit(self, parameters: Arrays) -> float:
-        """The size of return that the model's value is a multiple of, and so is its rounding error."""
+        """The scale of the model's value output, which also scales its rounding error."""
 
     def observation_ranges(self) -> dict[str, Range]:
         """The extremes seen in training, by the paths of `spaces.leaves`."""
@@ -100,7 +100,7 @@ class Learner(Exporter, Protocol):
 
     @property
     def steps(self) -> int:
-        """Those that it has learnt from so far."""
+        """The steps that it has learnt from so far."""
 
     @property
     def progress(self) -> float:
@@ -132,7 +132,7 @@ class Learner(Exporter, Protocol):
 
 
 class EnvLearner(Learner, Protocol):
-    """One that plays a simulator."""
+    """A learner that plays a simulator."""
 
     @property
     def engine(self) -> str:
@@ -142,18 +142,19 @@ class EnvLearner(Learner, Protocol):
         """The parameters of a policy that has learnt nothing."""
 
     def state(self) -> Arrays:
-        """All that a new learner needs, between two calls of `advance`, to go on exactly as this one would."""
+        """Everything needed to continue exactly from here. It is called between two calls of `advance`."""
 
     def restore(self, state: Arrays) -> None: ...
 
     def migrated(self, arrays: Arrays) -> Arrays:
-        """A state, or a candidate's parameters, from a checkpoint of format 1 or 2."""
+        """Converts a state, or a candidate's parameters, from a checkpoint of format 1 or 2."""
 
     def close(self) -> None: ...
 
 
 class TrafficLearner(Learner, Protocol):
-    """One that is given logged episodes: a fixed log's for `advance` to go through, or a follower's as they come."""
+    """A learner that is given logged episodes: a fixed log for `advance` to go through, or a follower's as
+    they come."""
 
     @property
     def needs(self) -> Needs: ...
@@ -162,15 +163,15 @@ class TrafficLearner(Learner, Protocol):
     def steps_remembered(self) -> int: ...
 
     def take_log(self, steps: "Steps", passes: float | None) -> None:
-        """All of a fixed log, and how often to go through it if the user has said so."""
+        """Takes a whole fixed log. `passes` is how often to go through it, if the user has said."""
 
     def recall(self, steps: "Steps") -> None:
         """Takes a follower's episodes from before a restart, which `steps_remembered` asks for."""
 
     def learn(self, steps: "Steps", total_steps: int, progress: float | None) -> bool:
-        """Takes a follower's new episodes, in a time that depends on them alone. False if the policy is as it was.
+        """Learns from a follower's new episodes, in time proportional to them. Returns whether the policy changed.
 
-        `total_steps` counts these too. `progress` is the share of the run's budget that is spent, if it has one.
+        `total_steps` includes these. `progress` is the share of the run's budget that is spent, if it has one.
         """
 
     def parameters(self) -> Arrays:

@@ -100,7 +100,7 @@ class LogLearner(NetworkLearner):
         return self.steps > steps_before
 
     def _begin_with(self, steps: Steps) -> None:
-        """All that comes before the first update on a fixed log."""
+        """Prepares for the first update on a fixed log: cloning, statistics, and the critic's warm-up."""
         if self._teacher:
             self._clone(self._teacher, steps)
         self.recall(steps)
@@ -111,7 +111,7 @@ class LogLearner(NetworkLearner):
             self._needs_settling = False
 
     def _clone(self, bundle: Bundle, steps: Steps) -> None:
-        """The version says what it would have done in the logged steps."""
+        """Clones the starting version on the logged observations."""
         logger.info("its weights do not fit this network, so it is cloned first, on the logged observations")
         teacher = actor_of(bundle.open("teacher", 1))
         settings = settings_to_clone(self._settings, len(steps))

@@ -1,4 +1,4 @@
-"""A network that imitates a log."""
+"""Behaviour cloning on a log."""
 
 import math
 
@@ -17,9 +17,7 @@ _WORST_SHARE = 0.05
 
 
 class LogPupil(LogLearner):
-    """It would learn by heart what was only chance in a log. So it holds a few episodes out, and keeps the weights that
-    predict those best.
-    """
+    """Early stopping against overfitting: it holds a few episodes out, and keeps the weights that predict them best."""
 
     _held_out: Steps | None = None
     _best: Arrays | None = None
@@ -46,7 +44,9 @@ class LogPupil(LogLearner):
 
     @torch.no_grad()
     def _fit_to(self, steps: Steps) -> float:
-        """The mean log-probability. The worst few count less, or a sharp rule's best clone would seem too sure."""
+        """The mean log-probability, winsorised below. A few confident errors would otherwise reject a sharp rule's
+        clone.
+        """
         data = trajectory_of(steps, self._settings.rollout_steps, self.policy)
         batch, _ = self.policy.prepare(data)
         log_probs = self.policy.predict(batch).log_probs[batch.valid]

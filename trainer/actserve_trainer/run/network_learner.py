@@ -1,4 +1,4 @@
-"""An algorithm for networks, and all that a run does with it whatever its source of experience."""
+"""What every network learner shares, whatever its source of experience: seeding, starting weights and the export."""
 
 import copy
 import math
@@ -31,7 +31,7 @@ from actserve_trainer.settings.networks import NetworkSettings, is_trained_netwo
 AlgorithmClass: TypeAlias = Callable[[Setup, Any], Algorithm]
 
 _traced: dict[str, bytes] = {}
-"""The graphs of this process's latest runs, by all that they depend on."""
+"""A cache of traced ONNX graphs, keyed by everything that they depend on."""
 _MOST_TRACED_BYTES = 2**24
 _STEPS_OF_A_CLONE = 10**7
 
@@ -66,7 +66,7 @@ class NetworkLearner:
     ) -> None:
         self._spaces = spaces
         self._has_critic = False
-        """Whether an earlier version has given it one."""
+        """Whether the starting version supplied a critic."""
         self._settings = settings
         self._reports: list[Report] = []
         # torch's CPU generator reads only 32 bits of a seed, so all of it is hashed into those.
@@ -121,7 +121,10 @@ class NetworkLearner:
         return rows.ranges() if rows else {}
 
     def _take_weights(self, bundle: Bundle) -> bool:
-        """False if it is another network than this, so that it must be cloned. `_settle` comes after either."""
+        """Loads the bundle's weights. Returns False if they do not fit, so that it must be cloned.
+
+        Either way, `_settle` must follow.
+        """
         if not is_trained_network(bundle.manifest):
             return False
         recorded = bundle.manifest.settings
@@ -151,13 +154,14 @@ class NetworkLearner:
         return True
 
     def _start_as_clone(self) -> None:
-        """Exploring leads to other observations, and a normaliser that followed them would change the policy."""
+        """Nearly freezes the normaliser: exploring brings new observations, and following them would change
+        the policy."""
         self._count_as_seen(_STEPS_OF_A_CLONE)
         self.algorithm.start_exploring()
         self._set_initial_std()
 
     def _settle(self, rollouts: Iterator[Trajectory]) -> None:
-        """Makes the critic fit the policy that has been taken over, before that moves."""
+        """Fits the critic to the inherited policy, before that is updated."""
         if self._has_critic:
             self.algorithm.calibrate(next(rollouts))
         else:
@@ -178,7 +182,7 @@ class NetworkLearner:
             rows.normalizer.count_as_seen(steps)
 
     def _needed_weights(self) -> set[str]:
-        """Those that decide an action. A critic of standardised returns is not exported, and starts afresh."""
+        """The weights that affect an action. A critic of standardised returns is not exported, and starts afresh."""
         exported = export.weights_of(onnx.load_from_string(self._graph))
         return {name for name in exported.keys() & self.policy.state_dict() if not name.startswith(("critic", "value"))}
 

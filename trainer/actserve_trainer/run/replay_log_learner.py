@@ -10,7 +10,7 @@ from actserve_trainer.sources.logs import batch_steps
 from actserve_trainer.traffic.steps import Steps
 
 _MOST_REPLAYED = 256
-"""Of the steps that arrive together. Replaying for each step of heavy traffic would fall ever further behind."""
+"""The most steps of one arrival that earn gradient steps. With no cap, heavy traffic would outrun the learner."""
 
 
 class ReplayLogLearner(LogLearner):
@@ -21,7 +21,7 @@ class ReplayLogLearner(LogLearner):
 
     def start_from(self, bundle: Bundle) -> None:
         super().start_from(bundle)
-        self.algorithm.is_inherited = True  # as a follower is that restarts from its own version
+        self.algorithm.is_inherited = True  # also when a follower restarts from its own version
 
     def take_log(self, steps: Steps, passes: float | None) -> None:
         self._begin_with(steps)

@@ -79,7 +79,7 @@ def stop_on_signal() -> Iterator[StopRequest]:
 
 
 def _leave_environment(stop: StopRequest, _: int, frame: FrameType | None) -> None:
-    """Ends the call of an environment that hangs in this process. Any other work is left to finish."""
+    """Interrupts an environment call that hangs in this process. Any other work is left to finish."""
     running = {outer.f_code for outer, _ in traceback.walk_stack(frame)}
     if stop.is_overdue() and running & _ENVIRONMENT_CALLS:
         raise Stopped

@@ -28,7 +28,7 @@ def needed_files(plan: SweepPlan, trials: list[Trial]) -> list[Path]:
 
 
 def fingerprint(trials: list[Trial], files: list[Path]) -> str:
-    """The same only for the same trials of the same code."""
+    """A hash of the trials and their files, which names the folder that an interrupted sweep resumes from."""
     digest = hashlib.sha256()
     for trial in trials:
         digest.update(f"{trial.algorithm} {trial.env} {trial.settings.model_dump_json()}".encode())

@@ -33,11 +33,11 @@ class Span(BaseModel):
             raise ValueError("low must be at most high, and above 0 on a log scale")
         return self
 
-    def draw(self, chance: random.Random, whole: bool) -> float:
+    def draw(self, rng: random.Random, whole: bool) -> float:
         if self.log:
-            value = math.exp(chance.uniform(math.log(self.low), math.log(self.high)))
+            value = math.exp(rng.uniform(math.log(self.low), math.log(self.high)))
         else:
-            value = chance.uniform(self.low, self.high)
+            value = rng.uniform(self.low, self.high)
         return round(value) if whole else min(max(float(f"{value:.4g}"), self.low), self.high)
 
 
@@ -96,10 +96,8 @@ class SweepPlan(Record):
         if self.samples is None:
             rows: list[Any] = list(itertools.product(*lists))
         else:
-            chance = random.Random(self.search_seed)
-            rows = [
-                [self._draw(name, choices, chance) for name, choices in search.items()] for _ in range(self.samples)
-            ]
+            rng = random.Random(self.search_seed)
+            rows = [[self._draw(name, choices, rng) for name, choices in search.items()] for _ in range(self.samples)]
         return [dict(zip(search, row, strict=True)) for row in {repr(row): row for row in rows}.values()]
 
     def trials(self) -> list[Trial]:
@@ -111,11 +109,11 @@ class SweepPlan(Record):
             trials.append(Trial(self.algorithm, self.env, resolve_settings(self.algorithm, self.env, given)))
         return trials
 
-    def _draw(self, name: str, choices: list[Any] | Span, chance: random.Random) -> Any:
+    def _draw(self, name: str, choices: list[Any] | Span, rng: random.Random) -> Any:
         if isinstance(choices, list):
-            return chance.choice(choices)
+            return rng.choice(choices)
         kind = algorithm_named(self.algorithm).settings.model_fields[name].annotation
-        return choices.draw(chance, whole=_is_whole(kind))
+        return choices.draw(rng, whole=_is_whole(kind))
 
 
 def _is_whole(kind: Any) -> bool:

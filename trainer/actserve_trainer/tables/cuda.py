@@ -34,7 +34,8 @@ class CudaEngine(Engine):
         learners = len(population.q)
         self._recorded = min(learners, RECORDED_LEARNERS)
         self._at_once = episodes_at_once(loop, -(-learners // _THREADS_AT_ONCE), self._recorded, 500_000)
-        with warnings.catch_warnings(action="ignore", category=Warning):  # that few learners leave the GPU idle
+        # numba warns that a few learners underuse the GPU
+        with warnings.catch_warnings(action="ignore", category=Warning):
             self._launch = _compiled[-(-learners // _BLOCK), min(learners, _BLOCK)]
 
     def play(self, first: int, episodes: int) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""All that a learner does with a Q-table that needs no environment."""
+"""What every Q-table learner shares, whether it plays an environment or reads a log."""
 
 import numpy as np
 

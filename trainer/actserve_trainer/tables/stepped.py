@@ -78,7 +78,7 @@ class SteppedEngine(Engine):
             for job in jobs:
                 number = first * learners + job
                 i = job % learners
-                # memoryviews give quicker numbers
+                # Indexing a memoryview gives Python numbers, which are faster than numpy's.
                 q = population.q[i].data
                 updates = population.updates[i].data
                 uniform = random.Random(self._seed << 64 | number).random
@@ -148,7 +148,7 @@ class SteppedEngine(Engine):
         return state
 
     def _allowed(self, mask: Array | None) -> list[bool]:
-        """Where an episode is cut off no action follows, so an environment need not offer one."""
+        """No mask allows everything. A truncated step may lack one, since no action follows it."""
         return self._everything if mask is None else mask.tolist()
 
     def close(self) -> None:

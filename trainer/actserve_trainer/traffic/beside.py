@@ -1,4 +1,4 @@
-"""A log that is learnt from beside a simulator."""
+"""Reads a log that an off-policy algorithm learns from while it also plays a simulator."""
 
 import os
 from datetime import datetime

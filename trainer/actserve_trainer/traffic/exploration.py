@@ -14,7 +14,8 @@ _NARROW = 0.01  # of the distance between a Box's bounds
 
 
 def explores(log_probs: Array, space: Space) -> Array:
-    """Whether each action was one that its policy takes at most half of the time, or lies where it spreads them."""
+    """Whether each action was exploratory: drawn with a probability of at most a half, or from a wide enough
+    density."""
     most = math.log(0.5) + 1e-6 if mask_size(space) else 0
     for box in boxes(space):
         low, high = box.bounds()
@@ -24,7 +25,7 @@ def explores(log_probs: Array, space: Space) -> Array:
 
 
 def check_exploration(name: str, log_probs: Array, space: Space, episodes: int, greedy: int) -> None:
-    """`log_probs` are those of the episodes whose actions were all drawn, and `greedy` counts the others."""
+    """`log_probs` come from the `episodes` whose actions were all drawn. `greedy` counts the other episodes."""
     found = int(explores(log_probs, space).sum())
     needed = max(LEAST_STEPS, math.ceil(LEAST_SHARE * len(log_probs)))
     if found >= needed:

@@ -1,4 +1,4 @@
-"""Reading a log as it is now, for the episodes that are fit to learn from."""
+"""Reads a fixed log, and picks the episodes that are fit to learn from."""
 
 import logging
 from collections.abc import Mapping
@@ -44,7 +44,7 @@ class LoggedSteps(NamedTuple):
     began: datetime
     """The time of the oldest decision that was read."""
     held_back: int
-    """Episodes."""
+    """The number of episodes that are kept for the estimate."""
     why_none_held_back: str | None
 
 
@@ -58,8 +58,11 @@ def read_steps(
     returns: Mapping[str, float] | None,
     hold_back: float | None = 0,
 ) -> LoggedSteps:
-    """The newest episodes, so that memory does not grow with the log. Refuses a log that would teach nothing, or the
-    wrong thing. With None for `hold_back`, it holds some back if an estimate is likely."""
+    """Reads the newest episodes, so that memory does not grow with the log.
+
+    It refuses a log that would teach nothing, or the wrong thing. With `hold_back=None`, it holds episodes back only if
+    they are likely to give an estimate.
+    """
     rules = store.reward_rules(log.name).with_sparse_rewards(settings.sparse_rewards and returns is None)
     if not needs.rewards:
         if returns is not None:
@@ -120,7 +123,7 @@ def read_steps(
 
 
 def _why_hold_none(steps: Steps, usable: Array, needs: Needs) -> str | None:
-    """Where no estimate is to be had, all episodes are better spent on learning."""
+    """Why no estimate is likely, in which case all episodes are used for learning. None if one is."""
     drawn = usable & steps.sampled
     if not needs.rewards:
         return "the log's rewards were not read"

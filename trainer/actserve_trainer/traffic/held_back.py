@@ -14,7 +14,7 @@ from actserve_trainer.traffic.learner_setup import LearnerSetup
 
 
 class HeldBack:
-    """It evaluates nothing along the way: a policy that was chosen by those episodes would score too well on them."""
+    """It makes no evaluations during training: choosing a policy by the held-back episodes would bias its score."""
 
     steps = 0
     can_evaluate = False

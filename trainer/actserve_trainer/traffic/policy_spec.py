@@ -35,7 +35,7 @@ class PolicySpec:
         return cls(algorithm, earlier.observation_space, earlier.action_space, earlier)
 
     def describe(self, learner: Exporter, parameters: Arrays, epsilon: float | None, needs_mask: bool | None) -> Judged:
-        """With no score. With None, `needs_mask` is that of the earlier version."""
+        """The description, without a score, and its probes. `needs_mask=None` keeps the earlier version's."""
         space = self.observation_space
         inherited = {name: getattr(self.earlier, name) for name in _INHERITED} if self.earlier else {}
         inherited |= {name: value for name, value in self.imported_names.items() if value}

@@ -1,4 +1,4 @@
-"""Keeps wild values from a learner, such as a caller's 1e9 for "unknown". One of them would outweigh all the rest."""
+"""Finds outliers, such as a caller's 1e9 for "unknown". A single one would outweigh all the other data."""
 
 import math
 
@@ -12,8 +12,8 @@ from actserve_trainer.traffic.steps import Steps
 _REWARD = "reward"
 _LARGEST = 1e30  # networks add values up in float32
 _DOUBLINGS = 7
-"""A value has company in those that are at least 1/128 of it, to the nearest power of 2."""
-_COMPANY = 5
+"""A value's peers are the episodes whose largest value is at least 1/128 of it, to the nearest power of 2."""
+_FEWEST_PEERS = 5
 _SHARE_OUT_OF_BOUNDS = 0.05
 _REMEMBERED_EPISODES = 200_000
 
@@ -57,14 +57,14 @@ class Screen:
         counts = self._count(name, exponents)
         known = np.array(sorted(counts), int)
         at_least = np.append(np.cumsum([counts[exponent] for exponent in known[::-1]])[::-1], 0)
-        company = at_least[np.searchsorted(known, exponents - _DOUBLINGS)]
+        peers = at_least[np.searchsorted(known, exponents - _DOUBLINGS)]
         total = at_least[0]
-        if total < _COMPANY:  # too few to tell what is usual, so a value is doubted only if it is large and alone
-            lonely = (company < 2) & (exponents > _DOUBLINGS)
+        if total < _FEWEST_PEERS:  # too few to tell what is usual, so a value is doubted only if it is large and alone
+            rare = (peers < 2) & (exponents > _DOUBLINGS)
         else:
-            lonely = company < max(_COMPANY, _SHARE_OUT_OF_BOUNDS * total if bound else 0)
+            rare = peers < max(_FEWEST_PEERS, _SHARE_OUT_OF_BOUNDS * total if bound else 0)
         wild: Array = impossible.copy()
-        wild[judged] = lonely & (magnitudes[judged] > 2 * (bound or 0))
+        wild[judged] = rare & (magnitudes[judged] > 2 * (bound or 0))
         if wild.any():
             self.example = f"{name} has a value of size {magnitudes[wild][-1]:.3g}"
         return wild
@@ -87,6 +87,6 @@ def _largest(values: Array) -> Array:
 
 
 def _bound(leaf: Box) -> float | None:
-    """Environments often give a dtype's largest value for "no bound"."""
+    """The largest magnitude that the Box allows. None if it is huge, which environments use for "unbounded"."""
     bound = max(float(np.abs(side.astype(float)).max(initial=0)) for side in leaf.bounds())
     return bound if bound < 2**31 - 1 else None

@@ -40,7 +40,7 @@ class Feed:
     shape: tuple[int, ...]
     """Starts with -1 if the input has a batch axis."""
     parts: dict[int, Leaf]
-    """By their place among the observation's leaves."""
+    """By their index among the observation's leaves."""
     one_hot: bool
     """Whether Discrete and MultiDiscrete leaves are coded as `gymnasium.spaces.flatten` does it."""
 
@@ -81,7 +81,7 @@ def takes_whole(port: GraphInput, space: Space) -> bool:
 
 
 def plan_feeds(ports: Sequence[GraphInput], space: Space, order: Sequence[str]) -> list[Feed]:
-    """One input takes the whole observation. Several take a leaf each, by `order` or else by what is certain."""
+    """A single input takes the whole observation. Several take a leaf each: by `order`, or else by name or shape."""
     parts = {i: leaf for i, (_, leaf) in enumerate(leaves(space))}
     names = entry_names(space)
     if order:

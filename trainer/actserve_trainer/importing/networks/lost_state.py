@@ -59,7 +59,7 @@ def restore_lost_state(file: OnnxFile, feeds: list[Feed], space: Space, given: I
 
 
 def _starts_afresh(file: OnnxFile, node: onnx.NodeProto, observation: dict[str, Array]) -> bool:
-    """A layer that runs over several steps of one observation, a window, has its past in that."""
+    """Whether the layer loses its state. One that runs over a window of several steps in one observation needs none."""
     graph = file.model.graph
     inputs = {port.name for port in file.ports}
     if node not in graph.node:

@@ -35,18 +35,23 @@ def check_mask(port: GraphInput, space: Space, rows: int, source: Callable[[Arra
     head = Categorical(discrete)
     masks = random_masks(space, rows)
     with np.errstate(invalid="ignore"):
-        inside, outside, none = (source(mask) for mask in (masks, np.ones_like(masks), np.zeros_like(masks)))
-        name = next(name for name in _SCORES if name in inside)
-        forbidden = head.greedy([inside[name]], None) != head.greedy([inside[name]], masks)
-        if forbidden.reshape(rows, -1).any(axis=1)[~masks.all(axis=1)].all() and np.ptp(none[name], axis=0).any():
+        with_masks, all_allowed, none_allowed = (
+            source(mask) for mask in (masks, np.ones_like(masks), np.zeros_like(masks))
+        )
+        name = next(name for name in _SCORES if name in with_masks)
+        forbidden = head.greedy([with_masks[name]], None) != head.greedy([with_masks[name]], masks)
+        if (
+            forbidden.reshape(rows, -1).any(axis=1)[~masks.all(axis=1)].all()
+            and np.ptp(none_allowed[name], axis=0).any()
+        ):
             raise InvalidInput(f"the input {port} takes 1 for a forbidden action, not an allowed one: {_WAY_OUT}")
         # Large scores would put all the weight on one action, and hide any change that leaves it the best.
-        scale = max(1.0, float(np.nan_to_num(outside[name].std())))
-        inside, outside = (
+        scale = max(1.0, float(np.nan_to_num(all_allowed[name].std())))
+        with_masks, all_allowed = (
             {**outputs, name: np.asarray(head.details([outputs[name] / scale], masks, None).probabilities)}
-            for outputs in (inside, outside)
+            for outputs in (with_masks, all_allowed)
         )
-    if not all(np.allclose(inside[key], outside[key], rtol=1e-4, atol=1e-4) for key in inside):
+    if not all(np.allclose(with_masks[key], all_allowed[key], rtol=1e-4, atol=1e-4) for key in with_masks):
         raise InvalidInput(
             f"the network does more with its mask, the input {port}, than rule actions out. Have it give a score for"
             f" each action that does not depend on the others' masks, or {_WAY_OUT}"

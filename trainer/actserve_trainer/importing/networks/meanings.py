@@ -74,11 +74,11 @@ class Meaning:
         if self.logarithm:
             arrays[-1] = np.log(np.maximum(arrays[-1], _TINY))
         if self.kind == "normalized_action":
-            middle, reach = self._middle_and_reach()
-            arrays = [middle + reach * arrays[0]]
+            center, radius = self._center_and_radius()
+            arrays = [center + radius * arrays[0]]
         if self.kind == "normalized_gaussian":
-            middle, reach = self._middle_and_reach()
-            arrays = [middle + reach * arrays[0], arrays[1] + np.log(np.maximum(reach, _TINY))]
+            center, radius = self._center_and_radius()
+            arrays = [center + radius * arrays[0], arrays[1] + np.log(np.maximum(radius, _TINY))]
         if self.kind == "action" and self.output == "logits":
             counts, starts = choices(self.space)
             chosen = np.repeat(arrays[0], counts, axis=1) == one_hot_columns(counts, starts)
@@ -102,15 +102,15 @@ class Meaning:
         if self.logarithm:
             tensors[-1] = graph("Log", graph("Max", tensors[-1], _TINY))
         if self.kind == "normalized_action":
-            middle, reach = self._middle_and_reach()
-            return [graph("Add", graph("Mul", tensors[0], reach), middle)]
+            center, radius = self._center_and_radius()
+            return [graph("Add", graph("Mul", tensors[0], radius), center)]
         if self.kind == "normalized_gaussian":
-            middle, reach = self._middle_and_reach()
-            mean = graph("Add", graph("Mul", tensors[0], reach), middle)
-            tensors = [mean, graph("Add", tensors[1], np.log(np.maximum(reach, _TINY)))]
+            center, radius = self._center_and_radius()
+            mean = graph("Add", graph("Mul", tensors[0], radius), center)
+            tensors = [mean, graph("Add", tensors[1], np.log(np.maximum(radius, _TINY)))]
         return tensors[:1] + [graph("Expand", spread, graph("Shape", tensors[0])) for spread in tensors[1:]]
 
-    def _middle_and_reach(self) -> tuple[Array, Array]:
+    def _center_and_radius(self) -> tuple[Array, Array]:
         assert isinstance(self.space, Box)
         low, high = (bound.ravel() for bound in self.space.bounds())
         if not np.isfinite([low, high]).all():
@@ -174,7 +174,7 @@ def find_meaning(graph: onnx.GraphProto, outputs: Mapping[str, Array], given: Im
 
 
 def action_bounds(graph: onnx.GraphProto, name: str) -> tuple[float, float]:
-    """What the graph's last steps confine an output to."""
+    """The bounds that the graph's last Clip or Tanh puts on an output."""
     node = origin(graph, name)
     if node.op_type == "Clip":
         (low, high) = clip_bounds(graph, node) or (-np.inf, np.inf)
@@ -214,7 +214,7 @@ def _check_gaussian_scale(space: Leaf) -> None:
 
 
 def _check_scale_is_certain(graph: onnx.GraphProto, name: str, values: Array, space: Box, given: ImportOptions) -> None:
-    """For an output that only its name calls an action."""
+    """Asks about the scale of an output whose name is the only sign that it is an action."""
     low, high = (bound.ravel() for bound in space.bounds())
     if not np.isfinite([low, high]).any():
         return
@@ -254,7 +254,7 @@ def _gaussian(kind: OutputKind, outputs: Mapping[str, Array], space: Leaf, given
     means, spreads = ([name for name in names if pattern.search(name.lower())] for pattern in (_MEAN, _SPREAD))
     if len(means) == len(spreads) == 1 and means != spreads:
         names = means + spreads
-    else:  # one telling name settles the order of two
+    else:  # one recognised name is enough to order two outputs
         names.sort(key=lambda name: (name in spreads) - (name in means))
     if [outputs[name].shape[1] for name in names] not in ([size, size], [size, 1], [2 * size]):
         raise InvalidInput(

@@ -31,8 +31,8 @@ class Memory:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def tensor(self, place: int) -> StateTensor:
-        return StateTensor.checked(name=f"memory_{place}", shape=(self.size,), dtype=self.dtype.name)
+    def tensor(self, index: int) -> StateTensor:
+        return StateTensor.checked(name=f"memory_{index}", shape=(self.size,), dtype=self.dtype.name)
 
     def build_input(self, graph: Nodes, flat: str, name: str, batch_axis: int | None) -> None:
         """With no `batch_axis`, the network gets one row."""
@@ -56,7 +56,7 @@ class Memory:
 
 
 def pair_memories(ports: Sequence[GraphInput], outputs: Sequence[str], named: Sequence[str]) -> list[Memory]:
-    """By the user's `INPUT=OUTPUT` pairs, or else by names that differ only in when, such as `h_in` and `h_out`."""
+    """Pairs state inputs with outputs: by the user's `INPUT=OUTPUT`, or else by names such as `h_in` and `h_out`."""
     by_name = {port.name: port for port in ports}
     pairs = dict(pair.partition("=")[::2] for pair in named)
     for name, output in pairs.items():

@@ -34,7 +34,7 @@ class ReturnedState:
 
 
 def further_arguments(module: torch.nn.Module, positional: int, named: Sequence[str]) -> dict[str, bool]:
-    """Those that the observation leaves and that have no value of their own, with whether each is required."""
+    """The arguments beyond the observation that are required or default to None, each with whether it is required."""
     if isinstance(module, torch.jit.ScriptModule):
         schema: Any = module.forward
         defaults = {a.name: a.default_value if a.has_default_value() else ... for a in schema.schema.arguments[1:]}
@@ -68,9 +68,9 @@ def find_returned(module: torch.nn.Module, step: ModuleCall, arguments: Mapping[
         if [tensor.shape for tensor in _numbers(other)] != [tensor.shape for tensor in _numbers(result)]:
             failed += 1
             continue
-        # A state reaches both its own next value and the other outputs. With a telling name, either will do.
-        reach = changed & set(window), changed - set(window)
-        if all(reach) or (any(reach) and all(_STATE.search(name.lower()) for name in names)):
+        # A state affects both its own next value and the other outputs. If it is named like one, either will do.
+        affected = changed & set(window), changed - set(window)
+        if all(affected) or (any(affected) and all(_STATE.search(name.lower()) for name in names)):
             found.append(ReturnedState(dict(zip(names, window, strict=True)), [items[key] for key in window], start))
     if found:  # a smaller tensor, such as a value, may pass for a state by broadcasting
         return max(reversed(found), key=lambda state: sum(t.numel() for t in pytree.tree_leaves(state.example)))
@@ -90,7 +90,7 @@ def _items_of(result: Any) -> dict[Any, Any]:
 
 
 def _first_call(module: torch.nn.Module, step: ModuleCall, required: Sequence[str]) -> tuple[dict[str, Any], Any]:
-    """A required state says nothing of its shape, so this tries zeros as wide as each of the module's layers."""
+    """Finds a first state that the module accepts. Its shape is unknown, so this tries zeros as wide as each layer."""
     if not required:
         return {}, step({})
     widths = sorted({size for weights in module.parameters() for size in weights.shape})

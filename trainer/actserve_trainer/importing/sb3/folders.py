@@ -21,7 +21,7 @@ _HARMLESS = ("Monitor", "VecMonitor", "TimeLimit", "RecordEpisodeStatistics", "D
 @dataclass(frozen=True)
 class ZooConfig:
     normalized: bool
-    """Whether observations were."""
+    """Whether observations were normalised."""
     frames: int
     wrappers: tuple[str, ...]
 
@@ -31,7 +31,7 @@ class SavedAgent:
     file: Path
     config: ZooConfig | None
     statistics: Path | None
-    """Only if it cannot be another model's."""
+    """Its VecNormalize file. None if the file might be another model's."""
 
 
 def find_agent(path: Path) -> SavedAgent:

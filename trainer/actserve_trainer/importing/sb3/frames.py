@@ -17,7 +17,7 @@ from actserve_trainer.importing.sb3.folders import SavedAgent
 class Frames:
     count: int
     wrapper: VecFrameStack | None = None
-    """A live model's."""
+    """Set if the model was passed with its environment."""
 
     def axis(self, key: str | None, stacked: Leaf) -> int:
         """0 or -1, in the model's layout. Images are stacked by channel, which the library then puts first."""

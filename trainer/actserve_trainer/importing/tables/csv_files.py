@@ -52,13 +52,13 @@ def read_csv(text: str, given: ImportOptions) -> Any:
     # pandas numbers the rows in a column of its own, even where others hold the state.
     parts = len(StateIndex(given.observation_space).counts) if given.observation_space else 1
     numbered = keys > 1 + by_action and (keys > parts + by_action or not is_number(rows[0].cells[1]))
-    first = int(numbered and _counts(_column(rows, 0)) and not (header and header[0][:1].lower() == "s"))
+    first = int(numbered and _counts_from_0(_column(rows, 0)) and not (header and header[0][:1].lower() == "s"))
     names = (" ".join(_whole(cell) for cell in row.cells[first:keys]) for row in rows)
     return Pairs(zip(names, values[:, 0] if by_action else values, strict=True))
 
 
 def _delimiter(text: str) -> str:
-    """The first that most lines have outside quotes. A comma comes late, since it may be a decimal mark."""
+    """The first delimiter that most lines have outside quotes. The comma is tried last, as it may be a decimal mark."""
     sample = [re.sub(r'"[^"]*"', "", line) for line in text[: 2**20].splitlines()[:_SAMPLE_LINES] if line.strip()]
     return next((mark for mark in ";\t|," if 2 * sum(mark in line for line in sample) > len(sample)), " ")
 
@@ -108,8 +108,8 @@ def _has_header(rows: list[_Row], given: ImportOptions) -> bool:
     if sorted(map(int, titles)) != list(range(lowest, lowest + len(titles))):
         return False
     if words:
-        return any(_STATE_TITLE.fullmatch(word) for word in words) or (_counts(titles) and _is_word(words[0]))
-    if not _counts(titles):
+        return any(_STATE_TITLE.fullmatch(word) for word in words) or (_counts_from_0(titles) and _is_word(words[0]))
+    if not _counts_from_0(titles):
         return False
     if given.observation_space is not None:
         return len(rows) == StateIndex(given.observation_space).states + 1
@@ -151,7 +151,7 @@ def _key_columns(header: list[str] | None, rows: list[_Row], given: ImportOption
     if isinstance(given.action_space, Discrete):
         keys = width - given.action_space.n
         parts = len(StateIndex(given.observation_space).counts) if given.observation_space else 1
-        most = titled if header and _counts(header[titled:]) else max(titled, parts + 1)
+        most = titled if header and _counts_from_0(header[titled:]) else max(titled, parts + 1)
         if not titled <= keys <= most:
             raise InvalidInput(
                 f"the table has {width - titled} columns of Q-values, but there are {given.action_space.n} actions:"
@@ -203,7 +203,7 @@ def _column(rows: list[_Row], i: int) -> list[str]:
     return [row.cells[i] for row in rows]
 
 
-def _counts(cells: list[str]) -> bool:
+def _counts_from_0(cells: list[str]) -> bool:
     return [_whole(cell) for cell in cells] == [str(i) for i in range(len(cells))]
 
 
