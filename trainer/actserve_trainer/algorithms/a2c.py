@@ -52,10 +52,10 @@ class A2C(ActorCritic):
 
     @torch.no_grad()
     def _center_values(self, mean_error: Tensor) -> Tensor:
-        """Corrects the error that all states share through the critic's output bias alone, and gives it back.
+        """Moves the critic's output bias towards the mean error, and returns that error for the caller to subtract.
 
-        Left to the gradient, it is learnt by every weight. That makes unusual states look better or worse than they
-        are, and the actor settles on it before it has met a real reward.
+        Left to the gradient, the mean error would be learnt by every weight. Unusual states would then look better or
+        worse than they are, and the actor would settle on that before it had met a real reward.
         """
         self.policy.critic_output.bias.add_(mean_error, alpha=_CENTERING_RATE)
         return mean_error

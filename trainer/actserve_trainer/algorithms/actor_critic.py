@@ -44,7 +44,7 @@ class ActorCritic(Algorithm):
     def _returns(self, data: Trajectory, rewards: Tensor, next_values: Tensor) -> Tensor:
         settings = self.settings
         ended = data.ended
-        # A critic of standardised returns cannot say what would have followed a time limit.
+        # A critic of standardised returns cannot bootstrap, so a time limit counts as termination.
         terminated = data.terminated if settings.has_value else ended
         returns = lambda_returns(rewards, next_values, terminated, ended, settings.discount, settings.return_lambda)
         return (returns if settings.has_value else standardized_by_episode(returns, ended)).flatten()
@@ -62,12 +62,12 @@ class ActorCritic(Algorithm):
         return norm
 
     def rate_share(self, progress: Tensor) -> Tensor | float:
-        """Of the learning rates."""
+        """The factor on the learning rates: they fall linearly to 0 if they are annealed."""
         return 1 - progress if self.settings.anneal else 1
 
     @torch.no_grad()
     def calibrate(self, data: Trajectory) -> None:
-        """Moves the critic to the unit that these rewards have, and keeps the values that it gives."""
+        """Rescales the critic's output layer to this data's reward unit, so that its values keep their meaning."""
         earlier_unit = self.policy.value_unit.clone()
         self.policy.value_unit.fill_(1)
         self._scaled_rewards(data)
@@ -81,7 +81,9 @@ class ActorCritic(Algorithm):
                 gaussian.log_std.clamp_(min=math.log(CLONE_STD))
 
     def warm_up_critic(self, rollouts: Iterator[Trajectory]) -> None:
-        """Fits it to the policy as it is. The advantages of an untrained one would be noise, and undo a good policy."""
+        """Fits the critic with the policy frozen. An untrained critic's advantages are noise, and would undo a good
+        policy.
+        """
         policy = self.policy
         settings = self.settings
         played = [(data, self._scaled_rewards(data) * policy.value_unit) for data in rollouts]
@@ -116,7 +118,7 @@ class ActorCritic(Algorithm):
         return Muon(groups, self.settings.max_gradient_norm, matrices)
 
     def _learning_rates(self, std_rate_factor: float) -> list[dict[nn.Parameter, float]]:
-        """The actor's, with all that it shares, and then those of a separate critic."""
+        """The optimiser's groups: the actor with all shared layers, and then a separate critic if there is one."""
         policy = self.policy
         settings = self.settings
         actor = {weights: settings.learning_rate for weights in policy.parameters() if weights.requires_grad}

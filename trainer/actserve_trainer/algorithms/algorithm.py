@@ -15,7 +15,7 @@ from actserve_trainer.networks.modules import Parent
 from actserve_trainer.networks.policy import PolicyNetwork
 
 CLONE_STD = 0.2
-"""The noise that a clone goes on with, where the bounds are -1 and 1."""
+"""The standard deviation with which a cloned policy starts to explore, where the bounds are -1 and 1."""
 _UPDATES_ON_A_LOG = 40
 _MOST_PASSES = 8
 
@@ -28,7 +28,7 @@ class Setup(NamedTuple):
     generator: torch.Generator
     """For every draw in an update, so that a run can be repeated and resumed."""
     slots: int
-    """How many slots go on from one trajectory to the next. 0 for a log."""
+    """How many episodes continue from one trajectory into the next. 0 for a log."""
     source: Literal["simulator", "fixed log", "growing log"] = "simulator"
 
     @property
@@ -65,7 +65,7 @@ class Algorithm(Parent, ABC):
         """Sees the first data after `policy` has taken the weights of an earlier version."""
 
     def start_exploring(self) -> None:
-        """`policy` is a clone, whose draws only say how well it fits its teacher."""
+        """Restores exploration after `policy` was cloned, when its deviations only measure its fit to the teacher."""
 
     def warm_up_critic(self, rollouts: Iterator[Trajectory]) -> None:
         """In place of `calibrate`, if the earlier version had no critic. It takes as many rollouts as it needs."""

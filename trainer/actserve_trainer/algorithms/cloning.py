@@ -23,14 +23,14 @@ class Cloning(Algorithm):
     needs = Needs(rewards=False, probabilities=False, fresh=False)
 
     def __init__(self, setup: Setup, settings: CloningSettings, policy: PolicyNetwork | None = None) -> None:
-        """`policy` may be another algorithm's, which is to start as a clone."""
+        """Pass another algorithm's `policy` to train that as a clone."""
         super().__init__()
         self.settings = settings
         self.generator = setup.generator
         self.policy = policy or PolicyNetwork(setup.spaces, settings).to(setup.device)
         self.is_new = nn.Buffer(torch.tensor(policy is not None or not settings.start_from, device=setup.device))
         self.scales = nn.Buffer(torch.ones(self.policy.heads.width, device=setup.device))
-        """How much each of the actor's outputs has to vary."""
+        """The standard deviation of the teacher's actions, for each of the actor's outputs."""
         trained = [weights for weights in self.policy.parameters() if weights.requires_grad]
         self.optimizer = Adam([dict.fromkeys(trained, settings.learning_rate)], _MAX_GRADIENT_NORM)
 
@@ -55,7 +55,7 @@ class Cloning(Algorithm):
         return {"loss/policy": torch.stack(losses).mean()}
 
     def gradient_steps(self, steps: int) -> int:
-        """In an update on so many steps."""
+        """The gradient steps in an update on this many steps."""
         return math.ceil(steps / self.settings.minibatch_steps)
 
     def passes(self, updates_in_a_pass: float) -> float:
@@ -76,7 +76,9 @@ class Cloning(Algorithm):
 
     @torch.no_grad()
     def _start_at_the_mean(self, batch: Batch) -> None:
-        """A Box with no bounds, or with far too wide ones, says nothing of the size of its actions."""
+        """Initialises the output to the actions' mean and deviation, since a Box's bounds may be absent or far too
+        wide.
+        """
         output = self.policy.actor_output
         for leaf, gaussian, columns in self._gaussians():
             actions = (batch.actions[leaf].reshape(-1, gaussian.width) - gaussian.center) / gaussian.radius
@@ -87,7 +89,7 @@ class Cloning(Algorithm):
             gaussian.log_std.copy_(self.scales[columns].log())
 
     def _gaussians(self) -> list[tuple[int, Gaussian, slice]]:
-        """Those that learn their own σ, each with the index of its leaf and with its columns of the actor's outputs."""
+        """The Gaussian heads that learn σ, each with its leaf's index and its columns of the actor's outputs."""
         found = []
         start = 0
         for leaf, head in enumerate(self.policy.heads.heads):

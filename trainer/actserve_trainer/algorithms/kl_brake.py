@@ -5,13 +5,13 @@ from torch import Tensor, nn
 
 from actserve_trainer.algorithms.adam import Adam
 
-_GAIN = 0.25  # the divergence grows about as the square of the rate, so this mends half of an error
+_GAIN = 0.25  # KL grows about as the square of the rate, so this corrects half of an error
 _MOST_CHANGE = 1.5
 _LEAST_SHARE = 0.01
 
 
 class KLBrake(nn.Module):
-    """One learning rate moves a policy with many inputs, or with little noise, much further than another."""
+    """Adapts the actor's learning rate to a KL target. One fixed rate moves some policies much further than others."""
 
     def __init__(self, target: float, optimizer: Adam) -> None:
         """The optimiser's first group is the actor's."""
@@ -23,10 +23,10 @@ class KLBrake(nn.Module):
         self.is_actors = nn.Buffer(is_actors, persistent=False)
 
     def shares(self) -> Tensor:
-        """Of each of the optimiser's rates."""
+        """A factor for each of the optimiser's rates."""
         return torch.where(self.is_actors, self.share, 1)
 
     def adapt(self, kl: Tensor, annealed: Tensor | float) -> None:
-        """The target falls as the rates are annealed, or letting go of the brake would undo that."""
+        """The target is annealed with the rates. Otherwise the brake would ease off and undo the annealing."""
         change = (self.target * annealed / kl.clamp(min=1e-12)).pow(_GAIN).clamp(1 / _MOST_CHANGE, _MOST_CHANGE)
         self.share.mul_(change).clamp_(_LEAST_SHARE, 1)

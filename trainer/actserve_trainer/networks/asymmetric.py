@@ -85,7 +85,7 @@ class AsymmetricNetwork(PolicyNetwork):
         return batch._replace(inputs=batch.inputs[: self.policy_inputs])
 
     def _with_critic_features(self, features: Tensor, inputs: list[Tensor]) -> Tensor:
-        """There are none when it acts."""
+        """Appends the critic's own features. When the policy acts there are no such inputs."""
         critic_inputs = inputs[self.policy_inputs :]
         return torch.cat([features, self.critic_encoder.forward(critic_inputs)], 1) if critic_inputs else features
 

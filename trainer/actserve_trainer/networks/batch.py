@@ -1,4 +1,4 @@
-"""A trajectory as a network takes it, and what the network makes of it."""
+"""A network's input batch, and its predictions for that."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     """With memory, [T, N, 1]: 0 where that state is cleared before a step, as an episode begins."""
 
     def mean(self, values: Tensor) -> Tensor:
-        """Over the steps that count."""
+        """The mean over the valid steps."""
         return mean(values, self.valid)
 
     def sequences(self, indices: Tensor, memories: Tensor | None) -> "Batch":

@@ -56,22 +56,22 @@ class GRU(torch.autograd.Function):
         return outputs, states
 
     @staticmethod
-    def backward(ctx: Any, by_h: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_h: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         weight, keep = ctx.saved_tensors
         before, r, z, n, h_n, _ = map(torch.stack, zip(*ctx.steps, strict=True))
-        # How h' moves with each gate's sum, for all steps at once.
+        # The derivatives of h' by each gate's pre-activation, for all steps at once.
         via_n = (1 - z) * (1 - n * n)
-        local = torch.stack([via_n * h_n * r * (1 - r), (before - n) * z * (1 - z), via_n * r], 2)
-        carried = torch.zeros_like(by_h[0])
+        jacobian = torch.stack([via_n * h_n * r * (1 - r), (before - n) * z * (1 - z), via_n * r], 2)
+        carried = torch.zeros_like(grad_h[0])
         totals = []
-        for own, factors, through, kept in _backwards(by_h, local, z, keep):
+        for own, factors, through, kept in _backwards(grad_h, jacobian, z, keep):
             total = own + carried
             totals.append(total)
             carried = (total * through).addmm_((factors * total[:, None]).flatten(1), weight).mul_(kept)
         total = torch.stack(totals[::-1])
-        by_state = (local * total[:, :, None]).flatten(2)
-        by_x = torch.cat([by_state[..., : 2 * total.shape[2]], via_n * total], 2)
-        return by_x, None, by_state.flatten(0, 1).T @ before.flatten(0, 1), by_state.sum((0, 1)), None
+        grad_state = (jacobian * total[:, :, None]).flatten(2)
+        grad_x = torch.cat([grad_state[..., : 2 * total.shape[2]], via_n * total], 2)
+        return grad_x, None, grad_state.flatten(0, 1).T @ before.flatten(0, 1), grad_state.sum((0, 1)), None
 
 
 class LSTMStep(NamedTuple):
@@ -121,24 +121,24 @@ class LSTM(torch.autograd.Function):
         return torch.stack([step.h for step in steps]), states
 
     @staticmethod
-    def backward(ctx: Any, by_h: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_h: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         weight, keep = ctx.saved_tensors
         before, i, f, g, o, tanh_c = map(torch.stack, list(zip(*ctx.steps, strict=True))[:6])
         h_before, c_before = before.chunk(2, 2)
-        # How c' moves with the first three sums and h' with the fourth, and how h' moves with c'.
-        local = torch.cat([g * i * (1 - i), c_before * f * (1 - f), i * (1 - g * g), tanh_c * o * (1 - o)], 2)
-        h_by_c = o * (1 - tanh_c * tanh_c)
-        carried_h = torch.zeros_like(by_h[0])
-        carried_c = torch.zeros_like(by_h[0])
-        by_sums = []
-        for own, factors, via_c, through, kept in _backwards(by_h, local, h_by_c, f * keep, keep):
+        # The derivatives of c' by the first three pre-activations and of h' by the fourth, and then of h' by c'.
+        jacobian = torch.cat([g * i * (1 - i), c_before * f * (1 - f), i * (1 - g * g), tanh_c * o * (1 - o)], 2)
+        dh_dc = o * (1 - tanh_c * tanh_c)
+        carried_h = torch.zeros_like(grad_h[0])
+        carried_c = torch.zeros_like(grad_h[0])
+        grad_sums = []
+        for own, factors, via_c, through, kept in _backwards(grad_h, jacobian, dh_dc, f * keep, keep):
             total_h = own + carried_h
             total_c = carried_c.addcmul(total_h, via_c)
-            by_sums.append(torch.cat([total_c, total_c, total_c, total_h], 1).mul_(factors))
-            carried_h = (by_sums[-1] @ weight).mul_(kept)
+            grad_sums.append(torch.cat([total_c, total_c, total_c, total_h], 1).mul_(factors))
+            carried_h = (grad_sums[-1] @ weight).mul_(kept)
             carried_c = total_c * through
-        by_x = torch.stack(by_sums[::-1])
-        return by_x, None, by_x.flatten(0, 1).T @ h_before.flatten(0, 1), by_x.sum((0, 1)), None
+        grad_x = torch.stack(grad_sums[::-1])
+        return grad_x, None, grad_x.flatten(0, 1).T @ h_before.flatten(0, 1), grad_x.sum((0, 1)), None
 
 
 def _backwards(*sequences: Tensor) -> list[tuple[Tensor, ...]]:

@@ -78,13 +78,15 @@ def weights_of(model: onnx.ModelProto) -> Arrays:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """The exporter imports millions of objects, and looking for garbage among them takes a quarter of its time."""
+    """Pauses the garbage collector. The exporter creates millions of objects, and scanning them takes a quarter of its
+    time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # this pair makes them all old, so that the next collection passes over them
+        if not gc.get_freeze_count():  # moves them all to the oldest generation, which is seldom scanned
             gc.freeze()
             gc.unfreeze()
         if was_enabled:

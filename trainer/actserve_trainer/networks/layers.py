@@ -46,7 +46,7 @@ class HiddenLayers(nn.ModuleList):
 
 @contextmanager
 def in_bfloat16(stacks: Sequence[HiddenLayers]) -> Iterator[None]:
-    """These compute with half the bits meanwhile. Their weights stay float32, and so do all layers after them."""
+    """Within the block these layers compute in bfloat16. Their weights stay float32, and so do all later layers."""
     for layers in stacks:
         layers.in_bfloat16 = True
     try:

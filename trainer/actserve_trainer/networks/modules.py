@@ -11,7 +11,10 @@ from torch.nn.functional import linear
 
 
 class Parent(nn.Module):
-    """Its child modules are ordinary attributes too. Unlike weights, moving or tracing a module never replaces them."""
+    """Stores child modules as plain attributes too.
+
+    That is safe, since moving or tracing a module never replaces them.
+    """
 
     def __setattr__(self, name: str, value: Any) -> None:
         vars(self).pop(name, None)

@@ -129,7 +129,7 @@ class PolicyNetwork(Parent):
 
     @torch.inference_mode()
     def observe(self, data: Trajectory, batch: Batch) -> None:
-        """Takes observations into the running statistics. It comes last, as it changes the policy that acted."""
+        """Updates the running statistics. Call it after the update, since it changes the policy that acted."""
         self.preprocessor.observe(flat(data.observations))
         if isinstance(self.encoder, UserEncoder):
             self.encoder.observe(batch.inputs)
@@ -142,7 +142,7 @@ class PolicyNetwork(Parent):
         return torch.cat([features, remembered], 1), memory
 
     def _unrolled_features(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """Those of each step, and the recurrent state after it."""
+        """The features of each step, and the recurrent state after it."""
         features = self.encoder.forward(batch.inputs)
         if batch.first_memory is None or batch.keep is None or not self.memory:
             return features, None

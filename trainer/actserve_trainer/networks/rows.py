@@ -14,7 +14,7 @@ from actserve_trainer.networks.modules import Parent
 from actserve_trainer.run.ranges import ranges_by_leaf
 
 _CELL_VARIANCE = 0.02
-"""Added to that of a cell or its bit. Otherwise every unusual sight puts dozens of inputs at the normaliser's limit."""
+"""Added to the variance of a grid cell or its bit. Otherwise any rare sight would saturate dozens of inputs."""
 
 
 class Rows(Parent):
