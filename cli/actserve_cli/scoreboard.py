@@ -1,4 +1,4 @@
-"""One run of `actserve eval`: each policy in turn, so that one which fails does not cost the others' results."""
+"""One run of `actserve eval`. Policies are scored in turn, and one that fails does not stop the others."""
 
 import contextlib
 import itertools
@@ -183,7 +183,7 @@ class Scoreboard:
         with contextlib.suppress(ActserveError):
             bundle = Store(self._config.curves_from or DEFAULT_MODELS).bundle(info.name, info.version)
             stored = bundle.manifest.info(info.name, info.version)
-            if encode_info(stored) == encode_info(info):  # and not a namesake of the server's
+            if encode_info(stored) == encode_info(info):  # the server's policy may only share its name and number
                 return bundle.history()
         return None
 
@@ -202,7 +202,8 @@ class Scoreboard:
 
     def _status(self) -> int:
         floor = -math.inf if self._config.min_return is None else self._config.min_return
-        means = [(s.label, s.mean_return) for s in self._summaries if s.version and s.mean_return is not None]
+        policies = [summary for summary in self._summaries if summary.version]  # baselines have none
+        means = [(summary.label, summary.mean_return) for summary in policies if summary.mean_return is not None]
         below = [(label, mean) for label, mean in means if mean < floor]
         for label, mean in below:
             err.print(one_line(f"{label} has a mean return of {mean:.10g}, below {floor:.10g}"))

@@ -22,7 +22,8 @@ from actserve_policy.store.releases import Canary, Release
 def list_policies(*, models: Local = None, connection: Connection = NO_CONNECTION, json: Json = False) -> int:
     """List the policies of a store, by default ./models, or of a server."""
     show_logs()
-    overviews, status = [], 0
+    overviews = []
+    status = 0
     with needs("client"), open_source(models, connection) as source:
         for name in source.names():
             try:
@@ -117,14 +118,14 @@ def _record(overview: PolicyOverview) -> dict[str, Any]:
 
 
 def _fields(overview: PolicyOverview) -> dict[str, str]:
-    info, score = overview.info, overview.info.score
+    info = overview.info
     return {
         "live": str(overview.live or "-"),
         "canary": _trial(overview.canary),
         "versions": listed(overview.versions[::-1], 6),
         "algorithm": info.algorithm,
         "env": info.env.id if info.env else "-",
-        "score": _score(score) if score else "-",
+        "score": _score(info.score) if info.score else "-",
     }
 
 

@@ -47,7 +47,10 @@ def pass_gate(
     reason: str | None = None,
 ) -> int:
     """Prints the verdict, and adds it to the `fields` of the command's result. Returns the exit status."""
-    policy, refusal, comparison, release = f"{name}@{version}", None, None, None
+    policy = f"{name}@{version}"
+    refusal = None
+    comparison = None
+    release = None
     with needs("client"):
         from actserve_cli import verdicts
         from actserve_evaluation import gate
@@ -95,7 +98,8 @@ def canary(
     """Send a share of episodes to a version, by the caller's episode key. It replaces any other canary."""
     show_logs()
     name, version = _versioned(policy)
-    store, evidence = Store(models), _given(reason)
+    store = Store(models)
+    evidence = _evidence_of(reason)
     with result(json) as fields:
         if percent and (score := store.manifest(name, version).score):
             evidence["score"] = score.model_dump()
@@ -117,9 +121,10 @@ def rollback(
 ) -> int:
     """Withdraw a version: end its trial if it is the canary, or else make the one before it live again."""
     show_logs()
-    store, (name, version) = Store(models), parse_reference(policy)
+    store = Store(models)
+    name, version = parse_reference(policy)
     with result(json) as fields:
-        release = store.rollback(policy, _given(reason))
+        release = store.rollback(policy, _evidence_of(reason))
         current = release or store.current(name)
         version = release.evidence["withdrawn"] if release else version
         label = f"{name}@{version}" if version else "the version"
@@ -135,5 +140,5 @@ def _versioned(policy: str) -> tuple[str, int]:
     return name, version
 
 
-def _given(reason: str | None) -> dict[str, Any]:
+def _evidence_of(reason: str | None) -> dict[str, Any]:
     return {"reason": reason} if reason else {}

@@ -1,4 +1,4 @@
-"""Logged decisions with what they were based on, which the version that made them works out again."""
+"""Lists logged decisions with their probabilities and values, recomputed by the version that made them."""
 
 import logging
 from collections.abc import Iterator
@@ -33,18 +33,19 @@ def list_decisions(log: DecisionLog, store: Store, selection: Selection | None =
 
     Those three are null where the model gives none, or the store no longer has that model.
     """
-    missing: set[int] = set()
+    has_warned = False
 
     @lru_cache(4)
     def load(version: int, digest: str) -> LocalPolicy | None:
+        nonlocal has_warned
         if version == IMPORTED_VERSION:
             return None
         try:
             return store.open(log.name, version, digest)[0]
         except (NotFound, BrokenBundle) as error:
-            if not missing:
+            if not has_warned:
                 logger.warning("probabilities and values need the model that answered, from `models=`: %s", error)
-            missing.add(version)
+            has_warned = True
             return None
 
     for table in sliced(select_decisions(log, COLUMNS, selection or Selection(), store.reward_rules(log.name))):
