@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actserve_evaluation.history.files import MOST_ROWS
+from actserve_evaluation.history.fingerprints import fingerprints, logged_values
+from actserve_evaluation.history.overlap import FEWEST_SHARED_ROWS, RowHashes, find_overlap
 from actserve_evaluation.history.rows import Rows, Source
-from actserve_policy.decisions.columns import from_column
 from actserve_policy.decisions.imports import Import
 from actserve_policy.decisions.keys import KINDS, Kind
 from actserve_policy.decisions.reading import DecisionLog
@@ -23,8 +24,6 @@ from actserve_policy.noise import splitmix64
 from actserve_policy.spaces import Array
 
 _ID_DIGITS = 16
-_FEWEST_TELLING_ROWS = 100
-"""Two files of fewer rows could begin alike by chance."""
 _REUSED_ID = (
     "is of the episode {}, which the log already has with other values. Give each episode its own id, also across"
     " files, and keep its rows in one file"
@@ -32,6 +31,11 @@ _REUSED_ID = (
 _CHANGED_ROW = (
     "was imported before, as {}, with another reward or probability. Rows cannot be changed: import only the new ones,"
     " or all of them under a new name"
+)
+
+_CHANGED_OVERLAP = (
+    "is from a time that an earlier file covered, with other rewards or probabilities. Rows cannot be changed: import"
+    " only the new ones, or all of them under a new name"
 )
 
 
@@ -62,6 +66,8 @@ class Plan:
             order = np.argsort(names).astype(np.uint32)
             names.sort()
             self._find_present(names, order)
+        if len(read["identities"]):
+            self._find_overlap(read["times"], read["identities"], earlier)
 
     def digests(self, start: int, stop: int) -> pa.Array:
         """For each of these rows, the digest of the first imported file that had it."""
@@ -75,7 +81,15 @@ class Plan:
         return pc.binary_join_element_wise(prefixes, pa.array(np.arange(start, stop) + 1).cast(pa.string()), "-")
 
     def _read_rows(self, earlier: Sequence[Import]) -> dict[str, Array]:
-        codes = {"decisions": "I", "rewards": "I", "erased": "B", "episodes": "Q", "times": "q", "ends": "B"}
+        codes = {
+            "decisions": "I",
+            "rewards": "I",
+            "erased": "B",
+            "episodes": "Q",
+            "times": "q",
+            "ends": "B",
+            "identities": "Q",
+        }
         kept = {name: array.array(code) for name, code in codes.items()}  # they grow in place, unlike numpy's
         self._repeated: list[Import] = []
         """Earlier imports that this file starts with: it is the same file, saved again or grown."""
@@ -86,12 +100,16 @@ class Plan:
             count = len(rows.lines)
             unknown = np.full(count, np.nan)
             columns = {
-                "decisions": _fingerprints(
+                "decisions": fingerprints(
                     [*rows.observations, *rows.actions, unknown if rows.log_probs is None else rows.log_probs]
                 ),
-                "rewards": _fingerprints([unknown if rows.rewards is None else rows.rewards]),
+                "rewards": fingerprints([unknown if rows.rewards is None else rows.rewards]),
                 "erased": self._erased(rows),
             }
+            identities = _identities(rows, columns["rewards"])
+            if earlier and rows.episodes is None and rows.times is not None:
+                columns["times"] = rows.times
+                columns["identities"] = identities
             if rows.episodes is not None:
                 columns["episodes"] = _hashed(rows.episodes)
                 flags = [flag for flag in (rows.terminated, rows.truncated) if flag is not None]
@@ -101,7 +119,7 @@ class Plan:
             for name, column in columns.items():
                 kept[name].frombytes(column.astype(codes[name]).tobytes())
             numbers = np.arange(start, start + count, dtype=np.uint64)
-            running = running_hash + splitmix64(_identities(rows, columns["rewards"]) + numbers).cumsum()
+            running = running_hash + splitmix64(identities + numbers).cumsum()
             running_hash = running[-1]
             for record in earlier:
                 if start < record.rows <= start + count and self._repeats(record, running[record.rows - start - 1]):
@@ -113,7 +131,7 @@ class Plan:
     def _repeats(self, record: Import, rows_hash: Any) -> bool:
         if record.digest == self._source.digest:
             return True
-        return record.rows >= _FEWEST_TELLING_ROWS and record.rows_hash == f"{rows_hash:016x}"
+        return record.rows >= FEWEST_SHARED_ROWS and record.rows_hash == f"{rows_hash:016x}"
 
     def _erased(self, rows: Rows) -> Array:
         nulls = pa.nulls(len(rows.lines), pa.string())
@@ -150,18 +168,33 @@ class Plan:
                     self._check_same(kind, rows, table.filter(found >= 0))
                     self.present[kind][rows] = True
 
+    def _find_overlap(self, times: Array, identities: Array, earlier: Sequence[Import]) -> None:
+        """Adds the rows that the log has from files which this one does not start with."""
+        others = [record.digest for record in earlier if record not in self._repeated]
+        kept = np.flatnonzero(~self.erased)
+        if not others or not len(kept):
+            return
+        hashes = RowHashes(
+            times=times[kept],
+            identities=identities[kept],
+            decisions=self._fingerprints["decisions"][kept],
+            rewards=self._fingerprints["rewards"][kept],
+        )
+        overlap = find_overlap(hashes, self._log, self._source.layout, others)
+        if overlap.changed.any():
+            raise self._problem(int(kept[overlap.changed.argmax()]), _CHANGED_OVERLAP)
+        for kind in KINDS:
+            self.present[kind][kept[overlap.shared]] = True
+
     def _check_same(self, kind: Kind, rows: Array, logged: pa.Table) -> None:
         """Refuses a row whose id the log has with other values, as when two files both number their episodes from 0."""
         if kind == "decisions":
-            layout = self._source.layout
-            observations = from_column(layout.observation_space, logged["observation"])
-            actions = from_column(layout.action_space, logged["action"])
-            fingerprints = _fingerprints([*observations, *actions, logged["log_prob"].to_numpy()])
+            found = fingerprints([*logged_values(logged, self._source.layout), logged["log_prob"].to_numpy()])
             differs = np.zeros(len(rows), bool)
         else:
-            fingerprints = _fingerprints([logged["reward"].to_numpy()])
+            found = fingerprints([logged["reward"].to_numpy()])
             differs = (logged["terminated"].to_numpy() | logged["truncated"].to_numpy()) != self.is_last[rows]
-        differs |= fingerprints.astype(np.uint32) != self._fingerprints[kind][rows]
+        differs |= found.astype(np.uint32) != self._fingerprints[kind][rows]
         if differs.any():
             raise self._problem(int(rows[differs].min()), _REUSED_ID if self._has_episodes else _CHANGED_ROW)
 
@@ -182,19 +215,9 @@ def _hashed(texts: pa.Array) -> Array:
 
 def _identities(rows: Rows, reward_fingerprints: Array) -> Array:
     """A hash that identifies each row. If rows have times the reward is left out, as a later file may fill it in."""
-    identities = _fingerprints([*rows.observations, *rows.actions])
+    identities = fingerprints([*rows.observations, *rows.actions])
     identities += reward_fingerprints if rows.times is None else rows.times.view(np.uint64)
     if rows.keys:
         identities += _hashed(rows.keys)
     mixed: Array = splitmix64(identities)
     return mixed
-
-
-def _fingerprints(columns: list[Array]) -> Array:
-    """A hash of each row's values."""
-    hashes = np.zeros(len(columns[0]), np.uint64)
-    for column in columns:
-        values = np.nan_to_num(column.reshape(len(column), -1).astype(np.float32) + 0, nan=-1e38)
-        factors = splitmix64(np.arange(values.shape[1], dtype=np.uint64)) | np.uint64(1)
-        hashes = splitmix64(hashes + values.view(np.uint32) @ factors)
-    return hashes

@@ -269,6 +269,30 @@ def test_a_grown_export_whose_old_rewards_have_changed_does_not_count_twice(impo
     assert "line 120 was imported before" in imported("t,x,a,r\n" + "".join(rows), f"{PLAIN} --time t", 2)
 
 
+def export(days, seconds_apart, seed=0):
+    """Of a shop with 100 visits a day, few kinds of row, and no ids. The rows come in no order."""
+    visits = np.random.default_rng(seed).integers(0, 2, (1000, 3))
+    numbers = np.random.default_rng(days.start).permutation(np.arange(100 * days.start, 100 * days.stop))
+    times = 1_700_000_000 + numbers // 100 * 86_400 + numbers % 100 * seconds_apart
+    return pandas.DataFrame(visits[numbers], columns=["x", "a", "r"]).assign(t=times)
+
+
+@pytest.mark.parametrize("seconds_apart", [0, 1], ids=["dates", "seconds"])
+def test_exports_that_overlap_in_time_count_each_row_once(imported, seconds_apart):
+    def added(table, status=0):
+        found = imported(table.to_csv(index=False), f"{PLAIN} --time t", status)
+        return found if status else found["added"]
+
+    windows = range(0, 4), range(1, 5), range(2, 6), range(2, 6), range(3, 5)
+    assert [added(export(days, seconds_apart)) for days in windows] == [400, 100, 100, 0, 0]
+    assert steps()["reward"].to_numpy().sum() == export(range(6), seconds_apart).r.sum()
+    assert added(export(range(6), seconds_apart, seed=1)) == 600, "another server's rows are no duplicates"
+
+    revised = export(range(4, 8), seconds_apart)
+    revised.loc[revised.t.idxmin(), "r"] = 7
+    assert "an earlier file covered, with other rewards" in added(revised, status=2)
+
+
 @pytest.mark.parametrize("writes", range(1, 6))
 def test_an_import_that_dies_is_finished_by_the_next(imported, run, monkeypatch, writes):
     monkeypatch.setattr(files, "MOST_ROWS", 100)
