@@ -10,6 +10,7 @@ from actserve_policy.spaces import Array
 
 _RESAMPLES = 1000
 _RESAMPLES_AT_ONCE = 20
+_SMALL_SAMPLE = 30
 
 
 class Interval(NamedTuple):
@@ -85,7 +86,11 @@ def interquartile_mean(values: ArrayLike) -> float:
 
 
 def interquartile_mean_interval(values: ArrayLike) -> Interval | None:
-    """A percentile bootstrap with a fixed seed. None for a single value."""
+    """A percentile bootstrap with a fixed seed. None for a single value.
+
+    The bootstrap is too narrow for a small sample, such as a sweep's seeds, so there it is widened to Student's
+    interval for a trimmed mean (Tukey and McLaughlin, 1963).
+    """
     distinct, counts = np.unique(np.asarray(values, float), return_counts=True)
     n = counts.sum()
     if n < 2:
@@ -95,7 +100,19 @@ def interquartile_mean_interval(values: ArrayLike) -> Interval | None:
         _middle_mean(distinct, rng.multinomial(n, counts / n, _RESAMPLES_AT_ONCE))
         for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE)
     ]
-    return Interval(*np.quantile(means, [0.025, 0.975]).tolist())
+    low, high = np.quantile(means, [0.025, 0.975]).tolist()
+    if n < _SMALL_SAMPLE:
+        student = _trimmed_mean_interval(distinct.repeat(counts))
+        return Interval(min(low, student.low), max(high, student.high))
+    return Interval(low, high)
+
+
+def _trimmed_mean_interval(ascending: Array) -> Interval:
+    cut = len(ascending) // 4
+    kept = ascending[cut : len(ascending) - cut]
+    winsorized = ascending.clip(kept[0], kept[-1])
+    error = math.sqrt(np.square(winsorized - winsorized.mean()).sum() / (len(kept) * (len(kept) - 1)))
+    return widened_interval(kept.mean(), error, skew=0, freedom=len(kept) - 1)
 
 
 def _middle_mean(ascending: Array, counts: Array) -> Array:

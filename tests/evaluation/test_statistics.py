@@ -35,6 +35,13 @@ def test_the_interquartile_means_interval_has_the_width_that_theory_gives():
     assert high - low == pytest.approx(2 * 1.96 * 1.093 / 2000**0.5, rel=0.12)
 
 
+@pytest.mark.parametrize("seeds", [3, 5, 10])
+def test_the_interquartile_means_interval_covers_the_truth_with_few_seeds(seeds):
+    """The bootstrap alone covers 77, 89 and 91 times in 100."""
+    intervals = map(interquartile_mean_interval, np.random.default_rng(0).normal(size=(300, seeds)))
+    assert 0.93 <= np.mean([low < 0 < high for low, high in intervals]) <= 0.99
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_intervals_cover_the_exact_return(task):
     known = solved(task)
