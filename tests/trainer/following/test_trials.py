@@ -1,5 +1,7 @@
 """`follow=True` with `canary=`, where the test plays the gate."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -44,6 +46,28 @@ def test_it_goes_on_from_any_names_live_version_and_only_puts_versions_on_trial(
     assert traffic.follow(canary=5).steps == 200
     with pytest.raises(InvalidInput, match="would undo it"):
         traffic.follow()
+
+
+def test_it_replaces_its_own_canary_once_it_has_learnt_from_four_times_as_many_steps(traffic):
+    def after(steps):
+        traffic.play(steps - traffic.status.steps)
+        yield from traffic.until(lambda: traffic.status.steps == steps)
+        for _ in range(3):
+            time.sleep(0.1)  # versions are some way apart
+            yield
+        return on_trial(traffic)
+
+    def script():
+        assert (yield from next_trial(traffic)) == 2
+        assert (yield from after(399)) == 2
+        yield from after(400)
+        yield from traffic.until(lambda: on_trial(traffic) == 3)
+        assert (yield from after(1599)) == 3
+        traffic.store.canary("shop", 3, 50)
+        assert (yield from after(2000)) == 3, "somebody has taken this trial over"
+
+    traffic.follow(script(), canary=10)
+    assert traffic.live == 1
 
 
 def test_it_prunes_no_rollback_target_and_learns_from_a_live_version_far_behind(traffic):

@@ -12,11 +12,14 @@ from actserve_policy.signature import Signature
 from actserve_policy.spaces import Array
 from actserve_policy.store.releases import Release
 from actserve_policy.store.store import nothing_live
-from actserve_trainer.following.followed_policy import EVIDENCE, FollowedPolicy
+from actserve_trainer.following.followed_policy import EVIDENCE, PLACE, FollowedPolicy
 from actserve_trainer.following.state import FORMAT
 from actserve_trainer.traffic.outcome import Overruled
 
 _FIRST_TRIAL_STEPS = 100
+_OUTGROWN = 4
+"""A follower replaces its own canary once it has learnt from this many times as many steps. Early trials, whose
+versions know little, are thus short, and each later one has longer to reach a verdict."""
 _REMEMBERED_RELEASES = 100_000
 
 
@@ -54,7 +57,7 @@ class Ungated:
                 f" new `name=`, and go on from this one with `start_from={name}`"
             )
         self._releases: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_RELEASES)
-        """The time and the version of each that this process made."""
+        """The time and the version of each release that this process made."""
 
     def refresh(self) -> None:
         self._check(self._followed.store.current(self._followed.name))
@@ -72,7 +75,7 @@ class Ungated:
         self._releases.append((time.time_ns() // 1000, version))
 
     def oldest_fresh(self, times: Array, max_lag: int) -> Array:
-        """By what was live at the time, so that neither a window nor a backlog ages an episode."""
+        """Goes by the version that was live at each decision, so that a reward window or a backlog ages nothing."""
         made, versions = np.array([(0, 0), *self._releases]).T
         oldest: Array = versions[np.maximum(np.searchsorted(made, times, "right") - 1 - max_lag, 0)]
         return oldest
@@ -91,15 +94,18 @@ class Ungated:
                 f"following has stopped, since somebody else has changed {name}: {what}."
                 " To go on without undoing that, pass `canary=10`"
             )
-        self.current = current  # the store took it, though its answer was lost
+        self.current = current  # our own release, whose reply was lost
 
 
 class TrialTaken(ActserveError):
-    """Somebody else was first."""
+    """Somebody else started a trial first."""
 
 
 class Trials:
-    """Puts a version on trial whenever none is. It makes one live only to give a new name something to serve."""
+    """Puts a version on trial whenever none is, or its own canary is outgrown.
+
+    It makes a version live only to give a new name something to serve.
+    """
 
     def __init__(self, followed: FollowedPolicy, percent: float) -> None:
         if not 0 < percent < 100:
@@ -116,27 +122,36 @@ class Trials:
         self.current = self._followed.store.current(self._followed.name)
 
     def wants_version(self, steps: int, newest_played: int | None, max_lag: int) -> bool:
-        return self.current is not None and self.current.canary is None and steps >= _FIRST_TRIAL_STEPS
+        if self.current is None or steps < _FIRST_TRIAL_STEPS:
+            return False
+        return _may_start_trial(self.current, steps)
 
     def release(self, version: int, reason: str) -> None:
         store = self._followed.store
         name = self._followed.name
+        steps = store.manifest(name, version).settings[PLACE]["steps"]
+
+        def check_still_free(current: Release | None) -> None:
+            if current and current.canary and current != self.current:
+                raise TrialTaken
+
         try:
             if self.current is None:
                 store.release_if_first(name, version)
-            else:
+            elif _may_start_trial(self.current, steps):
+                evidence = {"reason": reason, EVIDENCE: {"steps": steps}}
                 force = _asks_for_masks_only(self._followed, self.current, version)
-                store.canary(name, version, self._percent, {"reason": reason}, force=force, precondition=_none_on_trial)
+                store.canary(name, version, self._percent, evidence, force=force, precondition=check_still_free)
         except TrialTaken:
             pass
         self.refresh()
 
     def oldest_fresh(self, times: Array, max_lag: int) -> Array:
-        """The live version's traffic is all that there is, however far behind it has fallen."""
+        """No version is too old: the live one's traffic may be all there is."""
         return np.zeros(len(times), int)
 
     def released(self) -> set[int]:
-        """With every version that rollbacks could return to."""
+        """The released versions, and every version that rollbacks could return to."""
         log = self._followed.store.releases(self._followed.name)
         number, current = log.current()
         needed = set(current.versions) if current else set()
@@ -151,9 +166,12 @@ class Trials:
         return needed
 
 
-def _none_on_trial(current: Release | None) -> None:
-    if current and current.canary:
-        raise TrialTaken
+def _may_start_trial(current: Release, steps: int) -> bool:
+    """A trial that somebody else has started, or whose share they have changed, is never replaced."""
+    match current.evidence.get(EVIDENCE):
+        case {"steps": int(canary_steps)} if current.canary:
+            return steps >= _OUTGROWN * canary_steps
+    return current.canary is None
 
 
 def _writer_of(release: Release | None) -> str | None:
@@ -164,7 +182,10 @@ def _writer_of(release: Release | None) -> str | None:
 
 
 def _asks_for_masks_only(followed: FollowedPolicy, current: Release | None, version: int) -> bool:
-    """A version needs masks only if the log shows that every caller sends them, so that breaks nobody."""
+    """Whether its only incompatibility is needing masks.
+
+    That is safe: it needs them only if every caller sends them.
+    """
     if current is None:
         return False
     live, new = (Signature.of(followed.store.manifest(followed.name, v)) for v in (current.live, version))
