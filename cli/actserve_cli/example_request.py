@@ -26,7 +26,7 @@ def example_request(info: PolicyInfo, version: int | None) -> dict[str, Any]:
 
 
 def grpcurl_command(request: str, connection: Connection) -> str:
-    """It says where the token is, and never holds one."""
+    """The command reads the token from its file or variable, so the output never contains it."""
     security = {
         "-cacert": connection.tls_ca,
         "-servername": connection.tls_server_name,
@@ -36,7 +36,9 @@ def grpcurl_command(request: str, connection: Connection) -> str:
     flags = [word for flag, value in security.items() if value for word in (flag, str(value))]
     command = shlex.join(["grpcurl", *(flags if flags or connection.tls else ["-plaintext"])])
     if connection.token_file:
-        command += f' -H "authorization: Bearer $(head -n 1 {shlex.quote(str(connection.token_file))})"'
+        # tr drops byte order marks and carriage returns, and grep skips blank lines and comments.
+        first_token = rf"tr -dc '\n[:graph:]' < {shlex.quote(str(connection.token_file))} | grep -m 1 '^[^#]'"
+        command += f' -H "authorization: Bearer $({first_token})"'
     elif os.environ.get("ACTSERVE_TOKEN"):
         command += ' -H "authorization: Bearer $ACTSERVE_TOKEN"'
     place = shlex.join([connection.target.split(",")[0], "actserve.v1.PolicyService/PredictAction"])

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from actserve_cli.connection import Connection
+from actserve_cli.example_request import grpcurl_command
 from actserve_client import Client
 from actserve_policy import InvalidInput, Store
 from actserve_policy.description import EnvSpec
@@ -62,6 +64,9 @@ def test_callers_get_no_argument_of_a_users_own_environment(tmp_path, env):
 def test_a_token_file_reads_the_same_however_it_was_saved(tmp_path, data):
     (tmp_path / "tokens").write_bytes(data)
     assert read_tokens(tmp_path / "tokens") == ["one", "two"]
+    example = grpcurl_command("{}", Connection(token_file=tmp_path / "tokens"))
+    echoed = subprocess.check_output(["sh", "-c", example.replace("grpcurl", r"printf '%s\n'", 1)], text=True)
+    assert "authorization: Bearer one" in echoed.splitlines()
 
 
 @pytest.mark.parametrize(
