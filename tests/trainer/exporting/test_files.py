@@ -170,6 +170,11 @@ def test_a_file_can_go_round_again_and_be_scored():
     assert Store("models").manifest("again", 2).settings["exported_from"]["name"] == "again"
 
 
+def test_a_file_that_goes_round_again_keeps_what_its_numbers_mean():
+    exported(table_bundle(np.eye(2), categories={"device": ("phone", "laptop")}))
+    assert import_policy("p.onnx", name="again").description.categories == {"device": ("phone", "laptop")}
+
+
 def test_a_file_with_mixed_actions_is_scored_in_its_environment():
     """Its entries are taken by their places, so the same ones in another order are refused."""
     task = Task.inspect(EnvMaker(WORKSHOP))

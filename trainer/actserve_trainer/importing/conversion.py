@@ -1,4 +1,4 @@
-"""What each kind of source is told, and what it gives back."""
+"""The options that every importer takes, and the result that it gives."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -59,7 +59,7 @@ class Converted:
     model: tuple[str, bytes]
     """The `model` argument of `Bundle.build`."""
     forward: Callable[[list[Array]], Mapping[str, Array]]
-    """The source, not its conversion: from raw observations' leaves, then the state, to what `model` must give."""
+    """Runs the original model, not its conversion, on the observation's leaves and the state. `model` must match it."""
     epsilon: float = 0.0
     masked: bool | None = None
     """Whether it was trained with masks, if the source tells."""
@@ -67,6 +67,7 @@ class Converted:
     state: tuple[StateTensor, ...] = ()
     action_names: tuple[str, ...] = ()
     observation_names: tuple[str, ...] = ()
+    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def describe(self, **more: Any) -> Description:
         fields = {
@@ -77,6 +78,7 @@ class Converted:
             "state": self.state,
             "action_names": self.action_names,
             "observation_names": self.observation_names,
+            "categories": self.categories,
             "epsilon": self.epsilon if self.output == "q_values" else None,
         }
         return Description.checked(**fields | more)

@@ -56,4 +56,5 @@ def convert_exported(path: Path, model: onnx.ModelProto, given: ImportOptions) -
         state=description.state,
         action_names=description.action_names,
         observation_names=description.observation_names,
+        categories=description.categories,
     )
