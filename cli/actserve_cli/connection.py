@@ -44,17 +44,22 @@ class Connection:
         from actserve_client import Client, Tls
         from actserve_policy.tokens import read_tokens
 
-        tls = Tls(self.tls_ca, self.client_cert, self.client_key, self.tls_server_name)
+        options = Tls(self.tls_ca, self.client_cert, self.client_key, self.tls_server_name)
+        tls: Tls | bool | None = None
+        if self.tls or options != Tls():
+            tls = options
+        elif self.plaintext:
+            tls = False
         return Client(
             self.target,
             timeout=self.timeout,
-            tls=tls if self.tls or tls != Tls() else False if self.plaintext else None,
+            tls=tls,
             token=next(iter(read_tokens(self.token_file)), None) if with_token else None,
-            evaluation=True,  # no command plays real episodes
+            evaluation=True,  # so that the decision log never counts a command's calls as real traffic
         )
 
     def connect(self, *, with_token: bool = True) -> "Client":
-        """A client of a server that is ready. One that is not is an error at once, rather than at the deadline."""
+        """Raises at once if the server is not ready, where a call would retry until its deadline."""
         from actserve_client.errors import NOT_READY, Unavailable
 
         client = self._client(with_token)

@@ -98,23 +98,22 @@ class DecisionRows:
         return _shown(_elements(self.action_space, value), self.action_names or tuple(paths))
 
     def _likeliest(self, record: Record) -> str:
-        """With each action's Q-value, if there is one."""
+        """The most probable actions and the one taken, each with its probability and any Q-value."""
         assert isinstance(self.action_space, Discrete)
-        chances = record["probabilities"]
+        probabilities = record["probabilities"]
         q_values = record["q_values"]
         start = self.action_space.start
-        if chances is None:
-            return (
-                "-"
-                if record["log_prob"] is None
-                else f"{self.action(record['action'])} {np.exp(record['log_prob']):.1%}"
-            )
+        if probabilities is None:
+            if record["log_prob"] is None:
+                return "-"
+            return f"{self.action(record['action'])} {np.exp(record['log_prob']):.1%}"
         possible = sorted(
-            np.flatnonzero(chances).tolist(), key=lambda i: (-chances[i], -q_values[i] if q_values else 0)
+            np.flatnonzero(probabilities).tolist(), key=lambda i: (-probabilities[i], -q_values[i] if q_values else 0)
         )
         shown = [i for rank, i in enumerate(possible) if rank < _LIKELIEST or i + start == record["action"]]
         texts = [
-            f"{self.action(i + start)} {100 * chances[i]:.3g}%" + (f" (Q {number(q_values[i])})" if q_values else "")
+            f"{self.action(i + start)} {100 * probabilities[i]:.3g}%"
+            + (f" (Q {number(q_values[i])})" if q_values else "")
             for i in shown
         ]
         return ", ".join(texts) + ", …" * (len(shown) < len(possible))

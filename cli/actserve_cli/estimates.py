@@ -1,5 +1,7 @@
 """Estimates as a person reads them."""
 
+import dataclasses
+
 from actserve_cli.tables import counted, interval, number, print_fields, print_table
 from actserve_cli.terminal import one_line, out
 from actserve_evaluation.estimates import Estimate, GroupEstimate
@@ -28,10 +30,9 @@ def print_estimate(e: Estimate) -> None:
         "difference": f"{number(e.difference, '+')}, 95% interval {interval(e.difference_low, e.difference_high, '+')}",
         "verdict": f"{e.verdict}: {_SENTENCES[e.verdict].format(e.policy)}",
     }
-    counts = {reason: getattr(e.unused, reason) for reason in _UNUSED}
-    if unused := [
-        f"{counted(counts[reason], noun)} {why}" for reason, (noun, why) in _UNUSED.items() if counts[reason]
-    ]:
+    counts = dataclasses.asdict(e.unused)
+    unused = [f"{counted(counts[reason], noun)} {why}" for reason, (noun, why) in _UNUSED.items() if counts[reason]]
+    if unused:
         fields["not used"] = ", ".join(unused)
     print_fields(fields)
     if e.by:

@@ -51,12 +51,13 @@ def grid_map(policy: Policy, evaluation: Evaluation, episode: Array) -> GridMap 
     blank = np.isin(layout.ravel(), ("G", "H"))
     if q_values is not None:
         values = q_values.max(axis=1)
-        blank |= np.ptp(q_values, axis=1) == 0  # as it began: nothing was learned here
+        blank |= np.ptp(q_values, axis=1) == 0  # still the initial values: nothing was learnt here
     cells = np.array([*(step.observation for step in outcome.steps), outcome.last_observation]) - space.start
+    moves = directions[decisions.actions - info.action_space.start] * ~blank[:, None]
     return GridMap(
-        layout,
-        (directions[decisions.actions - info.action_space.start] * ~blank[:, None]).reshape(*layout.shape, 2),
-        np.where(blank, np.nan, np.nan if values is None else values).reshape(layout.shape),
-        np.column_stack(np.unravel_index(cells, layout.shape)),
-        outcome,
+        layout=layout,
+        moves=moves.reshape(*layout.shape, 2),
+        values=np.where(blank, np.nan, np.nan if values is None else values).reshape(layout.shape),
+        path=np.column_stack(np.unravel_index(cells, layout.shape)),
+        outcome=outcome,
     )

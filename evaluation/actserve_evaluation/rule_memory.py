@@ -1,4 +1,4 @@
-"""Where a user's rule could keep something from one call to the next, apart from its instance for the episode."""
+"""Inspects a user's rule for state that outlives a call, such as a global or a closure, which episodes would share."""
 
 import dis
 import gc
@@ -17,7 +17,7 @@ from actserve_evaluation.environments.user_code import is_library
 _CONSTANTS = NoneType, int, float, complex, str, bytes, range, slice, np.generic, np.dtype, np.ufunc
 _WRAPPERS = tuple, frozenset, staticmethod, classmethod, property
 _COLLECTIONS = list, dict, set, np.ndarray
-_FORGETFUL_PACKAGES = {"builtins", "math", "numpy", "scipy", "random", "statistics", "time", "gymnasium"}
+_STATELESS_PACKAGES = {"builtins", "math", "numpy", "scipy", "random", "statistics", "time", "gymnasium"}
 _CHANGING_OPERATIONS = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
 _CHANGING_NAMES = {
     *("append", "extend", "insert", "pop", "popitem", "remove", "clear", "sort", "reverse", "update", "setdefault"),
@@ -27,7 +27,7 @@ _REFLECTING_NAMES = {"globals", "vars", "setattr", "getattr", "exec", "eval", "o
 
 
 def may_remember(rule: Any) -> bool:
-    """False only if the rule's code plainly cannot: it assigns nothing shared, and all that it reads is constant."""
+    """Errs towards True. False means that the rule assigns nothing shared, and reads only constants."""
     reached = list(_reached(rule))
     functions = [value for value in reached if isinstance(value, FunctionType) and _is_users(value)]
     if not all(map(_is_plain, reached)) or any(map(_assigns_outside, functions)):
@@ -48,7 +48,7 @@ def generators_of(rule: Any) -> list[Generator]:
 
 
 def _reached(rule: Any) -> Iterator[Any]:
-    """The rule, and all that its own code can get at."""
+    """The rule, and every object that its own code can reach."""
     waiting = [rule]
     seen = {}  # holds each object, so that no other gets its id
     while waiting:
@@ -63,7 +63,11 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, FunctionType):
         parts = [part for cell in value.__closure__ or () for part in gc.get_referents(cell)]
         if _is_users(value):
-            names = [step.argval for step in _instructions(value.__code__) if step.opname == "LOAD_GLOBAL"]
+            names = [
+                instruction.argval
+                for instruction in _instructions(value.__code__)
+                if instruction.opname == "LOAD_GLOBAL"
+            ]
             parts += [value.__globals__.get(name) for name in names]
             parts += [value.__defaults__, *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
         return parts
@@ -80,11 +84,11 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether it has no memory that the checks of the user's own code would miss."""
+    """Whether any state in this object would be found by the checks of the user's own code."""
     if isinstance(value, ModuleType):
-        return value.__name__.partition(".")[0] in _FORGETFUL_PACKAGES
+        return value.__name__.partition(".")[0] in _STATELESS_PACKAGES
     if isinstance(value, FunctionType | type):
-        return _is_users(value) or str(value.__module__).partition(".")[0] in _FORGETFUL_PACKAGES
+        return _is_users(value) or str(value.__module__).partition(".")[0] in _STATELESS_PACKAGES
     if isinstance(value, np.ndarray):
         return not value.dtype.hasobject
     if isinstance(value, BuiltinFunctionType):
@@ -93,22 +97,24 @@ def _is_plain(value: Any) -> bool:
 
 
 def _assigns_outside(function: FunctionType) -> bool:
-    for step in _instructions(function.__code__):
-        if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+    for instruction in _instructions(function.__code__):
+        if instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             return True
-        if step.opname == "STORE_DEREF" and step.argval in function.__code__.co_freevars:
+        if instruction.opname == "STORE_DEREF" and instruction.argval in function.__code__.co_freevars:
             return True
-        if step.opname == "IMPORT_NAME" and step.argval.partition(".")[0] not in _FORGETFUL_PACKAGES:
+        if instruction.opname == "IMPORT_NAME" and instruction.argval.partition(".")[0] not in _STATELESS_PACKAGES:
             return True
-        if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR") and step.argval in _REFLECTING_NAMES:
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_ATTR") and instruction.argval in _REFLECTING_NAMES:
             return True
     return False
 
 
-def _changes_a_collection(step: dis.Instruction) -> bool:
-    in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
-    words = step.argval if isinstance(step.argval, tuple) else [step.argval]  # a tuple holds a call's keywords
-    return in_place or step.opname in _CHANGING_OPERATIONS or any(str(word) in _CHANGING_NAMES for word in words)
+def _changes_a_collection(instruction: dis.Instruction) -> bool:
+    in_place = instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
+    words = (
+        instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
+    )  # a tuple holds a call's keywords
+    return in_place or instruction.opname in _CHANGING_OPERATIONS or any(str(word) in _CHANGING_NAMES for word in words)
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -19,12 +19,12 @@ _MOST_NUMBERS = 10
 class Segment(NamedTuple):
     name: str
     episodes: Array
-    """Whether each is in it."""
+    """A boolean for each episode: whether it is in the segment."""
 
 
 class _Element(NamedTuple):
     leaf: int
-    place: int
+    element: int
     spellings: list[str]
 
 
@@ -40,7 +40,7 @@ class Field:
             known = listed([element.spellings[0] for element in elements])
             raise InvalidInput(f"`by=` names {brief(name)}, but the observation has {known}")
         self._leaf = found.leaf
-        self._element = found.place
+        self._element = found.element
         self._is_number = isinstance(leaves(space)[found.leaf][1], Box)
         self._texts = next((categories[spelling] for spelling in found.spellings if spelling in categories), ())
 
@@ -49,7 +49,9 @@ class Field:
         return leaf.reshape(len(leaf), math.prod(leaf.shape[1:]))[:, self._element].astype(np.float64)
 
     def segments(self, values: Array) -> list[Segment]:
-        """Each value apart, but the rarest of very many together; or else ranges."""
+        """A segment for each value, with the rarest merged if there are too many. Continuous values get quartile
+        ranges.
+        """
         seen, counts = np.unique(values, return_counts=True)
         if self._is_number and len(seen) > _MOST_NUMBERS:
             return _ranges(values)
@@ -69,10 +71,10 @@ def _elements(space: Space, names: Sequence[str]) -> list[_Element]:
     elements: list[_Element] = []
     for number, (path, leaf) in enumerate(leaves(space)):
         size = math.prod(leaf.shape)
-        for place in range(size):
-            whole = f"{path}[{place}]" if size > 1 else path
+        for index in range(size):
+            whole = f"{path}[{index}]" if size > 1 else path
             short = re.sub(r"^observation(?:\.|\[([0-9]+)\]$)", r"\1", whole)
-            elements.append(_Element(number, place, [*names[len(elements) : len(elements) + 1], short, whole]))
+            elements.append(_Element(number, index, [*names[len(elements) : len(elements) + 1], short, whole]))
     return elements
 
 
@@ -82,5 +84,5 @@ def _ranges(values: Array) -> list[Segment]:
     digits = next((n for n in range(3, 8) if len({f"{q:.{n}g}" for q in quartiles}) == len(set(quartiles))), 8)
     edges = sorted({float(f"{quartile:.{digits}g}") for quartile in quartiles})
     names = [f"up to {edges[0]:.8g}", *(f"{a:.8g} to {b:.8g}" for a, b in pairwise(edges)), f"over {edges[-1]:.8g}"]
-    places = np.searchsorted(np.array(edges, np.float32), values.astype(np.float32))
-    return [Segment(name, places == place) for place, name in enumerate(names) if (places == place).any()]
+    indices = np.searchsorted(np.array(edges, np.float32), values.astype(np.float32))
+    return [Segment(name, indices == index) for index, name in enumerate(names) if (indices == index).any()]

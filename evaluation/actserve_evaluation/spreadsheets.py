@@ -34,7 +34,7 @@ class Header(NamedTuple):
     def width(self) -> int:
         return max(i for i, title in enumerate(self.titles) if title) + 1
 
-    def place(self, column: str) -> int:
+    def index_of(self, column: str) -> int:
         if self.titles.count(folded(column)) > 1:
             raise InvalidInput(f"the header has more than one column named {column}")
         return self.titles.index(folded(column))
@@ -97,10 +97,10 @@ def too_many_cells(line: int) -> InvalidInput:
 def _chosen_cells(
     table: Iterator[tuple[int, list[str]]], header: Header, columns: Sequence[str]
 ) -> Iterator[tuple[int, list[str]]]:
-    places = [header.place(column) for column in columns]
+    indices = [header.index_of(column) for column in columns]
     width = header.width
     for line, cells in table:
-        chosen = [cells[i] if i < len(cells) else "" for i in places]
+        chosen = [cells[i] if i < len(cells) else "" for i in indices]
         if not chosen[0] and all(chosen[1:]):
             raise InvalidInput(f"line {line} has no {columns[0]}; every row needs its own")
         if chosen[1] and any(cells[width:]):
@@ -130,7 +130,7 @@ def read_numbers(cells: Sequence[tuple[int, str]], delimiter: str, noun: str) ->
 
 
 def decimal_mark(cells: Sequence[tuple[int, str]], delimiter: str, noun: str) -> str:
-    """The one that `read_numbers` goes by."""
+    """The decimal mark that `read_numbers` would use for these cells."""
     return _fitting_readings(cells, delimiter, noun)[0]
 
 
@@ -141,14 +141,15 @@ def _fitting_readings(cells: Sequence[tuple[int, str]], delimiter: str, noun: st
             raise InvalidInput(f"line {line} has the {noun} {brief(text)}, but a finite number is needed")
     fitting = [(mark, values) for mark, values in ((".", point), (",", comma)) if None not in values]
     if not fitting:
-        a = cells[point.index(None)]
-        b = cells[comma.index(None)]
+        comma_line, comma_text = cells[point.index(None)]
+        point_line, point_text = cells[comma.index(None)]
         raise InvalidInput(
-            f"line {a[0]} has a decimal comma ({a[1]}) but line {b[0]} a decimal point ({b[1]}); use one"
+            f"line {comma_line} has a decimal comma ({comma_text}) but line {point_line} a decimal point"
+            f" ({point_text}); use one"
         )
     if len(fitting) == 2:
         for (line, text), by_point, by_comma in zip(cells, point, comma, strict=True):
-            # Where commas part the cells, a point is a decimal point.
+            # In a comma-separated file, a point is always a decimal point.
             if by_point != by_comma and (delimiter != "," or "," in text):
                 raise InvalidInput(
                     f"line {line} has the {noun} {text}, which could be {by_point:g} or {by_comma:g};"

@@ -4,13 +4,22 @@ from typing import TYPE_CHECKING, Any
 
 from actserve_trainer.run.learner import Diverged
 from actserve_trainer.run.loop import Progress
-from actserve_trainer.traffic.outcome import Learnt, Overruled
+from actserve_trainer.traffic.outcome import Overruled, TrafficResult
 from actserve_trainer.training import Interrupted, Published, train
 
 if TYPE_CHECKING:
     from actserve_trainer.traffic.training import train_on_traffic
 
-__all__ = ["Diverged", "Interrupted", "Learnt", "Overruled", "Progress", "Published", "train", "train_on_traffic"]
+__all__ = [
+    "Diverged",
+    "Interrupted",
+    "Overruled",
+    "Progress",
+    "Published",
+    "TrafficResult",
+    "train",
+    "train_on_traffic",
+]
 
 
 def __getattr__(name: str) -> Any:

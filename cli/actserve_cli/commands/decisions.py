@@ -83,18 +83,18 @@ def decisions(
                 for reason, count in replayed.skipped.items():
                     err.print(f"warning: {count:,} decisions were not replayed: {reason}")
             else:
-                summary, firsts = summarise_replay(replayed, selection, limit or _EXAMPLES)
-                _print_replay(summary, [record for table in firsts for record in rows.records(table)], rows, json)
+                summary, examples = summarise_replay(replayed, selection, limit or _EXAMPLES)
+                _print_replay(summary, [record for table in examples for record in rows.records(table)], rows, json)
                 if not (summary.decisions or summary.skipped):
                     err.print(f"no decision of {policy} matches, and those of evaluations are not replayed")
             return 0
-        cut = not (limit or json or csv or episode)
+        newest_only = not (limit or json or csv or episode)
         rows = _rows(log, store, version)
-        selection = dataclasses.replace(selection, newest=_TABLE_ROWS) if cut else selection
+        selection = dataclasses.replace(selection, newest=_TABLE_ROWS) if newest_only else selection
         count = _print_decisions(list_decisions(log, store, selection), rows, json, csv)
     if not count:
         err.print(f"no decision of {policy} matches")
-    elif cut and count == _TABLE_ROWS:
+    elif newest_only and count == _TABLE_ROWS:
         err.print(f"these are the newest {_TABLE_ROWS}; --limit, --until and --episode show others")
     return 0
 
@@ -107,7 +107,7 @@ def _version(name: str, text: str) -> int:
 
 
 def _rows(log: DecisionLog, store: Store, version: int | None) -> DecisionRows:
-    """With the names that the version gives, or else the one that answered last, or else the imports."""
+    """Formats rows with the names of `version`, or else of the version that answered last, or else of the imports."""
     spaces = log.spaces
     with contextlib.suppress(NotFound, BrokenBundle):
         found = store.manifest(log.name, version or log.newest(["version"])[0]["version"][-1].as_py())
@@ -120,7 +120,7 @@ def _rows(log: DecisionLog, store: Store, version: int | None) -> DecisionRows:
 
 
 def _print_decisions(tables: Iterable[pa.Table], rows: DecisionRows, json: bool, csv: bool) -> int:
-    """Returns how many there were."""
+    """Returns the number of decisions printed."""
     count = 0
     lines = list[dict[str, str]]()
     for table in filter(len, tables):
@@ -139,30 +139,33 @@ def _print_decisions(tables: Iterable[pa.Table], rows: DecisionRows, json: bool,
     return count
 
 
-def _print_replay(summary: Differences, firsts: list[Record], rows: DecisionRows, json: bool) -> None:
+def _print_replay(summary: Differences, examples: list[Record], rows: DecisionRows, json: bool) -> None:
     if json:
-        print(jsonlib.dumps(dataclasses.asdict(summary) | {"first_differences": firsts}))
+        print(jsonlib.dumps(dataclasses.asdict(summary) | {"first_differences": examples}))
         return
-    s = summary
-    fields = {"decisions": f"{s.replayed} acts differently in {_share(s.different, s.decisions)}"}
-    if s.episodes:
-        fields["episodes"] = f"at least once in {_share(s.different_episodes, s.episodes)}"
-    if len(s.by_version) > 1:
-        fields |= {f"of version {v}": _share(own.different, own.decisions) for v, own in s.by_version.items()}
-    if s.largest_distance is not None:
-        fields["distance"] = f"{number(s.mean_distance)} on average, and {number(s.largest_distance)} at most"
-    if s.changes:
-        pairs = ((rows.action(c["action"]), rows.action(c["replayed_action"]), c["decisions"]) for c in s.changes)
+    fields = {"decisions": f"{summary.replayed} acts differently in {_share(summary.different, summary.decisions)}"}
+    if summary.episodes:
+        fields["episodes"] = f"at least once in {_share(summary.different_episodes, summary.episodes)}"
+    if len(summary.by_version) > 1:
+        fields |= {f"of version {v}": _share(own.different, own.decisions) for v, own in summary.by_version.items()}
+    if summary.largest_distance is not None:
+        fields["distance"] = (
+            f"{number(summary.mean_distance)} on average, and {number(summary.largest_distance)} at most"
+        )
+    if summary.changes:
+        pairs = ((rows.action(c["action"]), rows.action(c["replayed_action"]), c["decisions"]) for c in summary.changes)
         fields["changes"] = ", ".join(f"{old} to {new} ({count:,})" for old, new, count in pairs)
-    if s.observations:
-        places = (f"{rows.observation(place['observation'])} ({place['different']:,})" for place in s.observations)
-        fields["most often at"] = ", ".join(places)
-    if s.skipped:
-        fields["not replayed"] = "; ".join(f"{count:,}: {reason}" for reason, count in s.skipped.items())
+    if summary.observations:
+        commonest = (
+            f"{rows.observation(place['observation'])} ({place['different']:,})" for place in summary.observations
+        )
+        fields["most often at"] = ", ".join(commonest)
+    if summary.skipped:
+        fields["not replayed"] = "; ".join(f"{count:,}: {reason}" for reason, count in summary.skipped.items())
     print_fields(fields)
-    if firsts:
+    if examples:
         out.print()
-        print_table(list(map(rows.table_row, firsts)))
+        print_table(list(map(rows.table_row, examples)))
 
 
 def _share(part: int, whole: int) -> str:

@@ -64,7 +64,7 @@ def watch(
 
 
 class _Watcher:
-    """Says what it sees whenever that changes, and outlasts a store or a log that fails."""
+    """Looks at the trial repeatedly and prints each change. A store or log that fails is tried again."""
 
     def __init__(self, store: Store, name: str, decisions: str, terms: WatchTerms, json: bool) -> None:
         self._store = store
@@ -72,40 +72,42 @@ class _Watcher:
         self._decisions = decisions
         self._terms = terms
         self._json = json
-        self._said: object = None
-        self._shortest_pause = 5 if store.blobs.remote or DecisionLog(decisions, name).blobs.remote else 0.5
+        self._last_printed: object = None
+        in_bucket = store.blobs.remote or DecisionLog(decisions, name).blobs.remote
+        self._shortest_pause = 5 if in_bucket else 0.5
         self.metrics = WatchMetrics(name)
 
     def look_once(self) -> float:
         """Returns the seconds to wait. A look reads the whole trial, so a long trial is looked at less often."""
         began = time.monotonic()
         try:
-            seen = look(self._store, self._name, self._decisions, self._terms)
-            if self._is_news(_gist(seen)):
-                self._say(seen)
+            latest = look(self._store, self._name, self._decisions, self._terms)
+            if self._is_news(_summary(latest)):
+                self._print(latest)
         except BrokenPipeError:
             raise
         except (ActserveError, OSError) as error:
-            seen = None
+            latest = None
             self.metrics.failing = True
             if self._is_news(str(error)):
                 err.print(f"{error_line(str(error))}; trying again")
         else:
-            self.metrics.note(seen)
-        age = seen.trial_seconds if seen and not seen.change else 0
+            self.metrics.note(latest)
+        age = latest.trial_seconds if latest and not latest.change else 0
         took = time.monotonic() - began
         pause = max(min(age / 100, _LONGEST_PAUSE), 4 * took)
-        time_left = self._terms.max_trial - age - took
-        return max(self._shortest_pause, min(pause, time_left) if age < self._terms.max_trial else pause)
+        if age < self._terms.max_trial:  # wake in time to withdraw an undecided canary
+            pause = min(pause, self._terms.max_trial - age - took)
+        return max(self._shortest_pause, pause)
 
-    def _is_news(self, gist: object) -> bool:
-        is_news = gist != self._said
-        self._said = gist
+    def _is_news(self, summary: object) -> bool:
+        is_news = summary != self._last_printed
+        self._last_printed = summary
         return is_news
 
-    def _say(self, seen: Look | None) -> None:
+    def _print(self, latest: Look | None) -> None:
         name = self._name
-        if seen is None:
+        if latest is None:
             known = "has no canary" if self._store.versions(name) else f"is not in {self._store.root} yet"
             err.print(one_line(f"{name} {known}; waiting for one"))
             return
@@ -113,18 +115,18 @@ class _Watcher:
         if window and window >= self._terms.max_trial:
             err.print(f"warning: no trial can outlast the window of {duration_text(window)}: raise --max-trial")
         if self._json:
-            print(jsonlib.dumps({"policy": name} | dataclasses.asdict(seen)), flush=True)
+            print(jsonlib.dumps({"policy": name} | dataclasses.asdict(latest)), flush=True)
             return
         now = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
-        unlogged = f"{name}@{seen.canary} is on trial, and {self._decisions} has no decision of {name} yet."
-        out.print(one_line(f"{now}  {headline(seen.comparison) if seen.comparison else unlogged}"))
-        if seen.change:
-            outcome = "is live" if seen.change == "promote" else "is withdrawn"
-            out.print(f"{now}  {name}@{seen.canary} {outcome}: {seen.reason}")
+        unlogged = f"{name}@{latest.canary} is on trial, and {self._decisions} has no decision of {name} yet."
+        out.print(one_line(f"{now}  {headline(latest.comparison) if latest.comparison else unlogged}"))
+        if latest.change:
+            outcome = "is live" if latest.change == "promote" else "is withdrawn"
+            out.print(f"{now}  {name}@{latest.canary} {outcome}: {latest.reason}")
 
 
-def _gist(seen: Look | None) -> object:
-    if seen is None:
+def _summary(latest: Look | None) -> object:
+    if latest is None:
         return "no canary"
-    comparison = seen.comparison
-    return seen.live, seen.canary, seen.change, comparison and (comparison.verdict, comparison.blocked)
+    comparison = latest.comparison
+    return latest.live, latest.canary, latest.change, comparison and (comparison.verdict, comparison.blocked)

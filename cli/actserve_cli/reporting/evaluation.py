@@ -41,11 +41,13 @@ class HtmlReport:
         self._maps: dict[str, list[Picture]] = {}
 
     def add(self, policy: Policy, evaluation: Evaluation, summary: Summary, history: History | None) -> None:
-        """Draws one policy's pictures. A partial evaluation has none, as they would look whole."""
+        """Draws one policy's pictures. An evaluation that stopped early gets none, since they would look complete."""
         label = evaluation.label
         lines = list(scores.episode_lines(evaluation))
         check_name(evaluation.info.name)  # it becomes a part of file names
-        section = _Section(label, evaluation, scores.table_row(summary), lines, history)
+        section = _Section(
+            label=label, evaluation=evaluation, row=scores.table_row(summary), episodes=lines, history=history
+        )
         self._sections.append(section)
         if evaluation.error or evaluation.baseline:
             return
@@ -60,7 +62,7 @@ class HtmlReport:
             picture = self._picture(label, f"{kind}.png", caption)
             save(evaluation.returns, f"{label}: {kind}", picture.path)
             section.charts.append(picture)
-        if not evaluation.checked.seeded:  # a seed would show some other episode
+        if not evaluation.checked.seeded:  # playing a seed again would show another episode
             return
         try:
             self._replay(policy, section)
@@ -72,7 +74,7 @@ class HtmlReport:
         return write_page(self._folder, "evaluation", **parts)
 
     def _overlays(self) -> dict[str, list[Picture]]:
-        """For each task that several have played, charts that hold them all."""
+        """Charts that compare the policies and baselines of each task that more than one has played."""
         groups: dict[str, list[_Section]] = {}
         for section in self._sections:
             if not section.evaluation.error:

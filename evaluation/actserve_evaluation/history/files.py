@@ -30,14 +30,14 @@ _MOST_CHARACTERS = 2**25
 
 class Batch(NamedTuple):
     numbers: Array
-    """Of each row's line in a CSV file, or of the row in a Parquet file. Both count from 1."""
+    """Each row's line number in a CSV file, or row number in a Parquet file. Both count from 1."""
     columns: dict[str, pa.Array]
 
 
 class File(Protocol):
     digest: str
     unit: str
-    """What a row's number counts."""
+    """"line" or "row", for messages."""
     delimiter: str
 
     def batches(self) -> Iterator[Batch]: ...
@@ -88,7 +88,7 @@ class ParquetFile:
 
 
 def _batch_rows(parquet: pq.ParquetFile, columns: list[str]) -> int:
-    """A cell may hold a long list."""
+    """The rows per batch, judged by the first row's size, since a cell may hold a long list."""
     first = next(parquet.iter_batches(1, columns=columns, use_threads=False), None)
     row_bytes = first.nbytes if first else 0
     return int(np.clip(8 * MOST_CELLS // (row_bytes + 1), 1, MOST_ROWS))
@@ -153,8 +153,8 @@ def _lines(texts: Iterable[str]) -> Iterator[str]:
 
 def _chosen_cells(lines: Iterator[str], header: Header, names: Sequence[str]) -> Iterator[list[pa.Array]]:
     """Batches of line numbers, and of the cells in each column."""
-    places = [header.place(name) for name in names]
-    pick = itemgetter(*places)
+    indices = [header.index_of(name) for name in names]
+    pick = itemgetter(*indices)
     width = header.width
     reader = csv_reader(lines, header.delimiter)
     most_rows = 64  # until it is known how long the cells are
@@ -178,7 +178,7 @@ def _chosen_cells(lines: Iterator[str], header: Header, names: Sequence[str]) ->
         columns = [_trimmed(pa.array(column, pa.string())) for column in zip(*rows, strict=True)]
         row_bytes = sum(column.nbytes for column in columns) // len(rows)
         most_rows = max(1, min(MOST_ROWS, MOST_CELLS // len(names), _MOST_CHARACTERS // row_bytes))
-        holds_data = pa.array(~_is_filler(columns, [header.titles[place] for place in places]))
+        holds_data = pa.array(~_is_filler(columns, [header.titles[index] for index in indices]))
         yield [column.filter(holds_data) for column in (pa.array(header.line + np.array(numbers)), *columns)]
 
 

@@ -33,11 +33,20 @@ class _Side(NamedTuple):
     names: tuple[str, ...]
     categories: dict[str, tuple[str, ...]]
 
+    @classmethod
+    def of(cls, role: str, contents: list[Contents], space: Space, categories: dict[str, tuple[str, ...]]) -> "_Side":
+        return cls(
+            space=space,
+            columns=tuple(column.name for column in contents),
+            names=_names(role, contents, space, categories),
+            categories=categories,
+        )
+
 
 def layout_for(
     survey: Survey, columns: Columns, known: Layout | None, observation_space: Space | None, action_space: Space | None
 ) -> Layout:
-    """`known` is what the policy already has, which its callers rely on. The spaces are those that the user gave."""
+    """`known` is the policy's existing layout, which callers rely on. The two spaces are the user's, if given."""
     planner = _Planner(survey, columns, known)
     observation = planner.side("observation", columns.observation, observation_space)
     action = planner.side("action", columns.action, action_space)
@@ -56,7 +65,7 @@ def layout_for(
 
 
 def category_of(text: str, known: dict[str, int], mark: str) -> int:
-    """Its number, or -1. A category that is a number may be spelt in any way."""
+    """The category's number, or -1. A numeric category matches in any spelling, such as 7 or 7.0."""
     text = label(text)
     if text in known:
         return known[text]
@@ -95,7 +104,7 @@ class _Planner:
             space: Space = Box.of(bounds[0], bounds[1], bounds[0].shape)
         else:
             space = Dict(dict(parts)) if len(parts) > 1 else parts[contents[0].name]
-        return _Side(space, tuple(parts), _names(role, contents, space, categories), categories)
+        return _Side.of(role, contents, space, categories)
 
     def _fitted(self, role: str, contents: list[Contents], known: Layout) -> _Side:
         space = getattr(known, f"{role}_space")
@@ -121,30 +130,28 @@ class _Planner:
     def _numbered(
         self, role: str, contents: list[Contents], space: Space, earlier: dict[str, tuple[str, ...]], may_add: bool
     ) -> _Side:
-        """With `may_add`, no number has a meaning yet, so any column of text can be given numbers."""
+        """Fits columns to a given space. With `may_add` the space is new, so any text column may become categories."""
         width = sum(column.width for column in contents)
         if width != element_count(space):
             raise InvalidInput(
                 f"the {role}'s columns hold {width} values, but its space ({space}) has {element_count(space)}"
             )
-        rooms = [room for _, leaf in leaves(space) for room in _rooms(leaf)]
+        capacities = [capacity for _, leaf in leaves(space) for capacity in _capacities(leaf)]
         categories = {}
         first = 0
         for column in contents:
-            room = rooms[first]
+            capacity = capacities[first]
             first += column.width
-            if column.name in earlier or (may_add and room and self._is_category(column)):
-                # Those that find no room are named with their lines, as the rows are read.
-                categories[column.name] = self._categories(column, earlier.get(column.name, ()))[:room]
-        return _Side(
-            space, tuple(column.name for column in contents), _names(role, contents, space, categories), categories
-        )
+            if column.name in earlier or (may_add and capacity and self._is_category(column)):
+                # Categories beyond the space's size are cut here, and reported with their lines as the rows are read.
+                categories[column.name] = self._categories(column, earlier.get(column.name, ()))[:capacity]
+        return _Side.of(role, contents, space, categories)
 
     def _is_category(self, column: Contents) -> bool:
         return column.is_text or column.name in self._declared
 
     def _categories(self, column: Contents, earlier: tuple[str, ...]) -> tuple[str, ...]:
-        """The earlier ones keep their numbers, and new ones follow in order."""
+        """Earlier categories keep their numbers, and new ones follow in sorted order."""
         if column.texts is None or column.is_list:
             raise InvalidInput(
                 f"the column {column.name} has lists or over {MOST_CATEGORIES:,} different texts, so it holds no"
@@ -176,7 +183,7 @@ class _Planner:
         if len(values) and (values % 1 == 0).all():
             return Discrete(int(values[-1] - values[0]) + 1, int(values[0]))
         low, high = column.range(self._survey.mark_of(column.name))
-        if not 0 <= high - low < 1e30:  # its rows will be named
+        if not 0 <= high - low < 1e30:  # the bad rows are reported as they are read
             return _box(column)
         # Rounded outwards, as the true bounds were seldom quite reached.
         unit = 10.0 ** (math.floor(math.log10(high - low or abs(high) or 1)) - 1)
@@ -187,7 +194,7 @@ def _box(column: Contents, low: float = -math.inf, high: float = math.inf) -> Bo
     return Box.of(low, high, (column.width,) if column.is_list else ())
 
 
-def _rooms(leaf: Leaf) -> list[int]:
+def _capacities(leaf: Leaf) -> list[int]:
     """How many categories each element can hold. They count from 0."""
     if isinstance(leaf, Box):
         return [0] * math.prod(leaf.shape)
@@ -195,7 +202,7 @@ def _rooms(leaf: Leaf) -> list[int]:
 
 
 def _in_order(contents: list[Contents], space: Space, names: Sequence[str]) -> list[Contents]:
-    """By name if the space has these names, and otherwise as they were given."""
+    """Orders the columns by name if the space has their names, and otherwise leaves them as given."""
     by_name = {column.name: column for column in contents}
     for order in (list(space.entries) if isinstance(space, Dict) else []), names:
         if sorted(order) == sorted(by_name):
@@ -223,7 +230,7 @@ def _names(
 
 
 def _warn_of_lookalikes(column: str, texts: Sequence[str]) -> None:
-    """They may be slips, or codes in which case matters."""
+    """Only a warning: "Web" and "web" may be a typing error, or codes in which case matters."""
     first: dict[str, str] = {}
     for text in texts:
         if (other := first.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)) != text:

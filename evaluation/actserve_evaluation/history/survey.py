@@ -25,7 +25,7 @@ class Contents:
     """What one column holds."""
 
     def __init__(self, name: str, may_be_labels: bool) -> None:
-        """Unless its numbers `may_be_labels`, fewer of them are kept, as a file can have thousands of such columns."""
+        """Fewer distinct numbers are kept unless they `may_be_labels`, since a file can have thousands of columns."""
         self.name = name
         self._may_be_labels = may_be_labels
         self.width = 0
@@ -37,19 +37,19 @@ class Contents:
         self._numbers = 0
         self._words = 0
         self._ranges = dict.fromkeys(".,", (math.inf, -math.inf))
-        self.telling: dict[str, tuple[int, str]] = {}
-        """Cells, with their lines, that tell the decimal mark or leave it in doubt."""
+        self.mark_evidence: dict[str, tuple[int, str]] = {}
+        """Cells, with their line numbers, that settle the decimal mark or leave it in doubt."""
 
     @property
     def is_text(self) -> bool:
-        """A stray word among numbers is a bad row, and does not make categories of them."""
+        """By majority: a stray word among numbers is a bad row, and does not make the column categorical."""
         return self._words > self._numbers and not self.is_list
 
     def range(self, mark: str) -> tuple[float, float]:
         return self._ranges[mark]
 
     def distinct_numbers(self, mark: str) -> list[float]:
-        """Ascending, and none if they are too many."""
+        """In ascending order. Empty if there were too many to keep."""
         return sorted({number for text in self.texts or () if (number := number_in(text, mark)) is not None})
 
     def note(self, cells: Cells) -> None:
@@ -58,11 +58,11 @@ class Contents:
         self.width = self.width or len(elements.values) // len(cells.values)
         self.rows += len(cells.values)
         if self.is_text and self.texts is None:
-            return  # it will be refused, and need not take long
+            return  # too many categories, so the column will be refused
         by_point = elements.numbers(".")
         is_number = ~np.isnan(by_point)
         readings = {".": by_point, ",": by_point}
-        if elements.are_text and not ("." in self.telling and is_number.all()):
+        if elements.are_text and not ("." in self.mark_evidence and is_number.all()):
             readings[","] = elements.numbers(",")
             is_number |= ~np.isnan(readings[","])
             if not self.is_list:
@@ -90,7 +90,7 @@ class Contents:
         for kind, held in kinds.items():
             if held.any():
                 first = int(held.argmax())
-                self.telling.setdefault(kind, (int(cells.lines[first]), bare_number(cells.values[first].as_py())))
+                self.mark_evidence.setdefault(kind, (int(cells.lines[first]), bare_number(cells.values[first].as_py())))
 
 
 class Survey(NamedTuple):
@@ -99,7 +99,7 @@ class Survey(NamedTuple):
     day_first: bool
 
     def mark_of(self, column: str) -> str:
-        """Commas part the numbers of a list."""
+        """The column's decimal mark. In a list it is always a point, since commas separate the elements."""
         return "." if column in self.contents and self.contents[column].is_list else self.decimal_mark
 
 
@@ -122,8 +122,8 @@ def survey_of(file: File, columns: Columns) -> Survey:
     if not contents[names[0]].rows:
         raise InvalidInput("it has no rows")
     numeric = [column for name, column in contents.items() if not (column.is_text or name in columns.category)]
-    telling = sorted(cell for column in numeric for cell in column.telling.values())
-    return Survey(contents, decimal_mark(telling, file.delimiter, "number"), order.day_first())
+    mark_evidence = sorted(cell for column in numeric for cell in column.mark_evidence.values())
+    return Survey(contents, decimal_mark(mark_evidence, file.delimiter, "number"), order.day_first())
 
 
 def _lack_value(cells: Cells) -> Array:

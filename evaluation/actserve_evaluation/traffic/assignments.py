@@ -29,7 +29,8 @@ class Assignment(NamedTuple):
 
 
 class Assignments:
-    """Labels each decision that the draw gave to one of two versions with its assignment's number, from 1."""
+    """Labels each decision that the canary's draw gave to one of two versions with its `Assignment`'s number,
+    from 1."""
 
     def __init__(self, baseline: int, candidate: int) -> None:
         self._candidate = candidate
@@ -41,31 +42,34 @@ class Assignments:
         live = table["live_version"].to_numpy()
         canary = table["canary_version"].to_numpy()
         version = rows["version"]
-        one = self._candidate
-        other = self._baseline
-        drawn = ((live == one) & (canary == other)) | ((live == other) & (canary == one))
-        drawn &= ((version == one) | (version == other)) & ~table["evaluation"].to_numpy()
+        candidate = self._candidate
+        baseline = self._baseline
+        drawn = ((live == candidate) & (canary == baseline)) | ((live == baseline) & (canary == candidate))
+        drawn &= ((version == candidate) | (version == baseline)) & ~table["evaluation"].to_numpy()
         drawn = np.flatnonzero(drawn & (hashed(table["chosen_by"]) == hashes([ChosenBy.DRAW])))
         releases = table["release"].to_numpy()[drawn]
-        sides = version[drawn] == one
+        sides = version[drawn] == candidate
         kinds = hashed(table["digest"])[drawn] + (2 * releases + sides).astype(np.uint64)
         labels = np.zeros(len(drawn), int)
-        left = np.ones(len(drawn), bool)
-        while left.any():
-            first = left.argmax()
+        unlabelled = np.ones(len(drawn), bool)
+        while unlabelled.any():
+            first = unlabelled.argmax()
             row = drawn[first]
             alike = kinds == kinds[first]
             period = Period(int(releases[first]), table["canary_percent"][row].as_py())
             assignment = Assignment(period, int(sides[first]), table["digest"][row].as_py())
             labels[alike] = self.numbers.setdefault(assignment, len(self.numbers) + 1)
-            left &= ~alike
+            unlabelled &= ~alike
             self.last_digests[assignment.side] = assignment.digest
         rows["label"][drawn] = labels
         keys = hashed(table["episode_key"])
         rows["key"] = np.where(keys == 0, rows["episode"], keys)
 
     def cells(self, digests: dict[int, str]) -> tuple[list[Period], Array]:
-        """The periods of the sides' models, and by label an episode's cell, which is -1 for another model."""
+        """The periods in which the two sides had these digests, and each label's cell.
+
+        Another model's label gets -1.
+        """
         current = [assignment for assignment in self.numbers if assignment.digest == digests[assignment.side]]
         periods = sorted({assignment.period for assignment in current})
         cells = np.full(len(self.numbers) + 1, -1, np.min_scalar_type(-2 * len(periods) - 1))

@@ -47,12 +47,12 @@ class Differences:
 
 
 def summarise_replay(replay: Replay, selection: Selection, examples: int = 0) -> tuple[Differences, list[pa.Table]]:
-    """With the first decisions that differ, as many as `examples`."""
+    """Returns the summary, and the first `examples` decisions that differ."""
     info = replay.policy.info
     summary = Differences(f"{info.name}@{info.version}")
-    firsts = []
+    first_changes = []
     changes: Counter[tuple[int, ...]] = Counter()
-    places: Counter[tuple[int, ...]] = Counter()
+    observations: Counter[tuple[int, ...]] = Counter()
     episodes = []
     changed_episodes = []
     distance = 0.0
@@ -67,7 +67,7 @@ def summarise_replay(replay: Replay, selection: Selection, examples: int = 0) ->
             summary.by_version[version[0]].different += count
         changed_episodes.append(np.unique(hashed(changed["episode_id"])))
         if summary.different < examples:
-            firsts.append(changed.slice(0, examples - summary.different))
+            first_changes.append(changed.slice(0, examples - summary.different))
         summary.different += len(changed)
         old, new = (from_column(info.action_space, changed[name]) for name in ("action", "replayed_action"))
         if isinstance(info.action_space, Discrete):
@@ -77,9 +77,9 @@ def summarise_replay(replay: Replay, selection: Selection, examples: int = 0) ->
             distance += distances.sum()
             summary.largest_distance = distances.max(initial=summary.largest_distance or 0).item()
         if _countable(info.observation_space):
-            places.update(_counts(from_column(info.observation_space, changed["observation"])))
-            if len(places) > 2 * _MOST_TALLIED:
-                places = Counter(dict(places.most_common(_MOST_TALLIED)))
+            observations.update(_counts(from_column(info.observation_space, changed["observation"])))
+            if len(observations) > 2 * _MOST_TALLIED:
+                observations = Counter(dict(observations.most_common(_MOST_TALLIED)))
     summary.by_version = dict(sorted(summary.by_version.items()))
     summary.skipped = dict(replay.skipped)
     summary.decisions = sum(share.decisions for share in summary.by_version.values())
@@ -93,9 +93,9 @@ def summarise_replay(replay: Replay, selection: Selection, examples: int = 0) ->
     ]
     summary.observations = [
         {"observation": _observation(info.observation_space, elements), "different": count}
-        for elements, count in places.most_common(_COMMONEST)
+        for elements, count in observations.most_common(_COMMONEST)
     ]
-    return summary, firsts
+    return summary, first_changes
 
 
 def _distances(space: Space, old: list[Array], new: list[Array]) -> Array:

@@ -1,4 +1,6 @@
-"""From a log's episodes to a trial: those that the canary's draw assigned, and what all show of the callers' pace."""
+"""Builds a trial from a log's episodes. It keeps those that the canary's draw assigned, and learns from all how long
+episodes take.
+"""
 
 import array
 import logging
@@ -33,7 +35,7 @@ class DrawnEpisodes:
         self._first_values = first_values
         codes = _TYPE_CODES | ({"ids": "Q"} if first_values else {})
         self.rewarded = 0
-        """Of all the episodes."""
+        """How many episodes have a reward, whether or not the draw assigned them."""
         self._revised = False
         self._last_record = 0.0
         self._slowest_reward = 0.0
@@ -47,8 +49,8 @@ class DrawnEpisodes:
             columns = _columns(part)
             durations.frombytes(columns["spans"][part.states == EpisodeState.WHOLE].tobytes())
             drawn = np.flatnonzero(part.first["label"])
-            for name, so_far in kept.items():
-                so_far.frombytes(columns[name][drawn].astype(so_far.typecode).tobytes())
+            for name, column in kept.items():
+                column.frombytes(columns[name][drawn].astype(column.typecode).tobytes())
         self._patience = patience(np.asarray(durations))
         self._columns = {name: np.asarray(column) for name, column in kept.items()}
 
@@ -72,7 +74,7 @@ class DrawnEpisodes:
         columns["cells"] = cells[columns["cells"]]
         wanted = columns["cells"] >= 0
         if not wanted.all():
-            wanted &= columns["starts"] > columns["starts"][~wanted].max()  # one side may have had the same model then
+            wanted &= columns["starts"] > columns["starts"][~wanted].max()  # drop both sides from then
             logger.warning("%d episodes are left out, as other models had these numbers then", np.sum(~wanted))
             columns = {column: columns.pop(column)[wanted] for column in list(columns)}
         return CanaryTrial(

@@ -30,7 +30,9 @@ class Replay:
         self.policy = store.load(log.name, version)
         if not same_spaces((self.policy.info.observation_space, self.policy.info.action_space), log.spaces):
             raise InvalidInput(f"{log.name}@{version} has other spaces than the policy whose decisions were logged")
-        self._log, self._store, self._own_epsilon = log, store, cache(self._stored_epsilon)
+        self._log = log
+        self._store = store
+        self._own_epsilon = cache(self._stored_epsilon)
         self._states: OrderedDict[tuple[str, int], bytes] = OrderedDict()
         """What the version would carry into each open episode's next step."""
         self.skipped: Counter[str] = Counter()
@@ -38,22 +40,22 @@ class Replay:
 
     def tables(self, selection: Selection) -> Iterator[pa.Table]:
         """The decisions that could be replayed, with the `replayed_action` and whether it `differs`."""
-        early = None
+        waiting = None
         for table in select_decisions(self._log, COLUMNS, selection, self._store.reward_rules(self._log.name)):
             table = self._answerable(table)
             if not self.policy.info.state:
                 yield from (self._replayed(part)[0] for part in sliced(iter([table])))
                 continue
-            # A step can lie in an earlier file than the one before it, so it gets a second chance with the next table.
+            # A step can be logged in an earlier file than its predecessor, so it is tried again with the next table.
             parts: list[pa.Table] = []
-            held_over = len(early) if early else 0
-            table = pa.concat_tables([early, table]).combine_chunks() if early else table
+            held_over = len(waiting) if waiting else 0
+            table = pa.concat_tables([waiting, table]).combine_chunks() if waiting else table
             left = self._in_order_of_steps(table, parts)
             self.skipped[NO_HISTORY] += int(np.count_nonzero(left < held_over))
-            early = table.take(left[left >= held_over])
+            waiting = table.take(left[left >= held_over])
             if parts:
                 yield pa.concat_tables(parts).sort_by("time").combine_chunks()
-        self.skipped[NO_HISTORY] += len(early) if early else 0
+        self.skipped[NO_HISTORY] += len(waiting) if waiting else 0
         self.skipped = +self.skipped
 
     def _answerable(self, table: pa.Table) -> pa.Table:
@@ -116,11 +118,14 @@ class Replay:
         if sampled:
             query.seeds = rows["seed"].to_numpy()
             query.steps = rows["step"].to_numpy()
-            if self.policy.info.epsilon is not None:  # a caller's epsilon holds for any version, unlike a version's own
-                versions, place = np.unique(rows["version"].to_numpy(), return_inverse=True)
+            # Keep an epsilon that the caller sent. Replace one that was only the logged version's default.
+            if self.policy.info.epsilon is not None:
+                versions, version_index = np.unique(rows["version"].to_numpy(), return_inverse=True)
                 logged = rows["epsilon"].to_numpy()
                 own = np.array([*map(self._own_epsilon, versions.tolist())], float)
-                query.epsilon = np.where(np.isnan(logged) | (logged == own[place]), self.policy.info.epsilon, logged)
+                query.epsilon = np.where(
+                    np.isnan(logged) | (logged == own[version_index]), self.policy.info.epsilon, logged
+                )
         return self.policy.act(query)
 
     def _stored_epsilon(self, version: int) -> float | None:

@@ -1,4 +1,4 @@
-"""Differences between the two sides of a canary, in statistics that may be looked at again and again.
+"""Always-valid confidence sequences (Howard et al., 2021) for the difference between a canary's two sides.
 
 Each episode lies in a cell, `2 * period + side`, where side 1 is the candidate. Sides are compared only within a
 period, and the episodes of one key are one sample.
@@ -22,7 +22,8 @@ _ROWS_AT_ONCE = 2**20
 
 
 class Difference(NamedTuple):
-    """Of the candidate's mean and the baseline's, each a weighted mean over the periods in which both have episodes."""
+    """The two sides' means, each weighted over the periods in which both have episodes, and their
+    difference's error."""
 
     candidate: float
     baseline: float
@@ -30,21 +31,20 @@ class Difference(NamedTuple):
     skew: float
     freedom: float
     keys: tuple[int, int]
-    """The baseline's, and the candidate's."""
+    """How many the baseline has, and how many the candidate."""
 
     @property
     def estimate(self) -> float:
         return self.candidate - self.baseline
 
     def confidence_sequence(self, groups: int = 1) -> Interval:
-        """An interval that holds the true difference at every look at once, 95 times in 100, and so do those of all
-        the `groups` together."""
+        """A 95% interval that holds at every look at once, and jointly over that many `groups`."""
         tail = math.erfc(boundary(math.prod(self.keys) / sum(self.keys), _LEVEL / groups) / math.sqrt(2)) / 2
         return widened_interval(self.estimate, self.error, self.skew, self.freedom, tail)
 
 
 def boundary(samples: float, level: float = _LEVEL) -> float:
-    """Robbins' normal mixture: how many standard errors a mean may stray, after so many samples."""
+    """The normal mixture boundary (Robbins, 1970), in standard errors, after this many samples."""
     ratio = samples / _MIXTURE_KEYS
     return math.sqrt((1 + 1 / ratio) * math.log((1 + ratio) / level**2))
 
@@ -69,33 +69,41 @@ def difference(values: Array, cells: Array, keys: Array) -> Difference | None:
     scale = max(float(values.max()), -float(values.min())) or 1.0
 
     powers = np.zeros(3)
-    found = np.zeros(2, int)
-    heaviest = np.zeros(2)
+    key_counts = np.zeros(2, int)
+    squared_weights = np.zeros(2)
     for rows, samples in _by_key(keys):
         cell = cells[rows]
         share = shares.ravel()[cell]
         side = cell & 1
         own = np.bincount(2 * samples + side, share, 2 * (samples[-1] + 1)).reshape(-1, 2).T
         deviation = np.bincount(samples, share * (2.0 * side - 1) * (values[rows] - centres[cell]) / scale)
-        influence = deviation / np.maximum(1 - np.maximum(*own), 1e-3)  # the jackknife's: a key pulls the mean its way
+        # Jackknife residuals: a key pulls its side's mean towards itself.
+        influence = deviation / np.maximum(1 - np.maximum(*own), 1e-3)
         squares = influence * influence
         powers += squares.sum(), squares @ influence, squares @ squares
-        found += np.count_nonzero(own, axis=1)
-        heaviest += (own * own).sum(axis=1)
-    if found.min() < 2:
+        key_counts += np.count_nonzero(own, axis=1)
+        squared_weights += (own * own).sum(axis=1)
+    if key_counts.min() < 2:
         return None
     baseline, candidate = (shares * sums).sum(axis=0).tolist()
     if abs(candidate - baseline) <= _ROUNDING * scale:
         candidate = baseline
     second, third, fourth = powers.tolist() if powers[0] > _ROUNDING**2 else (0, 0, 0)
-    # The variance gets the degrees of freedom of the few keys that make up most of it, or of most of one side.
-    freedom = max(1, min(1 / heaviest.max() - 1, 2 * second**2 / fourth if fourth else math.inf))
+    # Reduce the degrees of freedom where a few keys make up most of the variance, or most of one side.
+    freedom = max(1, min(1 / squared_weights.max() - 1, 2 * second**2 / fourth if fourth else math.inf))
     skew = third / second**1.5 if fourth else 0.0
-    return Difference(candidate, baseline, scale * math.sqrt(second), skew, freedom, (int(found[0]), int(found[1])))
+    return Difference(
+        candidate=candidate,
+        baseline=baseline,
+        error=scale * math.sqrt(second),
+        skew=skew,
+        freedom=freedom,
+        keys=(int(key_counts[0]), int(key_counts[1])),
+    )
 
 
 def _by_key(keys: Array) -> Iterator[tuple[Array, Array]]:
-    """Rows in the order of their keys, and each one's key as 0, 1, 2..., a part of the keys at a time."""
+    """Yields row indices sorted by key, and each row's key renumbered from 0. Keys come in parts, to bound memory."""
     parts = 1 << (len(keys) // _ROWS_AT_ONCE).bit_length()
     part_of = keys.astype(np.uint16) & (parts - 1)
     for part in range(parts):

@@ -25,7 +25,7 @@ from actserve_policy.spaces import Array
 
 @dataclass(frozen=True)
 class EpisodeCounts:
-    """Of the episodes that the draw gave to one side."""
+    """Counts of the episodes that the canary's draw gave to one side."""
 
     scored: int
     gaps: int
@@ -35,11 +35,11 @@ class EpisodeCounts:
     waiting: int
     """Their window is still open, or they are whole but began after one that may yet finish."""
     keys: int
-    """How many samples the scored episodes are."""
+    """The distinct keys of the scored episodes, which is the sample size."""
     silent: int
-    """Those of the scored that were truncated, as nothing came for a whole window."""
+    """Scored episodes that were truncated, as nothing came for a whole window."""
     late: int
-    """Those of the scored that have a reward which came after the window, and does not count."""
+    """Scored episodes with a reward that came after the window, and was not counted."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class TrafficComparison:
     periods: list[PeriodResult]
     by: str | None = None
     groups: list[GroupResult] = field(default_factory=list)
-    """They are for a person to read, and change no verdict."""
+    """For a person to read. They do not affect the verdict."""
     conditions: dict[str, Any]
 
     @property
@@ -156,12 +156,22 @@ def _periods(trial: CanaryTrial, returns: Array, cells: Array) -> list[PeriodRes
     size = 2 * len(trial.periods)
     counts, sums = (np.bincount(cells, weights, size).reshape(-1, 2).tolist() for weights in (None, returns))
     results = []
-    for place, period in enumerate(trial.periods):
-        if (own := trial.cells >> 1 == place).any():
+    for index, period in enumerate(trial.periods):
+        if (own := trial.cells >> 1 == index).any():
             times = trial.starts.min(where=own, initial=np.inf), trial.starts.max(where=own, initial=0)
             first, last = (datetime.fromtimestamp(time, UTC).isoformat(timespec="seconds") for time in times)
-            baseline, candidate = (
-                total / n if n else None for total, n in zip(sums[place], counts[place], strict=True)
+            baseline_episodes, candidate_episodes = counts[index]
+            baseline_sum, candidate_sum = sums[index]
+            results.append(
+                PeriodResult(
+                    release=period.release,
+                    percent=period.percent,
+                    first_episode=first,
+                    last_episode=last,
+                    candidate_episodes=candidate_episodes,
+                    baseline_episodes=baseline_episodes,
+                    candidate_mean=candidate_sum / candidate_episodes if candidate_episodes else None,
+                    baseline_mean=baseline_sum / baseline_episodes if baseline_episodes else None,
+                )
             )
-            results.append(PeriodResult(*period, first, last, counts[place][1], counts[place][0], candidate, baseline))
     return results

@@ -29,7 +29,7 @@ def test_epsilon_greedy_draws_among_ties_and_only_allowed_actions():
 
 @pytest.mark.parametrize(("q", "allowed"), [([1, 5, 2], ALL), ([5, 5, 2], ALL), ([1, 5, 2], [True, False, True])])
 def test_the_chance_of_an_action_is_how_often_it_is_drawn(q, allowed):
-    chances = [rules.chance_of(q, 0, allowed, 0, 3, 0.3, action) for action in range(3)]
+    chances = [rules.action_probability(q, 0, allowed, 0, 3, 0.3, action) for action in range(3)]
     assert chances == pytest.approx([chosen(q, allowed, 0.3)[action] / 600 for action in range(3)])
 
 

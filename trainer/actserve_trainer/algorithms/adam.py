@@ -16,12 +16,17 @@ _EPSILON = 1e-8
 
 class Adam(nn.Module):
     def __init__(self, groups: Sequence[Mapping[nn.Parameter, float]], max_norm: float) -> None:
-        """A group gives each of its parameters a learning rate. Each group's gradient is clipped apart, unless to 0."""
+        """Each group maps parameters to learning rates.
+
+        A group's gradient is clipped to `max_norm`, unless that is 0.
+        """
         super().__init__()
         self.max_norm = max_norm
         self.trained: list[Tensor] = [parameter for group in groups for parameter in group]
         self.group_sizes = [sum(parameter.numel() for parameter in group) for group in groups]
-        rates = torch.cat([weights.new_full([weights.numel()], rate) for g in groups for weights, rate in g.items()])
+        rates = torch.cat(
+            [weights.new_full([weights.numel()], rate) for group in groups for weights, rate in group.items()]
+        )
         self.rates = nn.Buffer(rates, persistent=False)
         self.mean = nn.Buffer(torch.zeros_like(rates))
         self.square = nn.Buffer(torch.zeros_like(rates))
@@ -50,7 +55,7 @@ class Adam(nn.Module):
         return self._by_parameter((self.mean / self.square.sqrt().add_(_EPSILON)).mul_(rates).mul_(size))
 
     def _by_parameter(self, vector: Tensor) -> list[Tensor]:
-        """Views of it, in the shapes of `trained`."""
+        """Views of a flat vector, in the shapes of `trained`."""
         return list(_unflatten_dense_tensors(vector, self.trained))  # type: ignore[no-untyped-call]
 
     def _clip(self, gradient: Tensor) -> Tensor:

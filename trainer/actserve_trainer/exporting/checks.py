@@ -1,11 +1,10 @@
-"""Holds an exported file to the server's own heads."""
+"""Checks an exported file's actions against the server's own heads."""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import onnxruntime
 
 from actserve_policy import noise
 from actserve_policy.actions import action_parts
@@ -15,6 +14,7 @@ from actserve_policy.heads import head_for
 from actserve_policy.spaces import Array, Space, choices, flatten
 from actserve_trainer.exporting import ports
 from actserve_trainer.exporting.ports import MASK, RANDOM, RAW
+from actserve_trainer.onnx.graphs import session_for
 
 # A few observations are repeated to this many rows, to meet more masks and draws, unless they are large.
 _ROWS = 256
@@ -37,12 +37,9 @@ def check_actions(data: bytes, description: Description, inputs: list[Array]) ->
     """
     rows = min(_ROWS, _ELEMENTS // sum(values[0].size for values in inputs))
     inputs = [np.resize(values, (max(rows, len(values)), *values.shape[1:])) for values in inputs]
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
     head = head_for(description)
     try:
-        session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"], enable_fallback=False)
+        session = session_for(data)
         names = [output.name for output in session.get_outputs()]
         calls = list(_calls(description, inputs, {port.name for port in session.get_inputs()}))
         answers = [dict(zip(names, session.run(names, call.feeds), strict=True)) for call in calls]
@@ -89,12 +86,13 @@ def _calls(description: Description, inputs: list[Array], taken: set[str]) -> It
         seeds = np.arange(rows, dtype=np.uint64)
         more = {RANDOM: noise.uniform(seeds, np.zeros_like(seeds), choice[RANDOM].shape[0])}
         if masks is not None:
-            more[MASK] = masks = masks[::-1].copy()
+            masks = masks[::-1].copy()
+            more[MASK] = masks
         yield _Call(feeds | more, masks, seeds)
 
 
 def _same(own: Array, served: Array) -> bool:
-    """Libraries' sines and exponentials differ in their last bits, and so may the float that they are rounded to."""
+    """Allows for the last bits, in which different libraries' sines and exponentials differ."""
     if own.shape != served.shape or own.dtype != served.dtype:
         return False
     if served.dtype.kind != "f":

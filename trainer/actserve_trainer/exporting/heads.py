@@ -39,8 +39,8 @@ class HeadNodes(ABC):
 class _Parts(NamedTuple):
     """The parts of a discrete action that have one number of choices, so that they are decided together."""
 
-    places: Array
-    """Among all parts."""
+    indices: Array
+    """Their positions among all parts."""
     columns: Array
     """[parts, choices], in the scores and the mask."""
 
@@ -49,8 +49,8 @@ def parts_by_size(counts: tuple[int, ...]) -> list[_Parts]:
     firsts = np.cumsum((0, *counts[:-1]))
     groups = []
     for count in sorted(set(counts)):
-        places = np.flatnonzero(np.equal(counts, count))
-        groups.append(_Parts(places, firsts[places, None] + np.arange(count)))
+        indices = np.flatnonzero(np.equal(counts, count))
+        groups.append(_Parts(indices, firsts[indices, None] + np.arange(count)))
     return groups
 
 
@@ -75,7 +75,7 @@ class _DiscreteNodes(HeadNodes):
             scores = graph.cast(self._masked(graph, parts), np.float64)
             cumulative = graph("CumSum", self._probabilities(graph, scores, parts), np.array(2))
             total = graph("Gather", cumulative, np.array([parts.columns.shape[1] - 1]), axis=2)
-            u = graph("Gather", uniform, parts.places[:, None], axis=1)
+            u = graph("Gather", uniform, parts.indices[:, None], axis=1)
             passed = graph.cast(graph("Less", cumulative, graph("Mul", u, total)), np.int64)
             picks.append(graph("ReduceSum", passed, _LAST_AXIS, keepdims=0))
         return self._actions(graph, groups, picks)
@@ -88,7 +88,7 @@ class _DiscreteNodes(HeadNodes):
         return graph("Where", graph("Gather", self.mask, parts.columns, axis=1), values, scores.dtype.type(-np.inf))
 
     def _actions(self, graph: Nodes, groups: list[_Parts], picks: list[str]) -> str:
-        order = np.argsort(np.concatenate([parts.places for parts in groups]))
+        order = np.argsort(np.concatenate([parts.indices for parts in groups]))
         ordered = graph("Gather", graph.joined(picks), order, axis=1)
         return self._as_leaf(graph, graph("Add", ordered, np.array(choices(self.leaf)[1])))
 

@@ -14,7 +14,7 @@ from actserve_policy.models.table import StateIndex
 from actserve_policy.spaces import Array, leaves
 from actserve_trainer.exporting.guards import guarded, within
 from actserve_trainer.exporting.heads import Tensor
-from actserve_trainer.onnx.graphs import NEWEST_OPSET, in_opset, needed, opset_of, prefixed
+from actserve_trainer.onnx.graphs import NEWEST_OPSET, conversion_problem, in_opset, needed, opset_of, prefixed
 from actserve_trainer.onnx.nodes import Nodes
 
 TABLE_WEIGHTS = "q_table"
@@ -65,7 +65,7 @@ def _in_fitting_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     except Exception as error:  # the converter's errors share no other base
         raise InvalidInput(
             f"the network has opset {own}, and cannot be converted to {version}"
-            f" ({str(error).rpartition('failed: ')[2].strip()}): import it again from a file with an opset from"
+            f" ({conversion_problem(error)}): import it again from a file with an opset from"
             f" {OLDEST_OPSET} to {NEWEST_OPSET}"
         ) from None
 

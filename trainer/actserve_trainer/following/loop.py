@@ -1,4 +1,4 @@
-"""A follower's loop: read, learn, release. It waits out whatever it can, and ends at a signal or its budget."""
+"""A follower's loop: read, learn, release. It retries what may recover, and ends at a signal or its budget."""
 
 import contextlib
 import logging
@@ -24,14 +24,14 @@ from actserve_trainer.run.loop import Progress
 from actserve_trainer.run.scalars import ScalarLog
 from actserve_trainer.run.stopping import StopRequest
 from actserve_trainer.traffic.learner_setup import LearnerSetup
-from actserve_trainer.traffic.outcome import Learnt, LeftOut
+from actserve_trainer.traffic.outcome import LeftOut, TrafficResult
 
 UNSEEN_SECONDS = 60
-"""An episode with memory needs its version, and may have begun this long before the log tells of it."""
+"""How long an episode may run before the log shows it. With memory, its version must not be pruned meanwhile."""
 _REFRESH_SECONDS = 1
 _REPORT_SECONDS = 10
 _SAVE_SECONDS = 600
-_LONGEST_REST = 60
+_LONGEST_PAUSE = 60
 
 logger = logging.getLogger(__name__)
 
@@ -44,21 +44,21 @@ class Service:
     releaser: Releaser
     log: DecisionLog
     folder: Path
-    """For TensorBoard logs, and rows that wait."""
+    """For TensorBoard logs, and for the temporary files of rows that await their rewards."""
     stop: StopRequest
     on_progress: Callable[[Progress], None] | None
     on_status: Callable[[FollowerStatus], None] | None
 
 
 class StartOver(Exception):
-    """The weights of the last version are to go on from this place."""
+    """Asks for a new loop, with the last version's weights and this state."""
 
     def __init__(self, state: FollowerState, diverged: Diverged | None = None) -> None:
         self.state = state
         self.diverged = diverged
 
 
-class Following:
+class FollowerLoop:
     def __init__(self, service: Service, setup: LearnerSetup, start: FollowerState, saved: int | None) -> None:
         """`saved` is the version that holds the weights at `start`, if any does."""
         self._service = service
@@ -83,12 +83,12 @@ class Following:
         self._paused: str | None = None
         self._failing: str | None = None
 
-    def run(self) -> Learnt:
+    def run(self) -> TrafficResult:
         """Raises `StartOver` and `Overruled`."""
         if self._releaser.current is None:
             self._release_new()
         logger.info("%s; waiting for episodes", self._what_is_released())
-        self._tell_status()
+        self._send_status()
         with contextlib.closing(ScalarLog(self._service.folder, self._learning.steps)) as scalars:
             while (ending := self._ending()) is None:
                 self._try_to_advance(scalars)
@@ -146,7 +146,7 @@ class Following:
         self._releaser.refresh()
         self._note_released()
         if (rules := self._rules()) != self._arrivals.rules:
-            # What came during a pause was misread, so it is not saved but read again.
+            # Episodes from during a pause were read by the wrong rules. `_save` skips them, so they are read again.
             self._save()
             logger.info("the reward rules are now: %s", str(rules) or "none")
             raise StartOver(self._saved_state)
@@ -201,10 +201,10 @@ class Following:
         try:
             self._saved = self._service.followed.publish(self._learning.bundle(ending))
         finally:
-            # Every release stays in the store, so a long run makes them less and less often. Under a window, nothing
-            # shows in time whether the servers keep up.
-            rest = min(max(self._learning.seconds / 500, self._arrivals.rules.window or 0), _LONGEST_REST)
-            self._next_version = time.monotonic() + max(2 * (time.process_time() - began), rest)
+            # Releases are never deleted, so a long run spaces them out. With a reward window, episodes come too late to
+            # show whether servers keep up, so wait for the window, up to a minute.
+            pause = min(max(self._learning.seconds / 500, self._arrivals.rules.window or 0), _LONGEST_PAUSE)
+            self._next_version = time.monotonic() + max(2 * (time.process_time() - began), pause)
         self._saved_state = self._learning.place
         self._saved_at = time.time()
         return self._saved
@@ -223,7 +223,7 @@ class Following:
         scores.forget(scores.versions.keys() - self._service.followed.prune(kept, self._releaser.released))
 
     def _without_the_unsaved(self) -> FollowerState:
-        """The place after the episodes since the last version, which count as left out."""
+        """The last saved state, moved past the episodes since then, which are counted as diverged."""
         now = self._learning.state()
         saved = self._saved_state
         left_out = now.left_out.plus(LeftOut(diverged=now.episodes - saved.episodes))
@@ -252,7 +252,7 @@ class Following:
             return "target"
         return "budget" if self._learning.share == 1 else None
 
-    def _tell_status(self) -> None:
+    def _send_status(self) -> None:
         if self._service.on_status:
             status = FollowerStatus(
                 name=self._name,
@@ -269,7 +269,7 @@ class Following:
             self._service.on_status(status)
 
     def _report(self) -> None:
-        self._tell_status()
+        self._send_status()
         if self._service.on_progress:
             self._service.on_progress(self._progress())
         if time.monotonic() < self._next_report:
@@ -300,20 +300,21 @@ class Following:
             return exploration(self._store.manifest(self._name, self._live), self._learning.latest)
         return None
 
-    def _close(self, ending: Ending) -> Learnt:
-        """A signal releases nothing: it may come from a deployment, at any moment."""
+    def _close(self, ending: Ending) -> TrafficResult:
+        """Saves, and releases unless a signal ended the run: a deployment may send one at any moment."""
         learning = self._learning
         may_release = ending != "interrupted" and not self._paused
         keeps_best = may_release and self._settings.keep == "best"
         wanted = self._has_unreleased and self._releaser.wants_version(learning.steps, None, self._settings.max_lag)
-        if may_release and ending == "budget" and wanted and not (keeps_best and learning.scores.best):
+        has_best = keeps_best and learning.scores.best is not None
+        if may_release and ending == "budget" and wanted and not has_best:
             self._release_new(ending)
         self._save(ending)
         if keeps_best:
             self._release_best()
         self._prune()
         score = learning.scores.versions[self._live] if learning.scores.is_scored(self._live) else None
-        return Learnt(
+        return TrafficResult(
             name=self._name,
             version=self._live,
             steps=learning.steps,

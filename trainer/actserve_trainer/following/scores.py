@@ -9,7 +9,7 @@ from actserve_trainer.traffic.steps import Steps
 
 LEAST_EPISODES = 30
 _SHARE_OF_STEPS = 1 / 3
-"""The most that goes to versions which stay live only to be scored."""
+"""The largest share of the steps that is spent on holding versions live to score them."""
 
 
 class VersionScore(NamedTuple):
@@ -18,7 +18,7 @@ class VersionScore(NamedTuple):
     total: float = 0
     episodes: int = 0
     alone: int = 0
-    """Those in which no other version took over."""
+    """The episodes that this version played from start to end."""
 
     @property
     def mean(self) -> float:
@@ -32,7 +32,7 @@ class Scores:
         self._steps = steps
         self._credit = 0.0
         self._held_for = 0.0
-        self._length = 0.0
+        self._episode_length = 0.0
 
     def include(self, version: int) -> None:
         self.versions.setdefault(version, VersionScore())
@@ -44,24 +44,29 @@ class Scores:
         alone = first == steps.versions[steps.ends]
         for version in self.versions.keys() & set(first[counted].tolist()):
             own = counted & (first == version)
-            (total, episodes, earlier) = self.versions[version]
+            score = self.versions[version]
             self.versions[version] = VersionScore(
-                total + float(returns[own].sum()), episodes + int(own.sum()), earlier + int(alone[own].sum())
+                total=score.total + float(returns[own].sum()),
+                episodes=score.episodes + int(own.sum()),
+                alone=score.alone + int(alone[own].sum()),
             )
-        # Of about the last five episodes.
-        self._length += (float(steps.lengths.mean()) - self._length) * (min(len(first) / 5, 1) if self._length else 1)
+        # A moving average over about the last five episodes.
+        self._episode_length += (float(steps.lengths.mean()) - self._episode_length) * (
+            min(len(first) / 5, 1) if self._episode_length else 1
+        )
         self._credit += _SHARE_OF_STEPS * len(steps)
         self._steps += len(steps)
         self._held_for -= len(steps)
 
     def begin(self, version: int, steps_left: float = math.inf) -> None:
-        """Versions of long episodes would follow each other too quickly for any to be scored, so some are held.
+        """Decides whether to hold a new version live until it has a score.
 
-        Among them is one of the last that has the time, since a run can only end on a version with a score.
+        With long episodes, versions would otherwise be replaced before any is scored. One is also held near the end of
+        the budget, since `keep="best"` can only choose a scored version.
         """
         self.versions[version] = VersionScore()
-        cost = LEAST_EPISODES * self._length
-        # A hold that would leave no time for that last one is not worth its steps.
+        cost = LEAST_EPISODES * self._episode_length
+        # Do not start a hold that would leave no time for that last one.
         if affordable := cost <= self._credit and steps_left >= 4 * cost:
             self._credit = min(self._credit - cost, 2 * cost)
         last_chance = cost <= steps_left <= min(2 * cost, self._steps)

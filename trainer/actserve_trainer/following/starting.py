@@ -1,4 +1,4 @@
-"""What a follower begins with: the place and the weights that it saved, another version, or nothing."""
+"""Starts a follower: from its own last version and place in the log, from another version, or from nothing."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ from actserve_policy.spaces import mask_size
 from actserve_policy.store import Store
 from actserve_trainer.catalogue import settings_on_log
 from actserve_trainer.following.followed_policy import FollowedPolicy, Saved
-from actserve_trainer.following.loop import Following, Service, StartOver
+from actserve_trainer.following.loop import FollowerLoop, Service, StartOver
 from actserve_trainer.following.releasing import Releaser, Trials, Ungated
 from actserve_trainer.following.state import FollowerState
 from actserve_trainer.following.status import FollowerStatus
@@ -22,7 +22,7 @@ from actserve_trainer.run.loop import Progress
 from actserve_trainer.run.starting import Start
 from actserve_trainer.run.stopping import stop_on_signal
 from actserve_trainer.traffic.learner_setup import LearnerSetup
-from actserve_trainer.traffic.outcome import Learnt
+from actserve_trainer.traffic.outcome import TrafficResult
 from actserve_trainer.traffic.policy_spec import PolicySpec
 
 _MOST_DIVERGENCES = 3
@@ -42,7 +42,7 @@ def follow_log(
     folder: Path,
     on_progress: Callable[[Progress], None] | None,
     on_status: Callable[[FollowerStatus], None] | None,
-) -> Learnt:
+) -> TrafficResult:
     """`given` has the spaces that the user named, and `chosen` the settings."""
     followed = FollowedPolicy(store, log.name)
     releaser: Releaser = Ungated(followed) if canary is None else Trials(followed, canary)
@@ -69,12 +69,13 @@ def follow_log(
         diverged_after: list[int] = []
         while True:
             try:
-                return Following(service, setup, state, saved.start.version if saved else None).run()
+                return FollowerLoop(service, setup, state, saved.start.version if saved else None).run()
             except StartOver as again:
                 state = again.state
                 if again.diverged:
                     diverged_after = [*diverged_after[1 - _MOST_DIVERGENCES :], state.steps]
-                    if diverged_after.count(state.steps) == _MOST_DIVERGENCES:  # so it is the settings' fault
+                    # three times from the same weights: the settings are at fault, not the data
+                    if diverged_after.count(state.steps) == _MOST_DIVERGENCES:
                         raise again.diverged from None
                     logger.warning("%s; going on from the last version, without the episodes since", again.diverged)
             saved = followed.saved()
@@ -109,7 +110,10 @@ def _setup(
 
 
 def _for_one_step(followed: FollowedPolicy, spec: PolicySpec, saved: Saved | None) -> dict[str, Any]:
-    """A network soon grows certain of a one-step choice. It would then try no other, and not see the rewards change."""
+    """Raises the default entropy bonus for one-step choices.
+
+    A network soon grows certain of those. It would then try no other action, and never notice the rewards change.
+    """
     field = settings_on_log(spec.algorithm).model_fields.get("entropy_bonus")
     if field is None or not mask_size(spec.action_space) or not followed.store.reward_rules(followed.name).one_step:
         return {}
@@ -118,7 +122,7 @@ def _for_one_step(followed: FollowedPolicy, spec: PolicySpec, saved: Saved | Non
 
 
 def _check_callers(setup: LearnerSetup, live: Start) -> None:
-    """Refuses now what would keep every new version from its trial."""
+    """Fails at the start if every new version would break the live version's callers, and so be refused its trial."""
     manifest = live.bundle.manifest
     if manifest.output == "q_values" and setup.learner.output != "q_values":
         raise InvalidInput(

@@ -1,4 +1,7 @@
-"""The ranges that a follower's versions give the server's drift metric. They must not follow the drift."""
+"""The observation ranges in a follower's versions, which the server's drift metric uses.
+
+They must not widen to follow the very drift that the metric should show.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -8,20 +11,20 @@ import numpy as np
 from actserve_policy.bundle.manifest import Range
 from actserve_policy.inputs import is_mask_path
 from actserve_policy.spaces import Array, Box, Space, leaves
+from actserve_trainer.run.ranges import MOST_ELEMENTS
 from actserve_trainer.traffic.steps import Steps
 
 _BLOCK_EPISODES = 30
 _BLOCK_STEPS = 200
-_MOST_ELEMENTS = 1024  # a larger leaf, such as an image, gets one range for all of its elements
 
 logger = logging.getLogger(__name__)
 
 
 class UsualRanges:
-    """A range grows as a policy finds new states, a block of episodes at a time.
+    """Ranges grow as the policy finds new states, a block of episodes at a time.
 
-    A block that leaves an element's range by more than its width adds nothing to it, not even the values near by:
-    or data in the wrong unit would widen it little by little.
+    A block that exceeds an element's range by more than its width is ignored for that element, nearby values included.
+    Otherwise data in the wrong unit would widen the range little by little.
     """
 
     def __init__(self, space: Space, earlier: Mapping[str, Range]) -> None:
@@ -54,7 +57,7 @@ class UsualRanges:
     def _note(self, observations: list[Array]) -> None:
         for (path, _), values in zip(self._leaves, observations, strict=True):
             if values.size and not is_mask_path(path):
-                rows = values.reshape(-1, values[0].size if values[0].size <= _MOST_ELEMENTS else 1)
+                rows = values.reshape(-1, values[0].size if values[0].size <= MOST_ELEMENTS else 1)
                 extremes = np.array([rows.min(axis=0), rows.max(axis=0)], float)
                 self._block[path] = _spanning(extremes, self._block.get(path, extremes))
 

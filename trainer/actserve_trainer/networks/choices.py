@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from actserve_trainer.networks.distributions import Categorical
+from actserve_trainer.networks.distributions import Categorical, gumbel_noise
 
 _FORBIDDEN = -1e9
 _MOST_ALTERNATIVES = 8
@@ -19,7 +19,7 @@ class Alternatives(NamedTuple):
     picks: Tensor
     """[K, B, elements]"""
     log_probs: Tensor
-    """[K, B]: of each, given that one of them is taken."""
+    """[K, B]: each alternative's, given that one of the K is taken."""
 
 
 class Choices(nn.Module):
@@ -82,5 +82,4 @@ class Choices(nn.Module):
 
 def _with_gumbel_noise(log_probs: Tensor, generator: torch.Generator) -> Tensor:
     """The largest of these is a draw, and the k largest are k draws without replacement."""
-    uniform = torch.empty_like(log_probs).uniform_(generator=generator).clamp_(1e-20, 1 - 2**-24)
-    return log_probs.detach() - uniform.log_().neg_().log_()
+    return log_probs.detach() + gumbel_noise(torch.empty_like(log_probs), generator)

@@ -24,7 +24,8 @@ class Likelihood(NamedTuple):
     log_probs: Tensor
     entropies: Tensor
     overshoots: Tensor | None
-    """A Gaussian mean's squared distance from the bounds. Out there all draws are clipped alike, so none leads back."""
+    """How far a Gaussian's mean is beyond the bounds, squared. There all draws clip alike, so no gradient leads back.
+    """
 
 
 class Categorical(nn.Module):
@@ -44,9 +45,7 @@ class Categorical(nn.Module):
         """From an element's value to the index of its logit."""
 
     def noise(self, empty: Tensor, generator: torch.Generator) -> Tensor:
-        """Gumbel noise: the largest of logits + noise is a draw from softmax(logits)."""
-        uniform = empty.uniform_(generator=generator).clamp_(1e-20, 1 - 2**-24)
-        return uniform.log_().neg_().log_().neg_()
+        return gumbel_noise(empty, generator)
 
     def choose(self, logits: Tensor, masks: Tensor | None) -> Tensor:
         logits = _masked(logits, masks)
@@ -71,6 +70,12 @@ class Categorical(nn.Module):
 
     def exported(self, logits: Tensor) -> dict[str, Tensor]:
         return {"logits": logits}
+
+
+def gumbel_noise(empty: Tensor, generator: torch.Generator) -> Tensor:
+    """Fills a tensor for the Gumbel-max trick: the largest of logits + noise is a draw from softmax(logits)."""
+    uniform = empty.uniform_(generator=generator).clamp_(1e-20, 1 - 2**-24)
+    return uniform.log_().neg_().log_().neg_()
 
 
 def _masked(logits: Tensor, masks: Tensor | None) -> Tensor:
@@ -101,7 +106,7 @@ class Gaussian(nn.Module):
         self.lowest_mean = _constant((low - center) / radius)
         self.highest_mean = _constant((high - center) / radius)
         self.log_volume = float(np.log(radius).sum())
-        """What the environment's units take from a log-density."""
+        """The log-Jacobian of the scaling from [-1, 1] to the environment's units."""
 
     def noise(self, empty: Tensor, generator: torch.Generator) -> Tensor:
         return empty.normal_(generator=generator).mul_(self.log_std.exp())

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
+import onnxruntime
 from onnx import helper, numpy_helper
 
 from actserve_policy.bundle import MAX_MODEL_BYTES
@@ -45,7 +46,9 @@ def needed(
 
 
 def origin(graph: onnx.GraphProto, name: str) -> onnx.NodeProto:
-    """The node that computes a tensor's values, which later ones only rearrange. A blank one for an input or weight."""
+    """The node that computes a tensor's values, looking through reshapes and casts. An input or weight gets a blank
+    one.
+    """
     for node in reversed(graph.node):
         if name in node.output:
             if node.op_type not in _RESHAPING:
@@ -103,6 +106,19 @@ def opset_of(model: onnx.ModelProto) -> int | None:
 def in_opset(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
     """The converter would leave functions as they are, so they are inlined."""
     return onnx.version_converter.convert_version(onnx.inliner.inline_local_functions(model), version)
+
+
+def conversion_problem(error: Exception) -> str:
+    """The cause in an error from `in_opset`, without the converter's source location."""
+    return str(error).rpartition("failed: ")[2].strip()
+
+
+def session_for(data: bytes) -> onnxruntime.InferenceSession:
+    """A quiet, single-threaded session, for checking a graph."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"], enable_fallback=False)
 
 
 def serialised(model: onnx.ModelProto, metadata: Mapping[str, str] | None = None) -> bytes:

@@ -40,6 +40,18 @@ def capture(function: Callable[[], Tensor], generator: torch.Generator) -> Calla
     return replay
 
 
+def capture_and_restore(
+    function: Callable[[], Tensor], generator: torch.Generator, changed: Mapping[str, Tensor]
+) -> Callable[[], Tensor]:
+    """`capture`, which then puts back the generator and the `changed` tensors."""
+    before = save(changed)
+    draws = generator.get_state()
+    replay = capture(function, generator)
+    load(changed, before)
+    generator.set_state(draws)
+    return replay
+
+
 class CapturedUpdate:
     """An update as a graph, where the simulator cannot be in one: each trajectory is copied into the graph."""
 
@@ -58,17 +70,10 @@ class CapturedUpdate:
         shapes = tuple(None if tensor is None else tensor.shape for tensor in tensors)
         if shapes not in self._graphs:
             copy = tree_map_only(Tensor, torch.clone, data)
-            self._graphs[shapes] = tree_leaves(copy), self._capture(copy)
+            graph = capture_and_restore(lambda: self._update(copy), self._generator, self._changed)
+            self._graphs[shapes] = tree_leaves(copy), graph
         inputs, replay = self._graphs[shapes]
         for held, tensor in zip(inputs, tensors, strict=True):
             if held is not None:
                 held.copy_(tensor)
         return replay()
-
-    def _capture(self, data: Trajectory) -> Callable[[], Tensor]:
-        before = save(self._changed)
-        draws = self._generator.get_state()
-        replay = capture(lambda: self._update(data), self._generator)
-        load(self._changed, before)
-        self._generator.set_state(draws)
-        return replay

@@ -143,7 +143,8 @@ class Run:
     def _ending(self, stop: StopRequest) -> Ending | None:
         if self._evaluations.reached_target:
             return "target"
-        if self._learner.progress >= 1 and self._evaluations.steps[-1:] == [self._learner.steps]:
+        is_evaluated = self._evaluations.steps[-1:] == [self._learner.steps]
+        if self._learner.progress >= 1 and is_evaluated:
             return "budget"
         return "interrupted" if stop.is_set() else None
 
@@ -158,7 +159,7 @@ class Run:
         return True
 
     def _train_until_pause(self) -> bool:
-        """Whether it reached an evaluation. The last is never left out."""
+        """Returns whether an evaluation is due. The run's last one always is."""
         learner = self._learner
         rounds = self._settings.evaluations
         passed = int(learner.progress * rounds)

@@ -8,7 +8,7 @@ import numpy as np
 from actserve_policy.bundle.manifest import Range
 from actserve_policy.spaces import Array, Leaf
 
-_MOST_ELEMENTS = 1024  # a larger leaf, such as an image, gets one range for all of its elements
+MOST_ELEMENTS = 1024  # a larger leaf, such as an image, gets one range for all of its elements
 
 
 def ranges_by_leaf(leaves: Iterable[tuple[str, Leaf]], lows: Array, highs: Array) -> dict[str, Range]:
@@ -17,7 +17,7 @@ def ranges_by_leaf(leaves: Iterable[tuple[str, Leaf]], lows: Array, highs: Array
     ends = np.cumsum(list(sizes.values()))[:-1]
     found = {}
     for path, low, high in zip(sizes, np.split(lows, ends), np.split(highs, ends), strict=False):
-        if len(low) > _MOST_ELEMENTS:
+        if len(low) > MOST_ELEMENTS:
             low = low.min(keepdims=True)
             high = high.max(keepdims=True)
         if np.isfinite(low).all() and np.isfinite(high).all():

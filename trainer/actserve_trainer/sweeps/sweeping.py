@@ -51,7 +51,7 @@ class Swept:
     ranking: list[Ranked]
     """Best first. A combination with failed trials comes after those with fewer."""
     seed: int
-    """The published trial's: the best of the first combination."""
+    """The seed of the published trial, which is the best of the first combination."""
     score: Score
     """Of the published policy, on episodes that had no part in the ranking."""
     folder: Path
@@ -97,20 +97,27 @@ def sweep(
     with locked(unfinished):
         finished = Store(unfinished)
         outcomes = _run(trials, finished, runner, on_progress or (lambda done, total: None))
-        combinations = [
-            (number * plan.seeds, _ranked(settings, outcomes[number * plan.seeds : (number + 1) * plan.seeds]))
-            for number, settings in enumerate(plan.combinations())
-        ]
-        combinations.sort(key=lambda pair: (len(pair[1].failures), -(pair[1].interquartile_mean or 0)))
-        first, winner = combinations[0]
+        starts = range(0, len(trials), plan.seeds)
+        rows = {
+            start: _ranked(combination, outcomes[start : start + plan.seeds])
+            for start, combination in zip(starts, plan.combinations(), strict=True)
+        }
+        order = sorted(rows, key=lambda start: (len(rows[start].failures), -(rows[start].interquartile_mean or 0)))
+        first = order[0]
+        winner = rows[first]
         if not winner.scores:
             raise ActserveError(f"every trial failed; the first: {winner.failures[0]}")
-
         seed = max(winner.scores, key=winner.scores.__getitem__)
         bundle, score = _rescored(_trial_bundle(finished, first + seed), task, trials[first].settings.score_episodes)
         folder = sweeps / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
         swept = Swept(
-            name, store.publish(name, bundle), plan.env, [row for _, row in combinations], seed, score, folder
+            name=name,
+            version=store.publish(name, bundle),
+            env=plan.env,
+            ranking=[rows[start] for start in order],
+            seed=seed,
+            score=score,
+            folder=folder,
         )
         folder.mkdir()
         results = {
@@ -127,7 +134,7 @@ def sweep(
 def _runner(
     trials: list[Trial], workers: int | None, ray: str | None, files: list[Path], concurrency: int | None
 ) -> tuple[Runner, int]:
-    """Also how many trials it runs at once, at most."""
+    """The runner, and the most trials that it runs at once."""
     if workers is not None and (ray or workers < 1):
         raise InvalidInput("`workers=` takes a number of local processes from 1, and does not go with `ray=`")
     if ray:
@@ -167,7 +174,7 @@ def _run(
 
 
 def _trial_bundle(finished: Store, number: int) -> Bundle:
-    """It is not version 1 if an earlier attempt was killed while storing it."""
+    """The newest version: an earlier attempt may have been killed while it stored version 1."""
     return finished.bundle(str(number), finished.versions(str(number))[-1])
 
 
@@ -186,7 +193,7 @@ def _ranked(settings: dict[str, Any], outcomes: list[float | Failure]) -> Ranked
 
 
 def _rescored(bundle: Bundle, task: Task, episodes: int) -> tuple[Bundle, Score]:
-    """The winner's own score is the best of many, and so too high."""
+    """Scores the winner again on new seeds. Its own score is the best of many, and so biased upwards."""
     with task.player() as player:
         returns = player.returns(actor_of(bundle.open("winner", 1)), rescoring_seeds(episodes))
     score = Score(mean_return=float(returns.mean()), episodes=episodes)

@@ -17,7 +17,7 @@ _STEPS_BETWEEN_LOOKS = 16
 
 def greedy_returns(table: Transitions, q_values: Array, step_limit: int) -> Array:
     """The return of each of [learners, states, actions] tables when played as the server plays it."""
-    states, _, outcomes = table.chance.shape
+    states, _, outcomes = table.probability.shape
     size = max(1, _BLOCK // (states * outcomes))
     blocks = [q_values[first : first + size] for first in range(0, len(q_values), size)]
     with ThreadPoolExecutor(math.ceil(usable_cores())) as pool:  # numpy and scipy free the GIL
@@ -29,13 +29,13 @@ def _returns(table: Transitions, step_limit: int, q_values: Array) -> Array:
     greedy = np.where(table.allowed, q_values, -np.inf).argmax(axis=2)
     _, firsts, which = np.unique(greedy.view(f"V{greedy[0].nbytes}").ravel(), return_index=True, return_inverse=True)
     count = len(firsts)
-    states, _, outcomes = table.chance.shape
+    states, _, outcomes = table.probability.shape
     taken = np.arange(states), greedy[firsts]
-    rewards = (table.chance * table.reward).sum(axis=2)[taken].ravel()
-    going_on = (table.chance * ~table.terminated)[taken].ravel()
+    rewards = (table.probability * table.reward).sum(axis=2)[taken].ravel()
+    continuing = (table.probability * ~table.terminated)[taken].ravel()
     successors = (table.successor[taken] + states * np.arange(count)[:, None, None]).ravel()
-    row_starts = np.arange(0, len(going_on) + 1, outcomes)
-    moves = sparse.csr_array((going_on, successors, row_starts), shape=(len(rewards), len(rewards)))
+    row_starts = np.arange(0, len(continuing) + 1, outcomes)
+    moves = sparse.csr_array((continuing, successors, row_starts), shape=(len(rewards), len(rewards)))
     moves.eliminate_zeros()
     values = np.zeros(len(rewards))
     for step in range(step_limit):
@@ -52,7 +52,7 @@ def best_possible_return(table: Transitions, step_limit: int) -> float:
     """No policy does better. One that cannot see the clock, as a Q-table cannot, may be unable to do as well."""
     values = np.zeros(len(table.start))
     for _ in range(step_limit):
-        q_values = (table.chance * (table.reward + ~table.terminated * values[table.successor])).sum(axis=2)
+        q_values = (table.probability * (table.reward + ~table.terminated * values[table.successor])).sum(axis=2)
         best = np.where(table.allowed, q_values, -np.inf).max(axis=1)
         earlier = values
         values = np.where(table.allowed.any(axis=1), best, 0)

@@ -29,20 +29,27 @@ class FlatTransitions(NamedTuple):
     @classmethod
     def of(cls, table: Transitions) -> "FlatTransitions":
         (starts,) = table.start.nonzero()
-        flat = (array.ravel() for array in (table.successor, table.reward, table.terminated, table.allowed))
-        return cls(_thresholds(table.chance).ravel(), *flat, _thresholds(table.start[starts]), starts)  # type: ignore[call-arg]
+        return cls(
+            threshold=_thresholds(table.probability).ravel(),
+            successor=table.successor.ravel(),
+            reward=table.reward.ravel(),
+            terminated=table.terminated.ravel(),
+            allowed=table.allowed.ravel(),
+            start_threshold=_thresholds(table.start[starts]),
+            start_state=starts,
+        )
 
 
-def _thresholds(chances: Array) -> Array:
-    """Cumulative chances that end in exactly 1, so a search can never run past them."""
-    sums = chances.cumsum(axis=-1)
+def _thresholds(probabilities: Array) -> Array:
+    """Cumulative probabilities that end in exactly 1, so a search can never run past them."""
+    sums = probabilities.cumsum(axis=-1)
     shares: Array = np.divide(sums, sums[..., -1:], out=np.ones_like(sums), where=sums[..., -1:] > 0)
     return shares
 
 
 @jitable
 def draw(counter: Any) -> tuple[Any, float]:
-    """splitmix64: the next counter, and a uniform number in [0, 1)."""
+    """SplitMix64 (Steele, Lea and Flood, 2014): the next counter, and a uniform number in [0, 1)."""
     counter += _GAMMA
     x = (counter ^ (counter >> _30)) * _FIRST
     x = (x ^ (x >> _27)) * _SECOND
@@ -114,5 +121,5 @@ def run_learner(i: int, loop: LoopSettings, transitions: Any, population: Any, r
 
 
 def episodes_at_once(loop: LoopSettings, learners_in_turn: int, recorded: int, steps_per_second: int) -> int:
-    """As many as end within a second even if each runs to the step limit, and whose record stays small."""
+    """How many episodes fit in a second even if each runs to the step limit, and keep the record small."""
     return max(1, min(steps_per_second // (learners_in_turn * loop.step_limit), 2**16 // recorded))

@@ -31,12 +31,12 @@ class Population(NamedTuple):
     def new(cls, states: int, actions: int, settings: TableSettings) -> "Population":
         count = settings.learners
         return cls(
-            np.zeros((count, states * actions)),
-            np.zeros((count, states * actions), np.uint16),
-            splitmix64(splitmix64(np.array([settings.seed], np.uint64)) + np.arange(count, dtype=np.uint64)),
-            np.zeros(count, np.int64),
-            np.full(count, settings.learning_rate),
-            np.full(count, settings.epsilon_start - settings.epsilon_end),
+            q=np.zeros((count, states * actions)),
+            updates=np.zeros((count, states * actions), np.uint16),
+            counter=splitmix64(splitmix64(np.array([settings.seed], np.uint64)) + np.arange(count, dtype=np.uint64)),
+            steps=np.zeros(count, np.int64),
+            learning_rate=np.full(count, settings.learning_rate),
+            excess=np.full(count, settings.epsilon_start - settings.epsilon_end),
         )
 
 
@@ -47,9 +47,9 @@ class Engine(ABC):
 
     @abstractmethod
     def play(self, first: int, episodes: int) -> tuple[Array, Array]:
-        """Has every learner play from its episode `first` on: as many as take a moment, from 1 to `episodes`.
+        """Every learner plays from its episode `first` on: between 1 and `episodes` of them, for about a second.
 
-        Gives the returns and the lengths as [recorded learners, episodes played].
+        Returns the episodes' returns and lengths, as [recorded learners, episodes played].
         """
 
     def steps(self) -> Array:

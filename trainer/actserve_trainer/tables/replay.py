@@ -7,7 +7,7 @@ import numpy as np
 from actserve_policy.spaces import Array
 from actserve_trainer.tables.jit import for_the_cpu
 from actserve_trainer.tables.loop import draw
-from actserve_trainer.tables.rules import Q_LEARNING, SARSA, best_value, chance_of, expected_value, td_target
+from actserve_trainer.tables.rules import Q_LEARNING, SARSA, action_probability, best_value, expected_value, td_target
 
 NO_ACTION = -1
 
@@ -24,7 +24,7 @@ class LoggedTransitions(NamedTuple):
     """[transitions, actions]"""
     next_action: Array
     """`NO_ACTION` where the episode was cut off."""
-    next_chance: Array
+    next_probability: Array
     """How likely that action was under the version that drew it."""
 
 
@@ -36,7 +36,7 @@ def _sweep(
     The values are those of the ε-greedy policy, whichever policies made the transitions. Sarsa bootstraps from the
     action that was taken next, so its update is weighted by π(a'|s') / μ(a'|s'), with μ the policy that took it.
     """
-    entries, rewards, terminated, next_rows, next_allowed, next_actions, next_chances = logged
+    entries, rewards, terminated, next_rows, next_allowed, next_actions, next_probabilities = logged
     n = next_allowed.shape[1]
     allowed = next_allowed.ravel()
     for step_size in step_sizes:
@@ -53,14 +53,24 @@ def _sweep(
                 q_next = best_value(q, row, allowed, i * n, n)
             elif rule == SARSA and action != NO_ACTION:
                 q_next = q[row + action]
-                alpha = min(1.0, alpha * chance_of(q, row, allowed, i * n, n, epsilon, action) / next_chances[i])
+                alpha = min(
+                    1.0, alpha * action_probability(q, row, allowed, i * n, n, epsilon, action) / next_probabilities[i]
+                )
             else:
                 q_next = expected_value(q, row, allowed, i * n, n, epsilon)
             q[entries[i]] += alpha * (td_target(rewards[i], q_next, terminated[i], discount) - q[entries[i]])
 
 
-# On import, and not while callers wait for the first version.
+# Compile on import, so that callers do not wait for it before the first version.
 _INTEGERS = np.empty(0, np.int64)
 _FLOATS = np.empty(0)
-_EMPTY = LoggedTransitions(_INTEGERS, _FLOATS, np.empty(0, bool), _INTEGERS, np.empty((0, 0), bool), _INTEGERS, _FLOATS)
+_EMPTY = LoggedTransitions(
+    entry=_INTEGERS,
+    reward=_FLOATS,
+    terminated=np.empty(0, bool),
+    next_row=_INTEGERS,
+    next_allowed=np.empty((0, 0), bool),
+    next_action=_INTEGERS,
+    next_probability=_FLOATS,
+)
 sweep = for_the_cpu(_sweep, 0, _FLOATS, tuple(_EMPTY), _INTEGERS, _FLOATS, 0.0, 0.0, np.uint64(0))

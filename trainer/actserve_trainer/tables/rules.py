@@ -1,4 +1,6 @@
-"""The learning rules, written once. They run as Python beside gymnasium, and compiled on the CPU and the GPU.
+"""Sarsa (Rummery and Niranjan, 1994), Expected Sarsa (van Seijen et al., 2009) and Q-learning (Watkins, 1989).
+
+The same functions run as Python beside gymnasium, and compiled on the CPU and the GPU.
 
 Tables are flat, because slicing costs time in a compiled loop: a state's values are `q[row : row + n]`, and its mask is
 `allowed[first : first + n]`. `u` is a uniform number in [0, 1).
@@ -59,7 +61,7 @@ def expected_value(q: Any, row: int, allowed: Any, first: int, n: int, epsilon: 
 
 
 @jitable
-def chance_of(q: Any, row: int, allowed: Any, first: int, n: int, epsilon: float, action: int) -> float:
+def action_probability(q: Any, row: int, allowed: Any, first: int, n: int, epsilon: float, action: int) -> float:
     """How likely `epsilon_greedy` is to draw the action."""
     best = best_value(q, row, allowed, first, n)
     ties = 0
@@ -75,7 +77,7 @@ def chance_of(q: Any, row: int, allowed: Any, first: int, n: int, epsilon: float
 
 @jitable
 def epsilon_greedy(q: Any, row: int, allowed: Any, first: int, n: int, epsilon: float, u: float) -> int:
-    """Any allowed action with chance ε, else a best one. Ties are drawn too, or sparse rewards are never found."""
+    """With probability ε any allowed action, or else a best one. Ties are random, or sparse rewards are never found."""
     best = -math.inf
     choice = 0
     ties = 0

@@ -14,16 +14,16 @@ _DESCRIBED_BY_P = {"CliffWalkingEnv", "FrozenLakeEnv", "TaxiEnv"}
 
 
 class Transitions(NamedTuple):
-    """The outcomes of each state and action, as [states, actions, outcomes] arrays padded with chance 0."""
+    """The outcomes of each state and action, as [states, actions, outcomes] arrays padded with probability 0."""
 
-    chance: Array
+    probability: Array
     successor: Array
     reward: Array
     terminated: Array
     allowed: Array
     """[states, actions]"""
     start: Array
-    """[states]: the chance of beginning in each."""
+    """[states]: the probability of starting in each."""
 
 
 def transitions_of(task: Task, engine: str) -> Transitions | None:
@@ -32,7 +32,7 @@ def transitions_of(task: Task, engine: str) -> Transitions | None:
         return None
     with closing(task.make_env()) as env:
         if engine == "table":
-            return _vouched_for(env.unwrapped, task)
+            return _read_and_checked(env.unwrapped, task)
         core: Any = env.unwrapped
         # A fickle passenger changes destination outside P, and a factory may have replaced a method.
         if getattr(core, "fickle_passenger", False) or {"step", "reset"} & vars(core).keys():
@@ -45,24 +45,25 @@ def transitions_of(task: Task, engine: str) -> Transitions | None:
     return table
 
 
-def _vouched_for(core: Any, task: Task) -> Transitions:
+def _read_and_checked(core: Any, task: Task) -> Transitions:
     needs = "the table engine needs Discrete observations from 0, P[state][action] and initial_state_distrib"
     try:
         table = _read(core, task)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InvalidInput(f"{needs}, and action_mask(state) with masks: {type(error).__name__}: {error}") from None
-    states = len(table.chance)
+    states = len(table.probability)
     if (
         table.start.shape != (states,)
-        or table.allowed.shape != table.chance.shape[:2]
+        or table.allowed.shape != table.probability.shape[:2]
         or not np.isclose(table.start.sum(), 1)
-        or not np.allclose(table.chance.sum(axis=2)[table.allowed], 1)
-        or min(table.chance.min(), table.start.min(), table.successor.min()) < 0
+        or not np.allclose(table.probability.sum(axis=2)[table.allowed], 1)
+        or min(table.probability.min(), table.start.min(), table.successor.min()) < 0
         or table.successor.max() >= states
     ):
         raise InvalidInput(f"{needs}, with chances that add up to 1 and next states inside the space")
     reached = np.union1d(
-        table.successor[(table.chance > 0) & ~table.terminated & table.allowed[..., None]], table.start.nonzero()[0]
+        table.successor[(table.probability > 0) & ~table.terminated & table.allowed[..., None]],
+        table.start.nonzero()[0],
     )
     if not table.allowed[reached].any(axis=1).all():
         raise InvalidInput("the environment's mask allows no action in a state where the episode goes on")
@@ -78,7 +79,14 @@ def _read(core: Any, task: Task) -> Transitions:
     outcomes = np.zeros((len(cells), max(map(len, cells)), 4))
     for padded, cell in zip(outcomes, cells, strict=True):
         padded[: len(cell)] = np.reshape(cell, (-1, 4))
-    chance, successor, reward, terminated = np.moveaxis(outcomes.reshape(space.n, actions.n, -1, 4), 3, 0).copy()
-    allowed = [core.action_mask(state) for state in range(space.n)] if task.masked else np.ones(chance.shape[:2])
+    probability, successor, reward, terminated = np.moveaxis(outcomes.reshape(space.n, actions.n, -1, 4), 3, 0).copy()
+    allowed = [core.action_mask(state) for state in range(space.n)] if task.masked else np.ones(probability.shape[:2])
     start = np.array(core.initial_state_distrib, np.float64)
-    return Transitions(chance, successor.astype(np.int64), reward, terminated != 0, np.array(allowed, bool), start)
+    return Transitions(
+        probability=probability,
+        successor=successor.astype(np.int64),
+        reward=reward,
+        terminated=terminated != 0,
+        allowed=np.array(allowed, bool),
+        start=start,
+    )

@@ -30,13 +30,13 @@ class LearnerSetup:
     learner: TrafficLearner
     follows: bool
     earlier_steps: int
-    """Those that the policy learnt from before this run. A normaliser that goes on from it weighs them."""
+    """The steps that the policy learnt from before this run. They weight its normaliser's statistics."""
     curve: Curve
-    """Of this run, before a restart."""
+    """This run's training curve from before a restart."""
     trained_on: tuple[TrainedRows, ...]
-    """What the version that it goes on from has seen."""
+    """The logged rows that the starting version was trained on."""
     most_epsilon: float = 1
-    """For the versions that have learnt anything."""
+    """A cap on the epsilon of every version but the untrained one."""
 
     @classmethod
     def new(
@@ -49,18 +49,23 @@ class LearnerSetup:
                 inherited = settings_on_log(spec.algorithm).continuing(start.bundle.manifest)
             steps = start.bundle.manifest.settings.get("steps_used", 0)
             logger.info("going on from %s", start)
+        settings, learner = _learner(spec, inherited | chosen, start, follows)
         return cls(
-            spec,
-            *_learner(spec, inherited | chosen, start, follows),
-            follows,
-            steps,
-            Curve(),
-            start.bundle.manifest.trained_on if start else (),
+            spec=spec,
+            settings=settings,
+            learner=learner,
+            follows=follows,
+            earlier_steps=steps,
+            curve=Curve(),
+            trained_on=start.bundle.manifest.trained_on if start else (),
         )
 
     @classmethod
     def resumed(cls, spec: PolicySpec, chosen: dict[str, Any], live: Start, steps: int) -> "LearnerSetup":
-        """It keeps the settings that are not given again, but for those that end it. `steps` are its own so far."""
+        """Keeps the saved settings unless they are given again, except the budget and target.
+
+        `steps` are this run's.
+        """
         manifest = live.bundle.manifest
         history = live.bundle.history()
         if manifest.algorithm != spec.algorithm:
@@ -70,9 +75,17 @@ class LearnerSetup:
         kind = settings_on_log(spec.algorithm)
         recorded = kind.AS_FIRST_RELEASED | manifest.settings
         kept = (recorded.keys() & kind.model_fields.keys()) - _ENDS - {"encoder"}  # a bundle never chooses code to run
-        made = _learner(spec, {name: recorded[name] for name in kept} | chosen, live, follows=True, resumed=True)
-        curve = history.training if history else Curve()
-        return cls(spec, *made, True, manifest.settings["steps_used"] - steps, curve, manifest.trained_on)
+        fields = {name: recorded[name] for name in kept} | chosen
+        settings, learner = _learner(spec, fields, live, follows=True, resumed=True)
+        return cls(
+            spec=spec,
+            settings=settings,
+            learner=learner,
+            follows=True,
+            earlier_steps=manifest.settings["steps_used"] - steps,
+            curve=history.training if history else Curve(),
+            trained_on=manifest.trained_on,
+        )
 
     def for_trials(self, chosen: dict[str, Any]) -> "LearnerSetup":
         """A table on trial explores only as it will once it is live, or the gate would judge its epsilon."""
@@ -119,7 +132,7 @@ def _learner(
     spec: PolicySpec, fields: dict[str, Any], start: Start | None, follows: bool, resumed: bool = False
 ) -> tuple[LogSettings, TrafficLearner]:
     settings = validated(settings_on_log(spec.algorithm), fields)
-    if resumed:  # the same command goes on, and must not put the noise back to where it began
+    if resumed:  # repeating the command must not reset the learnt deviation
         settings.model_fields_set.discard("initial_std")
     make = algorithm_named(spec.algorithm).log_learner
     assert make is not None

@@ -1,4 +1,4 @@
-"""What learning from a log tells its caller."""
+"""The result of learning from a log."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -50,7 +50,7 @@ class LeftOut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Learnt:
+class TrafficResult:
     name: str
     version: int
     """The new version or, after following, the one that is left live."""
@@ -68,7 +68,7 @@ class Learnt:
     """From a fixed log: what the new version's draws would have earned in those, beside the logged policy."""
     why_no_estimate: str | None = None
     saved: int | None = None
-    """After following: the version that holds its place and its weights."""
+    """After following: the version that holds the follower's weights and its place in the log."""
     exploration: str | None = None
     """After following: how much the live version explores, in words."""
     paused: str | None = None

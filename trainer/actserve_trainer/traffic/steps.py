@@ -15,7 +15,7 @@ from actserve_trainer.envs.task import Spaces
 from actserve_trainer.run.learner import EndedEpisodes
 
 COLUMNS = "observation", "mask", "action", "unclipped_action", "log_prob"
-"""Those of the log's decisions that `Steps.of` reads."""
+"""The decision columns that `Steps.of` reads."""
 _PLAIN = "actions", "log_probs", "versions", "rewards", "terminated", "ended"
 
 
@@ -61,10 +61,10 @@ class Steps:
     def joined(cls, parts: Sequence["Steps"]) -> "Steps":
         widths = [part.masks.shape[1] for part in parts if part.masks is not None]
         return cls(
-            list(map(np.concatenate, zip(*(part.observations for part in parts), strict=True))),
-            list(map(np.concatenate, zip(*(part.last_observations for part in parts), strict=True))),
-            np.concatenate([part.allowed(widths[0]) for part in parts]) if widths else None,
-            *(np.concatenate([getattr(part, name) for part in parts]) for name in _PLAIN),
+            observations=_joined_leaves([part.observations for part in parts]),
+            last_observations=_joined_leaves([part.last_observations for part in parts]),
+            masks=np.concatenate([part.allowed(widths[0]) for part in parts]) if widths else None,
+            **{name: np.concatenate([getattr(part, name) for part in parts]) for name in _PLAIN},
         )
 
     def __len__(self) -> int:
@@ -105,8 +105,12 @@ class Steps:
         lengths = self.lengths[chosen]
         rows = np.arange(lengths.sum()) + np.repeat(starts - lengths.cumsum() + lengths, lengths)
         return Steps(
-            [leaf[rows] for leaf in self.observations],
-            [leaf[chosen] for leaf in self.last_observations],
-            None if self.masks is None else self.masks[rows],
-            *(getattr(self, name)[rows] for name in _PLAIN),
+            observations=[leaf[rows] for leaf in self.observations],
+            last_observations=[leaf[chosen] for leaf in self.last_observations],
+            masks=None if self.masks is None else self.masks[rows],
+            **{name: getattr(self, name)[rows] for name in _PLAIN},
         )
+
+
+def _joined_leaves(batches: Sequence[list[Array]]) -> list[Array]:
+    return [np.concatenate(leaf) for leaf in zip(*batches, strict=True)]

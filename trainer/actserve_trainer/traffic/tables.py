@@ -61,7 +61,7 @@ class TableTrafficLearner(QTableLearner):
         self._q[:] = QTable(bundle.files[TABLE], bundle.manifest).q_values
 
     def take_log(self, steps: Steps, passes: float | None) -> None:
-        """No later episode will correct a wrong guess, so only actions that the log has tried may be chosen."""
+        """Restricts the policy to actions that the log has tried, since no later episode will correct a wrong guess."""
         if passes:
             raise InvalidInput("`passes=` has no use for a table, which replays the log until its values settle")
         self.epsilon = self._settings.sample_epsilon
@@ -106,7 +106,8 @@ class TableTrafficLearner(QTableLearner):
 
     def learn(self, steps: Steps, total_steps: int, progress: float | None) -> bool:
         self.recall(steps)
-        self._replay_due, settings = True, self._settings
+        self._replay_due = True
+        settings = self._settings
         if not (self._q.any() or steps.rewards.any()):  # until the first reward, there is nothing to be greedy about
             self._unrewarded_steps = total_steps
         if progress is None or settings.epsilon_decay_steps:
@@ -125,7 +126,7 @@ class TableTrafficLearner(QTableLearner):
             while replay.progress < 1:
                 replay.advance(self._q, until=1)
         q = self._q.copy()
-        if replays:  # a server breaks ties towards the first action, which would leave the others to chance alone
+        if replays:  # Break ties at random: the server takes the first, so only epsilon would ever try the others.
             q[self._visited] += 1e-12 * self._rng.random((self._visited.sum(), self._actions))
         if self._tried is not None:
             worst = q.min(axis=1, keepdims=True, where=self._tried, initial=math.inf)
@@ -156,10 +157,14 @@ class TableTrafficLearner(QTableLearner):
         next_states[steps.ends] = self._index(last)
         next_allowed[steps.ends] = self._offered[next_states[steps.ends]]
         next_actions[steps.ends] = NO_ACTION
-        entries = states * self._actions + actions
-        chances = np.exp(np.roll(steps.log_probs, -1))
         return LoggedTransitions(
-            entries, steps.rewards, steps.terminated, next_states * self._actions, next_allowed, next_actions, chances
+            entry=states * self._actions + actions,
+            reward=steps.rewards,
+            terminated=steps.terminated,
+            next_row=next_states * self._actions,
+            next_allowed=next_allowed,
+            next_action=next_actions,
+            next_probability=np.exp(np.roll(steps.log_probs, -1)),
         )
 
     def _replay_of(self, logged: LoggedTransitions, updates: int) -> "_Replay":
@@ -178,7 +183,7 @@ class _Replay:
         order = np.argsort(logged.entry, kind="stable")
         ordered = LoggedTransitions(*(array[order] for array in logged))
         self._groups = np.flatnonzero(np.diff(ordered.entry, prepend=-1, append=-1))
-        # An entry's mean reward gives the same values with less noise, in which clicks at 5% and 6% would be lost.
+        # Use each entry's mean reward. The values are the same, with less noise: enough to tell 5% clicks from 6%.
         counts = np.diff(self._groups)
         means = np.add.reduceat(ordered.reward, self._groups[:-1]) / counts
         self._arrays = tuple(ordered._replace(reward=np.repeat(means, counts)))

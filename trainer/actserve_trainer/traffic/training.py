@@ -26,7 +26,7 @@ from actserve_trainer.settings.resolving import given_settings
 from actserve_trainer.traffic.fixed import read_steps
 from actserve_trainer.traffic.held_back import HeldBack
 from actserve_trainer.traffic.learner_setup import LearnerSetup
-from actserve_trainer.traffic.outcome import Learnt
+from actserve_trainer.traffic.outcome import TrafficResult
 from actserve_trainer.traffic.policy_spec import PolicySpec
 from actserve_trainer.traffic.settings import check_used
 from actserve_trainer.training import Interrupted, Published
@@ -49,7 +49,7 @@ def train_on_traffic(
     on_progress: Callable[[Progress], None] | None = None,
     on_status: Callable[[FollowerStatus], None] | None = None,
     **settings: Any,
-) -> Learnt:
+) -> TrafficResult:
     """Learns from the episodes in a server's decision log, a folder or a bucket.
 
     It reads the log of `start_from`, or else of `name`, from `since` on, and publishes one version, which does not go
@@ -107,7 +107,7 @@ def _learn_once(
     returns: Mapping[str, float] | None,
     runs: Path,
     on_progress: Callable[[Progress], None] | None,
-) -> Learnt:
+) -> TrafficResult:
     start = Start.load(store, chosen["start_from"]) if chosen.get("start_from") else None
     earlier = start or (Start.load(store, name) if store.current(name) else None)
     if earlier:
@@ -132,7 +132,7 @@ def _learn_once(
         version = store.publish(name, trained.bundle, release=False)
     if stop.is_set():
         raise Interrupted(Published(**vars(trained), name=name, version=version, run_folder=folder))
-    return Learnt(
+    return TrafficResult(
         name=name,
         version=version,
         steps=len(steps),

@@ -90,13 +90,27 @@ def convert_network(source: SourceNetwork, given: ImportOptions) -> Converted:
     if source.mask:
         check_mask(source.mask, meaning.space, len(samples[0]), lambda masks: forward(samples, masks))
     sizes = {name: outputs[name].shape[1] for name in meaning.sources}
-    rewriting = Rewriting(source.model, source.space, source.feeds, source.memories, source.mask, meaning, sizes)
+    rewriting = Rewriting(
+        original=source.model,
+        space=source.space,
+        feeds=source.feeds,
+        memories=source.memories,
+        mask=source.mask,
+        meaning=meaning,
+        sizes=sizes,
+    )
 
     def converted(batch_axis: int | None) -> Converted:
-        model = NETWORK, serialised(rewriting.model(batch_axis))
-        masked = True if source.mask and given.task and given.task.masked else None
-        described = source.algorithm, source.space, meaning.space, meaning.output
-        return Converted(*described, model, forward, masked=masked, state=source.state)
+        return Converted(
+            algorithm=source.algorithm,
+            observation_space=source.space,
+            action_space=meaning.space,
+            output=meaning.output,
+            model=(NETWORK, serialised(rewriting.model(batch_axis))),
+            forward=forward,
+            masked=True if source.mask and given.task and given.task.masked else None,
+            state=source.state,
+        )
 
     # A graph that was made for one observation may fail on a batch, or quietly mix its rows.
     expected = forward(samples)

@@ -68,17 +68,20 @@ class GaussianDraw:
         file.extend(graph, outputs)
         return replace(given, output=kind, spread="std", graph_outputs=outputs, action_space=space)
 
-    def _kind(self, own: Box, space: Space, said: OutputKind | None) -> OutputKind:
-        """`own` is what the graph keeps its action to. With no such bounds, only the user knows the scale."""
+    def _kind(self, own: Box, space: Space, asked: OutputKind | None) -> OutputKind:
+        """`own` has the bounds that the graph clips or squashes to.
+
+        If it does neither, only the user knows the scale.
+        """
         box = None if mask_size(space) else continuous_part(space)
         same = box is not None and (box.low, box.high) == (own.low, own.high)
         unbounded = np.isinf(self.bounds).all()
         if self.squashed:
-            if same or said in ("normalized_action", "squashed_gaussian"):
+            if same or asked in ("normalized_action", "squashed_gaussian"):
                 return "squashed_gaussian"
-        elif said in ("normalized_action", "normalized_gaussian") and (unbounded or (own.low, own.high) == _UNIT):
+        elif asked in ("normalized_action", "normalized_gaussian") and (unbounded or (own.low, own.high) == _UNIT):
             return "normalized_gaussian"
-        elif same or (unbounded and said in ("action", "raw_gaussian")):
+        elif same or (unbounded and asked in ("action", "raw_gaussian")):
             return "raw_gaussian"
         elif unbounded:
             return "gaussian"
@@ -133,5 +136,5 @@ def _gaussian(graph: onnx.GraphProto, node: onnx.NodeProto) -> GaussianDraw | No
             draw = origin(graph, z)
             standard = (attribute(draw, "mean", 0), attribute(draw, "scale", 1)) == (0, 1)
             if draw.op_type in ("RandomNormal", "RandomNormalLike") and standard:
-                return GaussianDraw(mean, std, scale, bounds, squashed)
+                return GaussianDraw(mean=mean, std=std, scale=scale, bounds=bounds, squashed=squashed)
     return None

@@ -45,15 +45,12 @@ def godot_options(file: OnnxFile, given: ImportOptions) -> ImportOptions:
     if output is None or (space is None and output == "logits" and width >= 4):
         one = f"Discrete({width})"
         several = "MultiDiscrete([SIZE, SIZE])"
+        continuous = {"its actions are continuous": {"output": "action"}}
         raise Ambiguous(
             f"{file.path} is a Godot RL policy that gives {width} numbers, and only get_action_space() in the game"
             " says what they are",
             {
-                **(
-                    _ONE_ENTRY_OR_MORE
-                    if with_spread and width > 2
-                    else {"its actions are continuous": {"output": "action"}}
-                ),
+                **(_ONE_ENTRY_OR_MORE if with_spread and width > 2 else continuous),
                 "it has one discrete action": {"output": "logits", "action_space": one},
                 "it has several, with these sizes": {"output": "logits", "action_space": several},
                 "it has both kinds, with these entries in this order": {"output": None, "action_space": _BOTH_KINDS},
@@ -114,7 +111,7 @@ def _by_entries(file: OnnxFile, given: ImportOptions, space: Space, width: int, 
 
 
 def _engines_roles(leaf: Leaf) -> list[str]:
-    """What each number is, as the engine reads an entry and RLlib writes it."""
+    """The role of each of an entry's numbers, in the layout that RLlib writes and the engine reads."""
     if not isinstance(leaf, Box):
         return ["logit"] * mask_size(leaf)
     size = math.prod(leaf.shape)

@@ -102,7 +102,7 @@ class _TensorsOnly(torch.nn.Module):
     def _check_starts_at_zero(
         self, original: torch.nn.Module, tensors: list[torch.Tensor], start: dict[str, Any], zero: Mapping[str, Any]
     ) -> None:
-        """Where the module makes its own first state from None, that must be what a bundle starts with."""
+        """A bundle's memory starts at zero, so a first state that the module makes from None must be zeros too."""
         for path in self.kept:
             made_later = path not in dict(module_state.tensors_of(original))
             zeros = pytree.tree_map(torch.zeros_like, module_state.get_kept(self.module, path))
@@ -130,7 +130,15 @@ def convert_module(module: torch.nn.Module, given: ImportOptions) -> Converted:
         with contextlib.suppress(InvalidInput):  # it may have been written for one observation at a time
             model = export(wrapped, inputs(3), wrapped.names, any_batch=True)
     model = model or export(wrapped, inputs(1), wrapped.names, any_batch=False, record=scripted or bool(wrapped.kept))
-    source = SourceNetwork("torch", model, wrapped.run, space, wrapped.feeds, wrapped.memories, wrapped.mask)
+    source = SourceNetwork(
+        algorithm="torch",
+        model=model,
+        run=wrapped.run,
+        space=space,
+        feeds=wrapped.feeds,
+        memories=wrapped.memories,
+        mask=wrapped.mask,
+    )
     return convert_network(source, with_own_actions(given) if _is_rsl_rl(module) else given)
 
 

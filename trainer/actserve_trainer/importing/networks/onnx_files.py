@@ -15,7 +15,7 @@ from actserve_trainer.importing.conversion import explaining, summary
 from actserve_trainer.importing.lfs import refuse_lfs_pointer
 from actserve_trainer.importing.networks.feeds import GraphInput
 from actserve_trainer.importing.networks.opsets import with_supported_opset
-from actserve_trainer.onnx.graphs import serialised, walk
+from actserve_trainer.onnx.graphs import serialised, session_for, walk
 from actserve_trainer.onnx.nodes import Nodes
 
 
@@ -71,12 +71,9 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 
 def _session(model: onnx.ModelProto, path: Path) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
     data = serialised(model)
     try:
-        return onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"], enable_fallback=False)
+        return session_for(data)
     except Exception as error:  # onnxruntime's errors share no other base
         for node in walk(model.graph.node):
             if not onnx.defs.has(node.op_type, node.domain) and node.op_type in str(error):

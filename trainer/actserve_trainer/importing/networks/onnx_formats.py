@@ -1,4 +1,4 @@
-"""ONNX files: recognises the exporter, which may answer for the user, and accounts for every input."""
+"""ONNX files: recognises the exporter, whose conventions may settle the options, and finds each input's role."""
 
 from collections.abc import Sequence
 
@@ -82,12 +82,20 @@ def _wired(label: str, file: OnnxFile, given: ImportOptions) -> SourceNetwork:
     space = space or _space_of(ports)
     feeds = plan_feeds(ports, space, given.graph_inputs)
     memories += restore_lost_state(file, feeds, space, given)
-    blanks = {port.name: port.zeros() for port in unused}
-    return SourceNetwork(label, file.model, file.run, space, feeds, memories, masks[0] if masks else None, blanks)
+    return SourceNetwork(
+        algorithm=label,
+        model=file.model,
+        run=file.run,
+        space=space,
+        feeds=feeds,
+        memories=memories,
+        mask=masks[0] if masks else None,
+        unused={port.name: port.zeros() for port in unused},
+    )
 
 
 def _space_of(ports: Sequence[GraphInput]) -> Space:
-    """Only a batch of floats speaks for itself. Whole numbers have a range, and a second input may be anything."""
+    """Infers the observation space, which is possible only for one float input: integers have an unknown range."""
     if len(ports) > 1:
         raise InvalidInput(
             f"the network takes {listed(ports)}, and each input must be the observation, its mask or its state. If they"

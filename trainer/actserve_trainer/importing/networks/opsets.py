@@ -6,7 +6,7 @@ import onnx
 
 from actserve_policy.errors import InvalidInput
 from actserve_trainer.importing.conversion import explaining
-from actserve_trainer.onnx.graphs import NEWEST_OPSET, in_opset, opset_of
+from actserve_trainer.onnx.graphs import NEWEST_OPSET, conversion_problem, in_opset, opset_of
 
 OLDEST_OPSET = 9
 
@@ -23,6 +23,6 @@ def with_supported_opset(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     except Exception as error:  # its errors share no other base
         raise InvalidInput(
             f"{path} needs opset {version}, but a server may run only {NEWEST_OPSET}, and the file cannot be converted"
-            f" to that ({str(error).rpartition('failed: ')[2].strip()}): export it with opset_version={NEWEST_OPSET}"
+            f" to that ({conversion_problem(error)}): export it with opset_version={NEWEST_OPSET}"
             " or lower"
         ) from None

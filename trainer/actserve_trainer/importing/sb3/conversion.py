@@ -62,12 +62,12 @@ def convert_sb3(model: BaseAlgorithm, given: ImportOptions, agent: SavedAgent | 
     names = [path for path, _ in leaves(space)] + [tensor.input_name for tensor in actor.state]
     traced = {name: values[:3] for name, values in zip(names, samples, strict=True)}
     converted = Converted(
-        algorithm,
-        space,
-        action_space,
-        actor.output,
-        (NETWORK, serialised(export(actor, traced, actor.names, any_batch=True))),
-        forward,
+        algorithm=algorithm,
+        observation_space=space,
+        action_space=action_space,
+        output=actor.output,
+        model=(NETWORK, serialised(export(actor, traced, actor.names, any_batch=True))),
+        forward=forward,
         epsilon=getattr(model, "exploration_rate", 0.0),
         masked=isinstance(model, MaskablePPO),
         settings={"timesteps": int(model.num_timesteps), "vec_normalize": statistics is not None}
@@ -84,7 +84,7 @@ def convert_sb3(model: BaseAlgorithm, given: ImportOptions, agent: SavedAgent | 
 
 
 def _check_wrappers_are_known(model: BaseAlgorithm, agent: SavedAgent, given: ImportOptions) -> None:
-    """Callers must apply them. A user who names a factory, or the wrapped observation's space, has said so."""
+    """Callers must apply the training wrappers. Naming a factory, or the wrapped observation's space, confirms that."""
     assert agent.config is not None
     space = from_gymnasium(model.observation_space)
     frames = find_frames(model, space, replace(given, observation_space=None), agent)

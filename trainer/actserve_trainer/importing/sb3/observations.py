@@ -1,6 +1,6 @@
 """What happens to an observation before a Stable-Baselines3 policy sees it.
 
-Images turn, VecNormalize scales, and VecFrameStack adds earlier frames. Those two come in either order.
+Images are transposed. Then VecNormalize scales and VecFrameStack adds earlier frames, in either order.
 """
 
 import logging
@@ -63,7 +63,7 @@ class Preparation(torch.nn.Module):
                         raw[key] = _image(raw[key].shape)
         self.space = _served_space(model, raw, wanted)
         served = by_key(self.space)
-        self._turned = {key for key, leaf in raw.items() if served[key].shape != leaf.shape}
+        self._transposed = {key for key, leaf in raw.items() if served[key].shape != leaf.shape}
         self.state: tuple[StateTensor, ...] = ()
         for i, (key, axis) in enumerate(self._axes.items()):
             shape = list(raw[key].shape)
@@ -75,14 +75,15 @@ class Preparation(torch.nn.Module):
         self, observations: Sequence[torch.Tensor], earlier: Sequence[torch.Tensor]
     ) -> tuple[Any, list[torch.Tensor]]:
         parts = by_key(unflatten(self.space, iter(observations)))
-        for key in self._turned:
+        for key in self._transposed:
             parts[key] = parts[key].permute(0, 3, 1, 2)
         if self._scales_frames:
             self._scale(parts)
         kept = []
         for (key, axis), frames in zip(self._axes.items(), earlier, strict=True):
             dim = 1 if axis == 0 else -1
-            parts[key], size = torch.cat([frames, parts[key].to(frames.dtype)], dim), parts[key].shape[dim]
+            size = parts[key].shape[dim]
+            parts[key] = torch.cat([frames, parts[key].to(frames.dtype)], dim)
             kept.append(parts[key].narrow(dim, size, frames.shape[dim]))
         if not self._scales_frames:
             self._scale(parts)
@@ -91,7 +92,7 @@ class Preparation(torch.nn.Module):
     def by_sb3(self, observations: Sequence[Array], earlier: Sequence[Array]) -> tuple[Any, list[Array]]:
         """The same as `forward`, by the library's own code."""
         parts = by_key(unflatten(self.space, iter(observations)))
-        for key in self._turned:
+        for key in self._transposed:
             parts[key] = VecTransposeImage.transpose_image(parts[key])
         if self._statistics is not None and self._scales_frames:
             parts = by_key(self._statistics.normalize_obs(self._whole(parts)))
@@ -131,29 +132,29 @@ def _image(shape: Sequence[int]) -> Box:
 def _served_space(model: BaseAlgorithm, raw: dict[Any, Leaf], wanted: Space | None) -> Space:
     """A model only knows its images with the channels first, though most environments put them last."""
     native = raw[None] if None in raw else Dict(dict(raw))
-    turned = {
+    transposed = {
         key: _image((*leaf.shape[1:], leaf.shape[0]))
         for key, leaf in raw.items()
         if len(leaf.shape) == 3 and leaf == _image(leaf.shape)
     }
-    turner = None if model.env is None else unwrap_vec_wrapper(model.env, VecTransposeImage)
+    transposer = None if model.env is None else unwrap_vec_wrapper(model.env, VecTransposeImage)
     if wanted is None:
-        if turned and model.env is None:
+        if transposed and model.env is None:
             logger.info("images are taken as in the model (%s); pass `env=` if yours have channels last", native)
-        outer = by_key(from_gymnasium(turner.venv.observation_space)) if turner else {}
-        last = {key for key in turned if key in outer and outer[key].shape[:2] == turned[key].shape[:2]}
-        parts = (turned[key] if key in last else leaf for key, leaf in raw.items())
+        outer = by_key(from_gymnasium(transposer.venv.observation_space)) if transposer else {}
+        last = {key for key in transposed if key in outer and outer[key].shape[:2] == transposed[key].shape[:2]}
+        parts = (transposed[key] if key in last else leaf for key, leaf in raw.items())
         return Dict(dict(zip(raw, parts, strict=True))) if isinstance(native, Dict) else next(parts)
     offered = by_key(wanted)
     if offered.keys() != raw.keys() or not all(
-        offered[key] == turned.get(key) or _same_values(leaf, offered[key]) for key, leaf in raw.items()
+        offered[key] == transposed.get(key) or _same_values(leaf, offered[key]) for key, leaf in raw.items()
     ):
         raise mismatch("observation", native, "the model", wanted)
     return wanted
 
 
 def _same_values(own: Leaf, offered: Space) -> bool:
-    """Environments revise their bounds, and nothing enforces them. But [-1, 1] or [0, 1] throughout means rescaling."""
+    """Other bounds are accepted, as environments revise theirs. But [-1, 1] or [0, 1] throughout implies rescaling."""
     if not (isinstance(own, Box) and isinstance(offered, Box) and own.dtype.kind == offered.dtype.kind == "f"):
         return own == offered
     bounds = (own.low, own.high)

@@ -30,12 +30,12 @@ def convert_table(table: Any, given: ImportOptions) -> Converted:
     space, q_values = _keyed(table, given) if isinstance(table, Pairs) else _dense(table, given)
     index = StateIndex(space)
     return Converted(
-        "q-table",
-        space,
-        given.action_space or Discrete(q_values.shape[1]),
-        "q_values",
-        (TABLE, dumps(q_values)),
-        lambda observations: {"q_values": q_values[index(observations)]},
+        algorithm="q-table",
+        observation_space=space,
+        action_space=given.action_space or Discrete(q_values.shape[1]),
+        output="q_values",
+        model=(TABLE, dumps(q_values)),
+        forward=lambda observations: {"q_values": q_values[index(observations)]},
     )
 
 
@@ -93,12 +93,12 @@ def _keyed(pairs: Pairs, given: ImportOptions) -> tuple[Space, Array]:
         columns = np.arange(actions)[None]
     elif len(outside := np.flatnonzero((columns < 0) | (columns >= actions))):
         raise InvalidInput(f"the key {brief(keys[outside[0]])} ends in none of the {actions} actions")
-    places = np.array([state_row(state, space, index) for state in printed])[:, None] * actions + columns
+    entries_at = np.array([state_row(state, space, index) for state in printed])[:, None] * actions + columns
     q_values = np.zeros(index.states * actions)
-    q_values[places] = values
-    if len(overwritten := np.flatnonzero((q_values[places] != values).any(axis=1))):
+    q_values[entries_at] = values
+    if len(overwritten := np.flatnonzero((q_values[entries_at] != values).any(axis=1))):
         first = overwritten[0]
-        last = np.flatnonzero(places[:, 0] == places[overwritten[0], 0])[-1]
+        last = np.flatnonzero(entries_at[:, 0] == entries_at[overwritten[0], 0])[-1]
         raise InvalidInput(f"{brief(keys[first])} and {brief(keys[last])} are the same state, with different Q-values")
     return space, q_values.reshape(-1, actions)
 
