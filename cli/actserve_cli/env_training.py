@@ -20,7 +20,7 @@ with needs("trainer"):
     from actserve_cli.progress import progress_display
     from actserve_trainer import Interrupted, Published
     from actserve_trainer.run.folders import work_folder
-    from actserve_trainer.settings.resolving import given_settings
+    from actserve_trainer.settings.resolving import given_settings, resolve_settings
     from actserve_trainer.training import finished_version, policy_name
 
 
@@ -45,7 +45,7 @@ def train(
     given = given_settings(algorithm, settings, config)
     name = policy_name(algorithm, env, name, given.get("start_from"))
     work = work_folder(store, name, work_dir)
-    terms = GateTerms(env=env, concurrency=given.get("concurrency"))
+    terms = GateTerms(env=env, others=_rules_to_name(algorithm, given), concurrency=given.get("concurrency"))
     with result(json) as fields:
         if if_missing and (version := finished_version(store, name, algorithm, env, config, **settings)):
             out.print(f"{name}@{version} is trained already")
@@ -71,6 +71,12 @@ def train(
         if published.ending == "interrupted":
             err.print("stopped early, and kept the best policy so far. To go on, run the same command with --resume")
         return 1 if stopped else _noting_refusal(status, work, fields)
+
+
+def _rules_to_name(algorithm: str, given: dict[str, Any]) -> list[str] | None:
+    """The gate runs no rule that only a bundle names. After self-play the versions play each other instead."""
+    seating = resolve_settings(algorithm, "", given).seating
+    return None if seating.self_play or seating == seating.without_code() else list(seating.others)
 
 
 def _finish_releasing(

@@ -1,5 +1,6 @@
 """The options of `compare` and `promote`. No variable sets them: one meant for training could switch the gate off."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,17 +8,20 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from actserve_cli.log_options import By, Decisions, Since, SparseRewards
-from actserve_cli.options import Concurrency, EnvKwargs
+from actserve_cli.options import Agents, Concurrency, EnvKwargs, Others
 from actserve_cli.playing import Sample, Seed, playing
+from actserve_cli.sources import PolicySource, StoreSource
 from actserve_cli.terminal import err, printable
 from actserve_policy.errors import InvalidInput
+from actserve_policy.interface import Policy
 
 if TYPE_CHECKING:
     from actserve_evaluation.comparison import Comparison, Side, Terms
+    from actserve_evaluation.environments.making import PolicyFinder
     from actserve_evaluation.traffic.verdict import TrafficComparison
     from actserve_policy.store import Store
 
-_FOR_PLAYING = "episodes", "seed", "sample", "env", "env_kwargs"
+_FOR_PLAYING = "episodes", "seed", "sample", "env", "env_kwargs", "agents", "others"
 _FOR_TRAFFIC = "since", "sparse_rewards", "by", "report"
 
 
@@ -35,7 +39,7 @@ class GateTerms:
         int | None, Parameter(help="Episodes for each side. Default: from 200 to 20,000, until the verdict is clear.")
     ] = None
     seed: Seed = 0
-    sample: Sample = False
+    sample: Sample = None
     env: Annotated[
         str | None,
         Parameter(
@@ -44,6 +48,8 @@ class GateTerms:
         ),
     ] = None
     env_kwargs: EnvKwargs = None
+    agents: Agents = None
+    others: Others = None
     returns: Annotated[
         Path | None,
         Parameter(
@@ -60,7 +66,7 @@ class GateTerms:
         Path | None, Parameter(help="With --decisions: a folder for a page with both versions' returns over time.")
     ] = None
 
-    def checked(self) -> "Terms":
+    def checked(self, find_policy: "PolicyFinder | None" = None) -> "Terms":
         from actserve_evaluation.comparison import Terms
         from actserve_evaluation.tasks import Variant
 
@@ -71,15 +77,18 @@ class GateTerms:
             if getattr(self, name) != getattr(DEFAULT_TERMS, name):
                 problem = "is for playing episodes, so it does not go with" if traffic else "needs"
                 raise InvalidInput(f"--{name.replace('_', '-')} {problem} --decisions")
-        return Terms(
-            Variant(self.env, self.env_kwargs), self.margin, self.episodes, self.seed, self.sample, self.concurrency
-        )
+        variant = Variant(self.env, self.env_kwargs, self.agents or (), self.others or (), find_policy)
+        return Terms(variant, self.margin, self.episodes, self.seed, self.sample, self.concurrency)
 
-    def play(self, candidate: "Side", baseline: "Side") -> "Comparison":
+    def play(self, candidate: "Side", baseline: "Side", source: PolicySource) -> "Comparison":
         from actserve_evaluation.comparison import compare
+        from actserve_evaluation.gate import predecessors_of
 
+        earlier: Iterable[Policy] = ()
+        if isinstance(source, StoreSource) and not isinstance(baseline, str):
+            earlier = predecessors_of(source.store, baseline)
         with playing("comparing") as show:
-            return compare(candidate, baseline, self.checked(), show)
+            return compare(candidate, baseline, self.checked(source.policy), show, earlier)
 
     def judge_traffic(self, candidate: "Side", baseline: "Side", store: "Store") -> "TrafficComparison":
         from actserve_evaluation.traffic.logged import read_trial

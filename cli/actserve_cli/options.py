@@ -44,6 +44,22 @@ LeaveOut: TypeAlias = Annotated[
         help="Entries of a Dict observation that the policy does without, such as text. A nested one is outer.inner.",
     ),
 ]
+Agents: TypeAlias = Annotated[
+    list[str] | None,
+    FLAG_ONLY,
+    Parameter(
+        consume_multiple=True,
+        help="With several agents: those that the policy plays, by name or as adversary for adversary_0 and so on.",
+    ),
+]
+Others: TypeAlias = Annotated[
+    list[str] | None,
+    FLAG_ONLY,
+    Parameter(
+        consume_multiple=True,
+        help="Who plays the rest: random, a rule as FILE.py:NAME, or NAME[@VERSION]. For some agents only, AGENTS=WHO.",
+    ),
+]
 EnvKwargs: TypeAlias = Annotated[
     Any,
     Parameter(

@@ -18,7 +18,13 @@ Env: TypeAlias = Annotated[
     ),
 ]
 Seed: TypeAlias = Annotated[int, Parameter(help="Episode i resets with this seed plus i.")]
-Sample: TypeAlias = Annotated[bool, Parameter(help="Draw actions, with the episode's seed. Default: greedy actions.")]
+Sample: TypeAlias = Annotated[
+    bool | None,
+    Parameter(
+        negative="--no-sample",
+        help="Draw actions, with the episode's seed. Default: greedy actions, except in most games with opposed sides.",
+    ),
+]
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ def announce(store: Store, name: str, version: int, fields: dict[str, Any], *, p
     command = ["actserve", "promote", f"{name}@{version}"]
     command += [] if store.root == Path(DEFAULT_MODELS) else ["--models", str(store.root)]
     command += ["--env", env] if env and ":" in env else []
+    command += ["--others", *terms.others] if terms.others else []
     command += ["--concurrency", str(terms.concurrency)] if terms.concurrency else []
     if env or not fields["live"]:
         out.print(printable(f"to make it live: {shlex.join(command)}"))

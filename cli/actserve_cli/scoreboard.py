@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -35,7 +35,7 @@ from actserve_policy.wire import encode_info
 @dataclass(frozen=True)
 class EvalConfig:
     seeds: range
-    sample: bool
+    sample: bool | None
     concurrency: int | None
     baselines: Sequence[str]
     measures: Sequence[str]
@@ -95,7 +95,7 @@ class Scoreboard:
             with self._noting_failure(""):
                 policies.append(source.policy(name, version))
         if references:
-            variants = [Variant(envs.get(policy.info.name, variant.env), variant.kwargs) for policy in policies]
+            variants = [replace(variant, env=envs.get(policy.info.name, variant.env)) for policy in policies]
         else:
             variants = variant.among([policy.info for policy in policies])
         skipping = not references and self._config.min_return is None and any(policy.info.env for policy in policies)

@@ -61,7 +61,7 @@ def episode_lines(evaluation: Evaluation) -> Iterator[str]:
     names = dict(enumerate(info.action_names, space.start)) if isinstance(space, Discrete) else None
     for seed, total, length, truncated in evaluation.episodes[: SHOWN_EPISODES if few else 1].tolist():
         line = episode_sentence(seed, total, length, truncated)
-        if names is not None and seed in evaluation.short:
+        if names is not None and seed in evaluation.short and evaluation.short[seed].steps:
             yield f"{line}: " + " ".join(
                 names.get(step.action, str(step.action)) for step in evaluation.short[seed].steps
             )

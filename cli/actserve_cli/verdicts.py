@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from actserve_cli.tables import interval, number, print_fields, print_table
 from actserve_cli.terminal import out, with_flags
 from actserve_evaluation.comparison import Comparison
+from actserve_evaluation.games.matches import Tally
 from actserve_policy.reward_rules import RewardRules
 
 if TYPE_CHECKING:
@@ -37,9 +38,31 @@ def print_comparison(comparison: "Evidence") -> None:
 def _paired_fields(c: Comparison) -> dict[str, str]:
     source = f"on {c.conditions['env']}" if "env" in c.conditions else f"in {c.conditions['returns_file']}"
     kwargs = c.conditions.get("env_kwargs")
+    source += f" with {kwargs}" if kwargs else ""
+    if c.games:
+        return _match_fields(c, c.games, source)
     pairing = "on the same seeds" if c.paired else "unpaired"
-    episodes = f"{c.episodes:,} each, {pairing}, {source}" + (f" with {kwargs}" if kwargs else "")
+    episodes = f"{c.episodes:,} each, {pairing}, {source}"
     return {"episodes": episodes} | _result(c, "episode", "; a larger --episodes finds rarer ones")
+
+
+def _match_fields(c: Comparison, games: Tally, source: str) -> dict[str, str]:
+    actions = "drawn" if c.conditions["sample"] else "greedy"
+    fields = {
+        "episodes": f"{c.episodes:,} from each side, with {actions} actions, {source}",
+        "games": f"{c.candidate} won {games.wins:,}, drew {games.draws:,} and lost {games.losses:,}",
+    }
+    fields |= _result(c, "episode", "")
+    for other in c.predecessors:
+        against = f"against {other.conditions['against']}"
+        fields[against] = (
+            f"{number(other.candidate_mean)} for {c.candidate}, {number(other.baseline_mean)} for {c.baseline},"
+            f" 95% interval of the difference {interval(*other.interval, '+')}"
+        )
+        if other.verdict == "worse":
+            fields["verdict"] = f"worse: {c.candidate} does worse than {c.baseline} {against}"
+    fields["verdict"] = fields.pop("verdict")
+    return fields
 
 
 def traffic_fields(c: "TrafficComparison") -> dict[str, str]:

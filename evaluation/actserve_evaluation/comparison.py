@@ -1,20 +1,24 @@
 """Whether a candidate is better than a baseline, from episodes that both play."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from actserve_evaluation.baselines import baseline_actor
-from actserve_evaluation.environments.checking import check
+from actserve_evaluation.environments.checking import CheckedEnv, check
 from actserve_evaluation.environments.instance import EnvFacts, EnvRecipe
 from actserve_evaluation.episodes import Actor, Batch, OneAtATime, Player, actor_of
+from actserve_evaluation.games.matches import Match, Tally
+from actserve_evaluation.games.player import GamePlayer, player_for
+from actserve_evaluation.games.roster import label_of
 from actserve_evaluation.margins import Margin, check_margin, margin_in_returns
 from actserve_evaluation.scoring import seed_range
 from actserve_evaluation.statistics import Interval, difference_interval, unseen_rate
 from actserve_evaluation.tasks import Variant, check_fit
+from actserve_policy.description import Seating
 from actserve_policy.errors import InvalidInput
 from actserve_policy.interface import Policy
 from actserve_policy.spaces import Array, Space
@@ -29,6 +33,7 @@ FIRST_ROUND, MOST_EPISODES = 200, 20_000
 _CLEARANCE = 0.1
 """How far above 0 "better" needs the interval, as a share of its reach below the difference. The interval's level is
 approximate, and a growing sample is looked at several times. This keeps the two together under 2.5%."""
+_SEEDS_WITH_A_PREDECESSOR = 1000
 _FEWEST_ALIKE = 6
 """Equal policies give so many differences in a row the same sign less than 2.5% of the time."""
 
@@ -54,6 +59,10 @@ class Comparison:
     """A failure that is rarer than this share of episodes may not have shown."""
     conditions: dict[str, Any] = field(default_factory=dict)
     """Where the returns came from, in enough detail to get them again."""
+    games: Tally | None = None
+    """The candidate's, if the two played each other. Then an episode is one game from each side."""
+    predecessors: "tuple[Comparison, ...]" = ()
+    """How the two did against each version that was live before the baseline. A loss there makes the verdict worse."""
 
     @property
     def passed(self) -> bool:
@@ -80,7 +89,8 @@ class Terms:
     episodes: int | None = None
     """By default as many as settle it."""
     seed: int = 0
-    sample: bool = False
+    sample: bool | None = None
+    """By default as each policy asks, or in a match as the game needs."""
     concurrency: int | None = None
     """The most instances that are open at once."""
 
@@ -101,13 +111,20 @@ def verdict_by_margin(interval: Interval, margin: float, given: bool) -> Verdict
 def judge(
     labels: tuple[str, str], candidate: Array, baseline: Array, margin: Margin = None, paired: bool = True
 ) -> Comparison:
-    """The verdict on as many returns of each side, which are `paired` if they come from the same episodes."""
+    """The verdict on as many returns of each side, which are `paired` if they come from the same episodes.
+
+    Each may be a row of returns, as from each side of a game. Their mean counts as one.
+    """
     episodes = len(candidate)
+    single_returns = baseline.ravel()
+    if candidate.ndim > 1:
+        candidate = candidate.mean(axis=1)
+        baseline = baseline.mean(axis=1)
     interval = difference_interval(candidate, baseline, paired)
     if interval is None:
         raise InvalidInput(f"a comparison needs at least 2 seeds, but has {episodes}")
     difference = float((candidate - baseline).mean())
-    allowed = margin_in_returns(margin, baseline)
+    allowed = margin_in_returns(margin, single_returns)
     clearly_above_0 = interval.low > _CLEARANCE * (difference - interval.low)
     better = clearly_above_0 and (interval.low < interval.high or episodes >= _FEWEST_ALIKE)
     return Comparison(
@@ -145,19 +162,25 @@ def compare(
     baseline: Side,
     terms: Terms | None = None,
     on_progress: Callable[[int, int], object] = lambda *_: None,
+    predecessors: Iterable[Policy] = (),
 ) -> Comparison:
     """Plays both on one environment: the baseline's, so that a candidate cannot win by having an easier one.
 
-    `on_progress` gets the number of episodes that are finished, and of those planned so far.
+    `on_progress` gets the number of episodes that are finished, and of those planned so far. In a game with opposed
+    sides the two play each other, and then both play the baseline's `predecessors`.
     """
     terms = terms or Terms()
     infos = [side.info for side in (baseline, candidate) if not isinstance(side, str)]
     masks = len(infos) < 2 or any(info.needs_mask for info in infos)
     maker = replace(terms.variant.maker(*infos), seed=terms.seed)
+    if maker.seating.self_play and not terms.variant.others:  # its recorded opponents have no part in a match
+        maker = replace(maker, seating=Seating(self_play=True))
     checked = check(EnvRecipe(maker, masks, infos[0].observation_space if infos else None), terms.concurrency)
+    if checked.game and checked.game.roster.opposed and not terms.variant.others:
+        return _head_to_head(candidate, baseline, checked, terms, on_progress, predecessors)
     paired = checked.batch.repeats if checked.batch else checked.seeded
     actors = [_actor(side, checked.facts, terms.sample) for side in (candidate, baseline)]
-    with Player(checked) as player:
+    with player_for(checked) as player:
 
         def play(seeds: range) -> Array:
             returns = np.empty((2, len(seeds)))
@@ -167,11 +190,55 @@ def compare(
                 on_progress(finished := finished + 1, planned)
             return returns
 
-        comparison = play_rounds((_label(candidate), _label(baseline)), play, terms, paired)
+        comparison = play_rounds((label_of(candidate), label_of(baseline)), play, terms, paired)
         player.warn_of_default_limit(2 * comparison.episodes)
+    sample = any(info.sample for info in infos) if terms.sample is None else terms.sample
+    conditions = _conditions(checked, terms.seed, sample)
+    if checked.game:
+        conditions |= checked.game.roster.seating.model_dump(mode="json", include={"agents", "others"})
+    return replace(comparison, conditions=conditions)
+
+
+def _head_to_head(
+    candidate: Side,
+    baseline: Side,
+    checked: CheckedEnv,
+    terms: Terms,
+    on_progress: Callable[[int, int], object],
+    predecessors: Iterable[Policy],
+) -> Comparison:
+    """A can beat B, which beat C, and yet lose to C. So beating the baseline is not enough."""
+    assert checked.game
+    sample = checked.game.needs_sampling if terms.sample is None else terms.sample
+    labels = label_of(candidate), label_of(baseline)
+    with GamePlayer(checked) as player:
+
+        def match(first: Side, second: Side) -> Match:
+            seat = player.roster.own_seat
+            return Match(player, player.role_of(first, seat, sample), player.role_of(second, seat, sample), on_progress)
+
+        duel = match(candidate, baseline)
+        comparison = play_rounds(labels, duel.play, terms)
+        seeds = seed_range(terms.seed, terms.episodes or _SEEDS_WITH_A_PREDECESSOR)
+        earlier = []
+        for predecessor in predecessors if comparison.passed else ():
+            own, theirs = (match(side, predecessor).play(seeds)[0] for side in (candidate, baseline))
+            earlier.append(
+                replace(judge(labels, own, theirs, terms.margin), conditions={"against": label_of(predecessor)})
+            )
+    return replace(
+        comparison,
+        verdict="worse" if any(other.verdict == "worse" for other in earlier) else comparison.verdict,
+        conditions=_conditions(checked, terms.seed, sample),
+        games=duel.tally,
+        predecessors=tuple(earlier),
+    )
+
+
+def _conditions(checked: CheckedEnv, seed: int, sample: bool) -> dict[str, Any]:
     env = checked.spec
-    conditions = {"env": env.id, "env_kwargs": env.kwargs, "max_episode_steps": env.max_episode_steps}
-    return replace(comparison, conditions=conditions | {"seed": terms.seed, "sample": terms.sample})
+    where = {"env": env.id, "env_kwargs": env.kwargs, "max_episode_steps": env.max_episode_steps}
+    return where | {"seed": seed, "sample": sample}
 
 
 def _both_sides(
@@ -209,15 +276,11 @@ def _alternating(seeds: range) -> Iterator[tuple[int, Sequence[int]]]:
             yield side, [seed]
 
 
-def _label(side: Side) -> str:
-    return side if isinstance(side, str) else f"{side.info.name}@{side.info.version}"
-
-
-def _actor(side: Side, env: EnvFacts, sample: bool) -> Actor:
+def _actor(side: Side, env: EnvFacts, sample: bool | None) -> Actor:
     if isinstance(side, str):
         return baseline_actor(side, env.observation_space, env.action_space, env.declared_actions)
     try:
         check_fit(side.info, env)
     except InvalidInput as error:
-        raise InvalidInput(f"{_label(side)}: {error}") from None
+        raise InvalidInput(f"{label_of(side)}: {error}") from None
     return actor_of(side, sample=sample)

@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -77,12 +77,14 @@ class SlotStates(Generic[State]):
         self._by_slot.update(zip(batch.slots.tolist(), states, strict=True))
 
 
-def actor_of(policy: Policy, *, sample: bool = False) -> Actor:
-    """Greedy play, or draws whose noise comes from each episode's seed and step.
+def actor_of(policy: Policy, *, sample: bool | None = None) -> Actor:
+    """Greedy play, or draws whose noise comes from each episode's seed and step. By default, as the policy asks.
 
     A policy gets masks only if it was trained with them, as that is how it was scored and how it will be called.
     """
     masked, memory = policy.info.needs_mask, SlotStates(b"") if policy.info.state else None
+
+    sample = policy.info.sample if sample is None else sample
 
     def act(batch: Batch) -> Array:
         seen, masks, states = batch.observations, batch.masks if masked else None, memory.of(batch) if memory else None
@@ -127,6 +129,15 @@ class Outcome:
     """What the last step led to, if every step is recorded."""
     numbers: dict[str, InfoTotals] = field(default_factory=dict)
     """By the recipe's `info_keys`."""
+    agent: str | None = None
+    """Whose it is, in a game."""
+    agents: "Sequence[Outcome] | None" = None
+    """For a whole game: the episodes of the agents that the actor played."""
+
+    @property
+    def episodes(self) -> "Sequence[Outcome]":
+        """As the actor saw them."""
+        return [self] if self.agents is None else self.agents
 
 
 @dataclass(slots=True)
@@ -165,7 +176,7 @@ class Player:
         self.cut_off = 0
         """How many episodes have reached the step limit."""
 
-    def __enter__(self) -> "Player":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *details: object) -> None:
@@ -211,7 +222,7 @@ class Player:
                 outcome.length += 1
                 episode.now = result
                 if result.numbers:
-                    _add(outcome, result.numbers)
+                    add_numbers(outcome, result.numbers)
                 if result.ended:
                     free.append(episode.slot)
                     yield self._ended(episode)
@@ -279,7 +290,7 @@ class Player:
         return outcome
 
 
-def _add(outcome: Outcome, numbers: dict[str, float]) -> None:
+def add_numbers(outcome: Outcome, numbers: dict[str, float]) -> None:
     for key, value in numbers.items():
         if math.isfinite(value):  # a rate of nothing is often NaN
             totals = outcome.numbers.setdefault(key, InfoTotals())

@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from actserve_evaluation.environments.instance import Instance
-from actserve_evaluation.episodes import Batch, Outcome, Player, actor_of
+from actserve_evaluation.episodes import Batch, Outcome, actor_of
+from actserve_evaluation.games.player import player_for
 from actserve_evaluation.scoring import Evaluation
 from actserve_policy.interface import Policy
 from actserve_policy.spaces import Array
@@ -28,7 +29,7 @@ def film(policy: Policy, evaluation: Evaluation, episode: Array) -> Film | None:
     decide = actor_of(policy, sample=evaluation.sample)
     stride = math.ceil(episode["length"] / MOST_FRAMES)
     frames: list[Array] = []
-    with Player(env, env.pool(render_mode="rgb_array"), 1) as player:
+    with player_for(env, env.pool(render_mode="rgb_array"), 1) as player:
 
         def draw() -> None:
             frames.append(player.pool.call(0, Instance.render))

@@ -13,7 +13,8 @@ from actserve_evaluation.baselines import baseline_actor
 from actserve_evaluation.environments.checking import CheckedEnv, check, refuse_ageing
 from actserve_evaluation.environments.instance import EnvRecipe
 from actserve_evaluation.environments.making import EnvMaker
-from actserve_evaluation.episodes import Actor, Batch, OneAtATime, Outcome, Player, actor_of
+from actserve_evaluation.episodes import Actor, Batch, OneAtATime, Outcome, actor_of
+from actserve_evaluation.games.player import player_for
 from actserve_evaluation.measures import Measure
 from actserve_evaluation.tasks import check_fit
 from actserve_policy.description import PolicyInfo
@@ -84,7 +85,7 @@ def evaluate(
     env: EnvMaker,
     seeds: range,
     *,
-    sample: bool = False,
+    sample: bool | None = None,
     concurrency: int | None = None,
     measures: Sequence[str] = (),
     baseline: str | None = None,
@@ -103,6 +104,7 @@ def evaluate(
     """
     info, asked = policy.info, {text: Measure.parse(text) for text in measures}
     keys = tuple({measure.key: None for measure in asked.values()})
+    sample = info.sample if sample is None else sample
     env = replace(env, seed=seeds.start)
     checked = check(EnvRecipe(env, info.needs_mask or baseline is not None, info.observation_space, keys), concurrency)
     refuse_ageing(env.id, checked.ageing)
@@ -123,7 +125,7 @@ def evaluate(
 
     act = OneAtATime(timed) if isinstance(decide, OneAtATime) else timed
     try:
-        with Player(checked, checked.pool(render_mode="human"), 1) if render else Player(checked) as player:
+        with player_for(checked, checked.pool(render_mode="human"), 1) if render else player_for(checked) as player:
             outcomes = player.play(act, seeds, sys.maxsize) if record else player.play(act, seeds, SHORT, shown)
             for outcome in outcomes:
                 place = seeds.index(outcome.seed)

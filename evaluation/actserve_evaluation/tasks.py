@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from actserve_evaluation.environments.instance import EnvFacts
-from actserve_evaluation.environments.making import EnvMaker, EnvSource, source_id
+from actserve_evaluation.environments.making import EnvMaker, EnvSource, PolicyFinder, source_id
 from actserve_policy.description import PolicyInfo
 from actserve_policy.errors import InvalidInput
 from actserve_policy.spaces import Space, choices, leaves
@@ -19,6 +19,10 @@ class Variant:
 
     env: EnvSource | None = None
     kwargs: Mapping[str, Any] | None = None
+    agents: Sequence[str] = ()
+    others: Sequence[str] = ()
+    """As in a `Seating`."""
+    find_policy: PolicyFinder | None = None
 
     def is_recorded_by(self, info: PolicyInfo) -> bool:
         """Whether the policy was trained on `env`. Code may have moved to another folder since."""
@@ -26,6 +30,12 @@ class Variant:
 
     def maker(self, *infos: PolicyInfo) -> EnvMaker:
         """One environment for all these policies, with the arguments and step limit of the first that records it."""
+        maker = self._as_recorded(infos)
+        given: dict[str, Any] = {"agents": tuple(self.agents), "self_play": False} if self.agents else {}
+        given |= {"others": tuple(self.others)} if self.others else {}
+        return replace(maker, seating=maker.seating.model_copy(update=given), find_policy=self.find_policy)
+
+    def _as_recorded(self, infos: Sequence[PolicyInfo]) -> EnvMaker:
         for info in infos:
             if info.env and not self.env:
                 return EnvMaker.from_spec(info.env, None, self.kwargs)
@@ -39,7 +49,10 @@ class Variant:
     def among(self, infos: Sequence[PolicyInfo]) -> list["Variant"]:
         """For each policy of a whole store. If some were trained on `env`, the others keep their own environments."""
         claimed = any(map(self.is_recorded_by, infos))
-        return [self if not claimed or self.is_recorded_by(info) else Variant() for info in infos]
+        return [
+            self if not claimed or self.is_recorded_by(info) else Variant(find_policy=self.find_policy)
+            for info in infos
+        ]
 
 
 def default_name(algorithm: str, env: EnvSource) -> str:

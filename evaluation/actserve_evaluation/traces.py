@@ -21,7 +21,8 @@ class Trace:
         self._early: dict[int, bytes] = {}
 
     def add(self, outcome: Outcome) -> None:
-        self._early[outcome.seed] = b"".join(self._lines(outcome))
+        lines = (line for episode in outcome.episodes for line in self._lines(outcome.seed, episode))
+        self._early[outcome.seed] = b"".join(lines)
         while self._next in self._early:
             self._write(self._early.pop(self._next))
             self._next += 1
@@ -35,14 +36,15 @@ class Trace:
         space = self._info.action_space
         return plain(space, unpacked_one(space, action)) if isinstance(space, BRANCHES) else action
 
-    def _lines(self, outcome: Outcome) -> Iterator[bytes]:
+    def _lines(self, seed: int, outcome: Outcome) -> Iterator[bytes]:
         info = self._info
         for i, step in enumerate(outcome.steps):
             last = i == outcome.length - 1
             line = {
                 "policy": info.name,
                 "version": info.version,
-                "seed": outcome.seed,
+                "seed": seed,
+                **({} if outcome.agent is None else {"agent": outcome.agent}),
                 "step": i,
                 "observation": plain(info.observation_space, step.observation),
                 "mask": step.mask.tolist() if info.needs_mask and step.mask is not None else None,

@@ -83,12 +83,28 @@ class Record(BaseModel):
             raise InvalidInput(first_problem(error)) from None
 
 
+class Seating(Record):
+    """Who plays whom, in an environment with several agents."""
+
+    agents: tuple[str, ...] = ()
+    """Those that the policy plays. With none it plays all, or in a game with opposed sides each side in turn."""
+    others: tuple[str, ...] = ()
+    """Who plays the rest: `random`, `FILE.py:NAME` or `NAME@VERSION`, for some agents as `AGENTS=WHO`."""
+    self_play: bool = False
+
+    def without_code(self) -> "Seating":
+        """With `WITHHELD` in place of each rule."""
+        others = tuple(re.sub(r"[^=]*\.py:.*", WITHHELD, entry) for entry in self.others)
+        return self.model_copy(update={"others": others})
+
+
 class EnvSpec(Record):
     """How to make an environment again."""
 
     id: str
     kwargs: dict[str, Any] = Field(default_factory=dict)
     max_episode_steps: Uint32
+    seating: Seating | None = Field(default=None, exclude_if=lambda value: value is None)
 
     @property
     def public_kwargs(self) -> dict[str, Any]:
@@ -152,6 +168,8 @@ class Description(Record):
     """For each imported column of text, what its numbers stand for, from 0."""
     output: Output
     epsilon: Annotated[float, Field(ge=0, le=1)] | None = None
+    sample: bool = Field(default=False, exclude_if=lambda value: not value)
+    """Whether callers should draw its actions, since an opponent could exploit greedy play. Its score is of draws."""
     score: Score | None = None
     state: Annotated[tuple[StateTensor, ...], Field(max_length=1024)] = ()
     """Its memory, if it has any. Every call must then carry the state that the last one gave."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from actserve.v1 import policy_pb2 as pb
-from actserve_policy.description import EnvSpec, Example, PolicyInfo, Score, StateTensor
+from actserve_policy.description import EnvSpec, Example, PolicyInfo, Score, Seating, StateTensor
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.spaces import Array, Dict, Discrete, Space, Tuple, flatten, leaves, plain, unflatten
 from actserve_policy.wire_spaces import DATA_TYPES, DTYPES, decode_space, encode_space
@@ -160,12 +160,15 @@ def encode_info(info: PolicyInfo) -> pb.PolicyInfo:
         # Clients refuse a name that they do not know, and to a caller the two are alike.
         output="logits" if info.output == "inverse_gap" else info.output,
         epsilon=info.epsilon,
+        sample=info.sample,
         score=pb.Score(mean_return=info.score.mean_return, episodes=info.score.episodes) if info.score else None,
         example_mask=info.example.mask,
     )
     if env := info.env:
         kwargs = json.dumps(env.public_kwargs)
         message.env.CopyFrom(pb.Environment(id=env.id, kwargs_json=kwargs, max_episode_steps=env.max_episode_steps))
+        if env.seating:
+            message.env.seating.CopyFrom(pb.Seating(**env.seating.without_code().model_dump()))
     for tensor in info.state:
         message.state.tensors.add(name=tensor.name, shape=tensor.shape, dtype=DATA_TYPES[np.dtype(tensor.dtype)])
     space = info.observation_space
@@ -173,17 +176,27 @@ def encode_info(info: PolicyInfo) -> pb.PolicyInfo:
     return message
 
 
+def _decode_env(env: pb.Environment) -> EnvSpec:
+    seating = Seating(
+        agents=tuple(env.seating.agents), others=tuple(env.seating.others), self_play=env.seating.self_play
+    )
+    return EnvSpec(
+        id=env.id,
+        kwargs=json.loads(env.kwargs_json),
+        max_episode_steps=env.max_episode_steps,
+        seating=seating if env.HasField("seating") else None,
+    )
+
+
 def decode_info(message: pb.PolicyInfo) -> PolicyInfo:
-    space, env = decode_space(message.observation_space), message.env
+    space = decode_space(message.observation_space)
     example = plain(space, unflatten(space, _typed(space, read_value(message.example_observation, space, "example"))))
     return PolicyInfo.model_validate(
         {
             "name": message.name,
             "version": message.version,
             "algorithm": message.algorithm,
-            "env": EnvSpec(id=env.id, kwargs=json.loads(env.kwargs_json), max_episode_steps=env.max_episode_steps)
-            if message.HasField("env")
-            else None,
+            "env": _decode_env(message.env) if message.HasField("env") else None,
             "observation_space": space,
             "action_space": decode_space(message.action_space),
             "needs_mask": message.needs_mask,
@@ -192,6 +205,7 @@ def decode_info(message: pb.PolicyInfo) -> PolicyInfo:
             "categories": {entry.column: tuple(entry.texts) for entry in message.categories},
             "output": message.output,
             "epsilon": message.epsilon if message.HasField("epsilon") else None,
+            "sample": message.sample,
             "score": Score(mean_return=message.score.mean_return, episodes=message.score.episodes)
             if message.HasField("score")
             else None,

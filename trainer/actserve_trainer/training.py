@@ -86,7 +86,7 @@ def train(
             start = Start.load(store, resolved.start_from)
             with start.blamed():
                 resolved = resolve_settings(algorithm, source_id(env), chosen, start=start.bundle.manifest)
-        run = stack.enter_context(contextlib.closing(SimulatorRun(algorithm, env, resolved, chosen)))
+        run = stack.enter_context(contextlib.closing(SimulatorRun(algorithm, env, resolved, chosen, store=store)))
         stop = stack.enter_context(stop_on_signal())
         store.check_publishable(name, run.policy_space, run.task.action_space)
         run.find_teacher(store)
@@ -144,7 +144,7 @@ def finished_version(
     if resolved.device == "cuda" and manifest.settings.get("device") != "cuda":
         logger.info("%s@%d was not trained on a GPU", name, version)
         return None
-    make_env = resolved.env_maker(env)
+    make_env = resolved.env_maker(env, store.load)
     recorded = manifest.provenance and manifest.provenance.source_sha256
     if Variant(env).is_recorded_by(manifest.info(name, version)):
         checked = check(EnvRecipe(make_env, resolved.masks), resolved.concurrency, quiet=True)

@@ -13,7 +13,7 @@ from actserve_cli.sources import Local, PolicyOverview, StoreSource, open_source
 from actserve_cli.space_fields import space_fields
 from actserve_cli.tables import number, print_fields, print_table
 from actserve_cli.terminal import err, one_line, out, show_logs
-from actserve_policy.description import Score
+from actserve_policy.description import Score, Seating
 from actserve_policy.errors import ActserveError, NotFound, listed
 from actserve_policy.store import parse_reference
 from actserve_policy.store.releases import Canary, Release
@@ -76,17 +76,24 @@ def show(
         | _fields(overview)
         | ({"step limit": str(info.env.max_episode_steps)} if info.env else {})
         | ({"env kwargs": jsonlib.dumps(info.env.kwargs)} if info.env and info.env.kwargs else {})
+        | (_seating_fields(info.env.seating) if info.env and info.env.seating else {})
         | space_fields(info)
         | {
             "mask": "needed" if info.needs_mask else "not needed",
             "output": info.output + ("" if info.epsilon is None else f", sampled with epsilon {info.epsilon:g}"),
         }
+        | ({"calls": "sample, since an opponent could exploit greedy play"} if info.sample else {})
         | ({"state": f"needed: {listed(info.state)}"} if info.state else {})
     )
     if releases:
         out.print()
         print_table([_release_row(release) for release in releases])
     return 0
+
+
+def _seating_fields(seating: Seating) -> dict[str, str]:
+    agents = "each side, by self-play" if seating.self_play else listed(seating.agents) if seating.agents else "all"
+    return {"agents": agents} | ({"others": listed(seating.others)} if seating.others else {})
 
 
 def _show_imports(name: str, decisions: str, json: bool) -> int:

@@ -35,6 +35,7 @@ def compare(
 ) -> int:
     """Play two policies on the same seeds, or with --decisions judge a canary by its real traffic.
 
+    In a game with opposed sides, they play each other.
     Exits with 3 unless the first is better, or within the margin.
     """
     show_logs()
@@ -47,7 +48,7 @@ def compare(
             comparison = compare_file(gate.returns, candidate, baseline, gate.margin)
         else:
             with open_source(models, connection) as source:
-                comparison = gate.play(_side(source, candidate), _side(source, baseline))
+                comparison = gate.play(_side(source, candidate), _side(source, baseline), source)
     if json:
         print(jsonlib.dumps(dataclasses.asdict(comparison)))
     else:

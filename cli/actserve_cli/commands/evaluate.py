@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from actserve_cli.connection import NO_CONNECTION, Connection
 from actserve_cli.extras import needs
-from actserve_cli.options import FLAG_ONLY, Concurrency, EnvKwargs
+from actserve_cli.options import FLAG_ONLY, Agents, Concurrency, EnvKwargs, Others
 from actserve_cli.playing import Env, Sample, Seed
 from actserve_cli.sources import Local, open_source
 from actserve_cli.terminal import show_logs
@@ -23,9 +23,11 @@ def evaluate(
     max_wait: float = 300,
     episodes: int | None = None,
     seed: Seed = 0,
-    sample: Sample = False,
+    sample: Sample = None,
     env: Env = None,
     env_kwargs: EnvKwargs = None,
+    agents: Agents = None,
+    others: Others = None,
     baseline: Annotated[list[str] | None, FLAG_ONLY] = None,
     info: Annotated[list[str] | None, FLAG_ONLY] = None,
     min_return: float | None = None,
@@ -95,4 +97,5 @@ def evaluate(
             references = wait_for_server(connection, Store(wait_for), references, max_wait)
             models = None  # the server plays
         with open_source(models, connection, server_by_default=True) as source:
-            return Scoreboard(plan).run(source, references, Variant(env, env_kwargs), envs)
+            variant = Variant(env, env_kwargs, agents or (), others or (), source.policy)
+            return Scoreboard(plan).run(source, references, variant, envs)

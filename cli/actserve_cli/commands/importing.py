@@ -10,7 +10,7 @@ from cyclopts import Parameter
 
 from actserve_cli.extras import needs
 from actserve_cli.gate_terms import GateTerms
-from actserve_cli.options import DEFAULT_MODELS, Concurrency, EnvKwargs, Json, LeaveOut, Models
+from actserve_cli.options import DEFAULT_MODELS, Agents, Concurrency, EnvKwargs, Json, LeaveOut, Models, Others
 from actserve_cli.publishing import announce
 from actserve_cli.results import result
 from actserve_cli.stages import stages
@@ -36,6 +36,8 @@ def import_policy(
     env_kwargs: EnvKwargs = None,
     max_episode_steps: int | None = None,
     leave_out: LeaveOut = None,
+    agents: Agents = None,
+    others: Others = None,
     concurrency: Concurrency = None,
     models: Models = DEFAULT_MODELS,
     promote: bool = False,
@@ -115,6 +117,8 @@ def import_policy(
         "env_kwargs": env_kwargs,
         "max_episode_steps": max_episode_steps,
         "leave_out": leave_out,
+        "agents": agents,
+        "others": others,
         "concurrency": concurrency,
         "observation_space": observation_space,
         "action_space": action_space,
@@ -153,7 +157,12 @@ def import_policy(
         if score := described.score:
             out.print(f"  mean return {score.mean_return:.5g} over {score.episodes:,} episodes")
         return announce(
-            store, name, imported.version, fields, promote=promote, terms=GateTerms(env=env, concurrency=concurrency)
+            store,
+            name,
+            imported.version,
+            fields,
+            promote=promote,
+            terms=GateTerms(env=env, others=others, concurrency=concurrency),
         )
 
 

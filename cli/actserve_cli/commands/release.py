@@ -9,6 +9,7 @@ from actserve_cli.extras import needs
 from actserve_cli.gate_terms import DEFAULT_TERMS, GateTerms
 from actserve_cli.options import DEFAULT_MODELS, FLAG_ONLY, Json, Models
 from actserve_cli.results import release_fields, release_sentence, result
+from actserve_cli.sources import StoreSource
 from actserve_cli.terminal import err, out, printable, show_logs, with_flags
 from actserve_policy.errors import Incompatible, InvalidInput
 from actserve_policy.local import LocalPolicy
@@ -65,7 +66,7 @@ def pass_gate(
                 return compare_file(terms.returns, policy, f"{name}@{live.info.version}", terms.margin)
             if not (terms.env or candidate.info.env or live.info.env):
                 raise InvalidInput("neither records an environment: give --env, --returns or --decisions")
-            return terms.play(candidate, live)
+            return terms.play(candidate, live, StoreSource(store))
 
         try:
             promotion = gate.promote(store, name, version, judge, force=force, reason=reason)

@@ -6,21 +6,25 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from actserve_evaluation.environments.batched import kept
 from actserve_evaluation.environments.batched.batch_pool import BatchPool
 from actserve_evaluation.environments.batched.examination import BatchExamination, BatchFacts
 from actserve_evaluation.environments.examination import Examination, Repeatability
 from actserve_evaluation.environments.instance import EnvFacts, EnvRecipe, TimeStep
-from actserve_evaluation.environments.making import EnvMaker, MadeBatch
+from actserve_evaluation.environments.making import EnvMaker, MadeBatch, MadeGame
 from actserve_evaluation.environments.pool import MAX_INSTANCES, Pool, PoolLayout
 from actserve_evaluation.environments.recordings import Speed
 from actserve_evaluation.environments.user_code import forget_edited_files, running_user_code
+from actserve_evaluation.games.pool import GamePool
 from actserve_policy.cores import usable_cores
-from actserve_policy.description import EnvSpec
+from actserve_policy.description import EnvSpec, Seating
 from actserve_policy.errors import InvalidInput, listed
 from actserve_policy.spaces import byte_count
+
+if TYPE_CHECKING:
+    from actserve_evaluation.games.examination import GameFacts
 
 MAX_CONCURRENCY = 4096
 
@@ -47,6 +51,8 @@ class CheckedEnv:
     example: TimeStep
     batch: BatchFacts | None = None
     """If it is a batched simulator. Then no episode has a seed of its own."""
+    game: "GameFacts | None" = None
+    """If it has several agents. Then `facts` are those of the ones that the policy plays."""
 
     @property
     def maker(self) -> EnvMaker:
@@ -54,7 +60,8 @@ class CheckedEnv:
 
     @property
     def spec(self) -> EnvSpec:
-        return self.maker.spec(self.facts.step_limit)
+        spec = self.maker.spec(self.facts.step_limit)
+        return spec.model_copy(update={"seating": self.game.roster.seating}) if self.game else spec
 
     @property
     def seeded(self) -> bool:
@@ -77,7 +84,7 @@ class CheckedEnv:
         row = byte_count(self.facts.observation_space)
         if self.batch:
             return min(max(1, _BATCH_BYTES // row), self.batch.slots, MAX_CONCURRENCY)
-        if not self.seeded:
+        if not (self.seeded or self.game):
             return 1
         isolated = self.in_workers is not None and self.layout.limit == MAX_INSTANCES
         return min(max(1, _BATCH_BYTES // row), _ISOLATED_WIDTH if isolated else self.layout.limit)
@@ -89,12 +96,14 @@ class CheckedEnv:
         if self.batch:
             return BatchPool(self.recipe, self.layout)
         maker = replace(self.maker, kwargs={**self.maker.kwargs, **kwargs})
-        return Pool(replace(self.recipe, maker=maker), self.layout)
+        return (GamePool if self.game else Pool)(replace(self.recipe, maker=maker), self.layout)
 
     def notes(self) -> list[str]:
         """What is done differently for this environment, and why."""
         if self.batch:
             return self.batch.notes(self.maker.envs)
+        if self.game:
+            return self.game.notes(self.in_process, self.layout.limit)
         notes, own, apart = [], self.in_process, self.in_workers
         if names := self.facts.normalizers.names:
             notes.append(
@@ -145,6 +154,8 @@ def check(recipe: EnvRecipe | EnvMaker, concurrency: int | None = None, *, quiet
     recipe = replace(recipe, maker=replace(recipe.maker, folder=recipe.maker.folder or Path.cwd()))
     with running_user_code(recipe.maker.id):
         checked = _checked_as_made(recipe, concurrency)
+    if not checked.game and recipe.maker.seating != Seating():
+        raise InvalidInput(f"{recipe.maker.id} has one agent, so `agents=`, `others=` and `self_play=` have no use")
     for note in () if quiet else checked.notes():
         logger.info("%s %s", recipe.maker.id, note)
     return checked
@@ -159,6 +170,10 @@ def _checked_as_made(recipe: EnvRecipe, concurrency: int | None) -> CheckedEnv:
         kept.make_room_for(maker)
         try:
             return _checked(recipe, concurrency)
+        except MadeGame:
+            from actserve_evaluation.games.examination import examine
+
+            return examine(recipe, concurrency)
         except MadeBatch as batch:
             kept.keep(kept.Made(batch.env, maker))
     opening_seconds = time.perf_counter() - began

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import math
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,11 +19,14 @@ from actserve_evaluation.environments.batched.kinds import adapter_for
 from actserve_evaluation.environments.batched.seeds import spread_seed
 from actserve_evaluation.environments.user_code import find_function, importing_from, running_user_code
 from actserve_policy.cores import usable_cores
-from actserve_policy.description import WITHHELD, EnvSpec
+from actserve_policy.description import WITHHELD, EnvSpec, Seating
 from actserve_policy.errors import ActserveError, InvalidInput, brief, listed
+from actserve_policy.interface import Policy
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 EnvSource: TypeAlias = str | Callable[..., Any]
+PolicyFinder: TypeAlias = Callable[[str, int | None], Policy]
+"""From a name and a version, or None for the live one."""
 
 DEFAULT_STEP_LIMIT = 10_000
 """For an environment with no limit of its own, where a bad greedy policy would never finish."""
@@ -44,6 +48,10 @@ class MadeBatch(ActserveError):
     env: Any
 
 
+class MadeGame(InvalidInput):
+    """What was to be an environment for one agent has several."""
+
+
 @dataclass(frozen=True)
 class EnvMaker:
     """Makes any number of like environments, each with a step limit."""
@@ -60,6 +68,10 @@ class EnvMaker:
     """For a factory that takes `num_envs`, unless `kwargs` has that."""
     seed: int = field(default=0, compare=False)
     """For `envpool:`, which is seeded only as it is made."""
+    seating: Seating = field(default_factory=Seating)
+    """For an environment with several agents."""
+    find_policy: PolicyFinder | None = field(default=None, compare=False, repr=False)
+    """For the versions that `seating` names."""
 
     @classmethod
     def from_spec(
@@ -80,7 +92,8 @@ class EnvMaker:
             raise InvalidInput(
                 f"a server does not pass on the arguments of {brief(spec.id)}: give {listed(withheld)} in `env_kwargs=`"
             )
-        return cls(named or spec.id, kwargs, spec.max_episode_steps)
+        seating = spec.seating.without_code() if spec.seating else Seating()
+        return cls(named or spec.id, kwargs, spec.max_episode_steps, seating=seating)
 
     @property
     def id(self) -> str:
@@ -120,17 +133,20 @@ class EnvMaker:
         return EnvSpec(id=self.id, kwargs=kwargs, max_episode_steps=max_episode_steps)
 
     def __call__(self) -> Env:
-        """One environment. Raises `MadeBatch` if it is a batch."""
+        """One environment. Raises `MadeBatch` if it is a batch, or `MadeGame`."""
         env = self.make()
+        if _is_game(env):
+            env.close()
+            raise MadeGame(f"{self.id} has several agents, but this needs an environment for one")
         if adapter_for(env):
             made = MadeBatch(f"{self.id} is a batch of environments, but this needs a single one")
             made.env = env
             raise made
         if not isinstance(env, gymnasium.Env):
             raise InvalidInput(
-                f"{self.id} gave {brief(env)}, but a gymnasium.Env is needed, or a batch of environments: a"
-                " gymnasium.vector.VectorEnv, Stable-Baselines3's VecEnv, or one like Isaac Lab's, with no wrapper"
-                " for another trainer"
+                f"{self.id} gave {brief(env)}, but a gymnasium.Env is needed, one of PettingZoo's, or a batch of"
+                " environments: a gymnasium.vector.VectorEnv, Stable-Baselines3's VecEnv, or one like Isaac Lab's,"
+                " with no wrapper for another trainer"
             )
         limit = self.step_limit
         own = step_limit(env)
@@ -174,7 +190,29 @@ class EnvMaker:
             importing_from(folder, place) if place else contextlib.nullcontext(),
             warnings.catch_warnings(action="ignore", category=DeprecationWarning),
         ):
+            if form := _form_of_game(source):
+                return sys.modules["pettingzoo"].make(form, source.rpartition(":")[2], **kwargs)
             return gymnasium.make(_registered(source), limit, disable_env_checker=True, **kwargs)
+
+
+def _is_game(env: Any) -> bool:
+    pettingzoo = sys.modules.get("pettingzoo")
+    return pettingzoo is not None and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
+
+
+def _form_of_game(source: str) -> str | None:
+    """For `module:ID`, if PettingZoo's registry has that id once the module is imported."""
+    module, _, game_id = source.rpartition(":")
+    if not module:
+        return None
+    importlib.import_module(module)
+    pettingzoo = sys.modules.get("pettingzoo")
+    for form in "parallel", "aec":
+        if game_id in getattr(pettingzoo, f"{form}_registry", ()):
+            return form
+    if module == "pettingzoo":
+        return "aec"  # its error lists the ids that it has
+    return None
 
 
 def _env_pool(task: str, limit: int | None, seed: int, kwargs: dict[str, Any]) -> Any:

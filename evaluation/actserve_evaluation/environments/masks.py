@@ -15,7 +15,7 @@ _IGNORE = "or ignore masks by `masks=False`"
 class MaskReader:
     """Reads one environment's mask from `info["action_mask"]`, `action_masks` or the observation's `action_mask`."""
 
-    def __init__(self, name: str, env: Env, space: Space) -> None:
+    def __init__(self, name: str, env: Env | None, space: Space) -> None:
         self._name, self._env, self._space = name, env, space
         counts = choices(space)[0]
         self._size, self._parts = sum(counts), list(pairwise(accumulate(counts, initial=0)))
@@ -26,9 +26,9 @@ class MaskReader:
     def __call__(self, observation: Any, info: Mapping[str, Any], method: str, last: bool = False) -> Array | None:
         """A new flat array, true where an action is allowed. After the `last` step, no action need be offered."""
         if self.present is None:  # only now, as reset may be what sets the attribute
-            self._in_attribute = self._env.has_wrapper_attr("action_masks")
+            self._in_attribute = self._env is not None and self._env.has_wrapper_attr("action_masks")
         mask = info.get(MASK_ENTRY)
-        if mask is None and self._in_attribute:
+        if mask is None and self._in_attribute and self._env is not None:
             mask = self._env.get_wrapper_attr("action_masks")
             mask = mask() if callable(mask) else mask
         if mask is None and isinstance(observation, dict):

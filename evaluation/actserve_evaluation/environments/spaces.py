@@ -62,6 +62,18 @@ def entry_paths(space: gymnasium.Space[Any], path: str = "") -> Iterator[str]:
             yield from entry_paths(entry, _joined(path, name))
 
 
+def unsupported_entries(space: gymnasium.Space[Any], path: str = "") -> Iterator[str]:
+    """Those that no policy can take, such as text."""
+    for name, entry in space.spaces.items() if isinstance(space, gymnasium.spaces.Dict) else ():
+        if isinstance(entry, gymnasium.spaces.Dict):
+            yield from unsupported_entries(entry, _joined(path, name))
+            continue
+        try:
+            from_gymnasium(entry)
+        except InvalidInput:
+            yield _joined(path, name)
+
+
 def entries_beyond(space: gymnasium.Space[Any], taken: spaces.Space, path: str = "") -> Iterator[str]:
     """The entries that an environment has, and a policy does not take."""
     if isinstance(space, gymnasium.spaces.Dict) and isinstance(taken, spaces.Dict) and taken.entries.keys() <= {*space}:

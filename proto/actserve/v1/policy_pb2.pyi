@@ -953,6 +953,7 @@ class PolicyInfo(google.protobuf.message.Message):
     EXAMPLE_MASK_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     CATEGORIES_FIELD_NUMBER: builtins.int
+    SAMPLE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The policy's name."""
     version: builtins.int
@@ -967,6 +968,8 @@ class PolicyInfo(google.protobuf.message.Message):
     """
     epsilon: builtins.float
     """The default epsilon of SampleAction, from 0 to 1. Absent unless `output` is "q_values"."""
+    sample: builtins.bool
+    """Whether callers should use SampleAction, since an opponent could exploit greedy play. Then `score` is of draws."""
     @property
     def env(self) -> global___Environment:
         """The environment it was trained on. Absent if that is no gymnasium environment."""
@@ -1026,9 +1029,10 @@ class PolicyInfo(google.protobuf.message.Message):
         example_mask: collections.abc.Iterable[builtins.bool] | None = ...,
         state: global___StateLayout | None = ...,
         categories: collections.abc.Iterable[global___Categories] | None = ...,
+        sample: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_epsilon", b"_epsilon", "action_space", b"action_space", "env", b"env", "epsilon", b"epsilon", "example_observation", b"example_observation", "observation_space", b"observation_space", "score", b"score", "state", b"state"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_epsilon", b"_epsilon", "action_names", b"action_names", "action_space", b"action_space", "algorithm", b"algorithm", "categories", b"categories", "env", b"env", "epsilon", b"epsilon", "example_mask", b"example_mask", "example_observation", b"example_observation", "name", b"name", "needs_mask", b"needs_mask", "observation_names", b"observation_names", "observation_space", b"observation_space", "output", b"output", "score", b"score", "state", b"state", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_epsilon", b"_epsilon", "action_names", b"action_names", "action_space", b"action_space", "algorithm", b"algorithm", "categories", b"categories", "env", b"env", "epsilon", b"epsilon", "example_mask", b"example_mask", "example_observation", b"example_observation", "name", b"name", "needs_mask", b"needs_mask", "observation_names", b"observation_names", "observation_space", b"observation_space", "output", b"output", "sample", b"sample", "score", b"score", "state", b"state", "version", b"version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_epsilon", b"_epsilon"]) -> typing.Literal["epsilon"] | None: ...
 
 global___PolicyInfo = PolicyInfo
@@ -1114,22 +1118,59 @@ class Environment(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     KWARGS_JSON_FIELD_NUMBER: builtins.int
     MAX_EPISODE_STEPS_FIELD_NUMBER: builtins.int
+    SEATING_FIELD_NUMBER: builtins.int
     id: builtins.str
     """A gymnasium id, "module:Id-v0" or "file.py:factory"."""
     kwargs_json: builtins.str
     """Its keyword arguments, as a JSON object. Unless it is one of gymnasium's own, each value is "<withheld>"."""
     max_episode_steps: builtins.int
     """The steps after which an episode is cut off, from 1."""
+    @property
+    def seating(self) -> global___Seating:
+        """Present if it has several agents."""
+
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         kwargs_json: builtins.str = ...,
         max_episode_steps: builtins.int = ...,
+        seating: global___Seating | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "kwargs_json", b"kwargs_json", "max_episode_steps", b"max_episode_steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["seating", b"seating"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "kwargs_json", b"kwargs_json", "max_episode_steps", b"max_episode_steps", "seating", b"seating"]) -> None: ...
 
 global___Environment = Environment
+
+@typing.final
+class Seating(google.protobuf.message.Message):
+    """Who plays whom, in an environment with several agents. To a server, each agent is an episode of its own."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AGENTS_FIELD_NUMBER: builtins.int
+    OTHERS_FIELD_NUMBER: builtins.int
+    SELF_PLAY_FIELD_NUMBER: builtins.int
+    self_play: builtins.bool
+    """Whether it was trained against itself."""
+    @property
+    def agents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The agents that the policy plays. Empty for all, or in a game with opposed sides for each side in turn."""
+
+    @property
+    def others(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Who plays the rest: "random", "NAME@VERSION", or "<withheld>" for a rule. For some agents only, "AGENTS=WHO"."""
+
+    def __init__(
+        self,
+        *,
+        agents: collections.abc.Iterable[builtins.str] | None = ...,
+        others: collections.abc.Iterable[builtins.str] | None = ...,
+        self_play: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agents", b"agents", "others", b"others", "self_play", b"self_play"]) -> None: ...
+
+global___Seating = Seating
 
 @typing.final
 class Score(google.protobuf.message.Message):

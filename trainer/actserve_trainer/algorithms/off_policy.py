@@ -72,7 +72,7 @@ class OffPolicy(Algorithm):
         return self.learn(data.rewards.numel(), progress)
 
     def remember(self, data: Trajectory) -> None:
-        self.take(data, is_log=self.source != "simulator")
+        self.take(data, is_log=not len(self.buffer.latest))
 
     def keep(self, log: Iterable[Trajectory]) -> None:
         """Takes a log to learn from beside a simulator. Half of each batch comes from it (Ball et al., 2023)."""

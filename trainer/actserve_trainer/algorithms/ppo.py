@@ -39,6 +39,7 @@ class PPO(ActorCritic):
             # the policy as it was before this update, or older steps would pull it back to them (Hilton et al., 2022).
             advantages = advantages * (old.log_probs - data.log_probs.flatten()).exp().clamp(max=_MOST_WEIGHT)
         by_step = torch.stack([old.log_probs, advantages, returns])
+        entropy_bonus = self.entropy_bonus(progress)
 
         history = []
         for indices in self.minibatches(data):
@@ -48,7 +49,7 @@ class PPO(ActorCritic):
             errors = targets - new.values
             policy_loss = -minibatch.mean(clipped_objective(new.log_probs, old_log_probs, advantages, settings.clip))
             value_loss = minibatch.mean(errors * errors)
-            loss = policy_loss + settings.value_weight * value_loss - settings.entropy_bonus * new.entropy
+            loss = policy_loss + settings.value_weight * value_loss - entropy_bonus * new.entropy
             gradient_norm = self.descend(loss + OVERSHOOT_WEIGHT * new.overshoot, progress)
             history.append(torch.stack([policy_loss.detach(), value_loss.detach(), gradient_norm]))
 
@@ -65,6 +66,11 @@ class PPO(ActorCritic):
             "policy/kl": kl,
             "critic/explained_variance": explained_variance(old.values, returns),
         }
+
+    def entropy_bonus(self, progress: Tensor) -> Tensor | float:
+        first = self.settings.entropy_bonus
+        final = self.settings.final_entropy_bonus
+        return first if final is None else first + (final - first) * progress
 
     def rate_share(self, progress: Tensor) -> Tensor | float:
         annealed = super().rate_share(progress)

@@ -24,6 +24,8 @@ class Goals:
     def __init__(self, task: Task) -> None:
         if task.env.batch:
             raise InvalidInput(f"`her=True` asks a single environment for rewards, but {task.spec.id} is a batch")
+        if task.env.game:
+            raise InvalidInput(f"`her=True` is for one agent, but {task.spec.id} has several")
         self._pool = task.pool
         space = task.observation_space
         by_path = dict(leaves(space))

@@ -8,6 +8,7 @@ from actserve_evaluation.environments.instance import EnvRecipe
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.environments.pool import Pool
 from actserve_evaluation.episodes import Player
+from actserve_evaluation.games.player import player_for
 from actserve_policy.description import Description, EnvSpec, Output, Score
 from actserve_policy.spaces import Discrete, Space
 
@@ -65,10 +66,15 @@ class Task:
         """The environment's own normalising wrapper has been taken off, so the model does its work."""
         return self.env.facts.normalizers.space is not None
 
+    @property
+    def needs_sampling(self) -> bool:
+        game = self.env.game
+        return game is not None and game.roster.opposed and game.needs_sampling
+
     def player(self, width: int = SCORING_WIDTH) -> Player:
         if self.builtin and isinstance(self.observation_space, Discrete):  # each instance builds a table of all states
             width = min(width, max(2, _STATES_AT_ONCE // self.observation_space.n))
-        return Player(self.env, self.pool, None if self.env.batch else width)
+        return player_for(self.env, self.pool, None if self.env.batch else width)
 
     def describe(
         self, algorithm: str, output: Output, epsilon: float | None, score: Score | None = None
@@ -83,5 +89,6 @@ class Task:
             observation_names=self.env.facts.observation_names,
             output=output,
             epsilon=epsilon,
+            sample=self.needs_sampling,
             score=score,
         )

@@ -14,7 +14,7 @@ from actserve_evaluation.episodes import Batch, Player, row_of
 from actserve_policy.bundle import Bundle, probe_model
 from actserve_policy.bundle.manifest import Probe
 from actserve_policy.bundle.probes import Outputs
-from actserve_policy.description import Description, Score
+from actserve_policy.description import Description, Score, Seating
 from actserve_policy.errors import BrokenBundle, InvalidInput, brief
 from actserve_policy.spaces import Array, Space, mask_size, unflatten
 from actserve_policy.store import Store, check_name
@@ -47,6 +47,8 @@ def import_policy(
     env_kwargs: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
     leave_out: Sequence[str] = (),
+    agents: Sequence[str] = (),
+    others: Sequence[str] = (),
     concurrency: int | None = None,
     observation_space: SpaceLike | None = None,
     action_space: SpaceLike | None = None,
@@ -70,6 +72,7 @@ def import_policy(
     Args:
         env: Gives the spaces, names, a score, and real observations for the probes.
         leave_out: Entries of the environment's Dict observation that the policy does not take.
+        agents, others: With several agents: those that the policy plays, and who plays the rest.
         concurrency: The most instances of the environment that are open at once.
         observation_space, action_space: For use without `env`: gymnasium spaces, or text such as "Discrete(4)".
         output: What a network's output means, unless that is certain.
@@ -96,7 +99,14 @@ def import_policy(
             raise InvalidInput(f"`{option}=` is {count}, but at least 1 is needed")
     if env is None and (env_kwargs or max_episode_steps is not None or leave_out):
         raise InvalidInput("`env_kwargs=`, `max_episode_steps=` and `leave_out=` need `env=`")
-    make_env = None if env is None else EnvMaker(env, env_kwargs or {}, max_episode_steps, _names(leave_out))
+    if env is None and (agents or others):
+        raise InvalidInput("`agents=` and `others=` need `env=`")
+    make_env = None
+    if env is not None:
+        seating = Seating(agents=tuple(_names(agents)), others=tuple(_names(others)))
+        make_env = EnvMaker(
+            env, env_kwargs or {}, max_episode_steps, _names(leave_out), seating=seating, find_policy=store.load
+        )
     on_progress("checking the environment" if make_env else "starting")
     task = Task.inspect(make_env, masks is not False, concurrency) if make_env else None
     provenance = provenance_of(task.env) if task else None
@@ -124,6 +134,7 @@ def import_policy(
             facts = task.env.facts
             chosen |= {
                 "env": task.spec,
+                "sample": task.needs_sampling,
                 "action_names": facts.action_names or converted.action_names,
                 "observation_names": facts.observation_names or converted.observation_names,
             }

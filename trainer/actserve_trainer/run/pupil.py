@@ -139,7 +139,8 @@ class Pupil(NetworkLearner):
         driver = self.teacher
         if self.steps >= _TEACHER_ROUNDS * round_steps:
             driver = greedy_actor(self._description, self.outputs(self.parameters()))
-        outcomes = list(task.player().play(driver, seeds, record=task.spec.max_episode_steps))
+        games = task.player().play(driver, seeds, record=task.spec.max_episode_steps)
+        outcomes = [episode for outcome in games for episode in outcome.episodes]
         played = steps_of(outcomes, task.observation_space)
         played = labelled(played, self.teacher, task.observation_space, np.array([each.seed for each in outcomes]))
 

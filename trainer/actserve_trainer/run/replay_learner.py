@@ -18,7 +18,6 @@ from actserve_trainer.run.learner import Arrays
 from actserve_trainer.run.network_learner import AlgorithmClass
 from actserve_trainer.run.simulator_learner import SimulatorLearner
 from actserve_trainer.settings.networks import NetworkSettings
-from actserve_trainer.sources.collector import rollout_length
 
 if TYPE_CHECKING:  # a run without a log need not wait for pyarrow's import
     from actserve_trainer.traffic.steps import Steps
@@ -33,7 +32,8 @@ class ReplayLearner(SimulatorLearner):
 
     def __init__(self, make: AlgorithmClass, task: Task, settings: NetworkSettings) -> None:
         super().__init__(make, task, settings)
-        self._rollout_size = rollout_length(settings, self._envs.size) * self._envs.size
+        self._rollout_size = self.collector.steps
+        """Of the rollout before the one that is being played."""
         self._player = copy.deepcopy(self.policy)
         """The policy as it was before the learning that is going on."""
         self._copies = list(zip(self._player.state_dict().values(), self.policy.state_dict().values(), strict=True))
@@ -76,6 +76,7 @@ class ReplayLearner(SimulatorLearner):
         if self._is_ahead:
             data = self.collector.next(self._player)
         else:
+            self._rollout_size = self.collector.steps
             for copied, weights in self._copies:
                 copied.copy_(weights)
             if self._graphed and self._graph_of_replay is None and self.algorithm.is_warm:
@@ -88,7 +89,7 @@ class ReplayLearner(SimulatorLearner):
                 self._is_ahead = True
         self._is_ahead = False
         self.algorithm.remember(data)
-        scalars |= self._totals(data)
+        scalars |= self.collector.totals(data)
         self._scalar_names = list(scalars)
         return torch.stack(list(scalars.values()))
 

@@ -21,7 +21,7 @@ _PROBES, _PROBE_ELEMENTS = 32, 100_000
 
 
 def greedy_actor(description: Description, outputs: Outputs) -> Actor:
-    """Chooses by the same checks and the same head as the server will."""
+    """Chooses by the same checks and the same head as the server will. It draws if the description asks for that."""
     inputs, head, names = Inputs("the policy", description), head_for(description), OUTPUT_NAMES[description.output]
     state = description.state
     memory = SlotStates(tuple(array[0] for array in states.zeros(state, 1)))
@@ -34,7 +34,12 @@ def greedy_actor(description: Description, outputs: Outputs) -> Actor:
         else:
             given = outputs(parts)
         masks = inputs.masks(batch.masks, parts) if description.needs_mask else None
-        return packed(flatten(description.action_space, head.greedy([given[name] for name in names], masks)))
+        arrays = [given[name] for name in names]
+        if description.sample:
+            actions = head.sample(arrays, masks, batch.seeds, batch.steps, None).actions
+        else:
+            actions = head.greedy(arrays, masks)
+        return packed(flatten(description.action_space, actions))
 
     return act
 

@@ -18,7 +18,6 @@ from actserve_policy.description import output_for
 from actserve_policy.errors import InvalidInput
 from actserve_policy.inputs import Inputs
 from actserve_policy.spaces import byte_count
-from actserve_trainer.data.episode_totals import EpisodeTotals
 from actserve_trainer.data.snapshots import load, save
 from actserve_trainer.data.trajectory import Trajectory
 from actserve_trainer.envs.batch import EnvBatch
@@ -34,8 +33,9 @@ from actserve_trainer.run.cuda_graph import CapturedUpdate, capture
 from actserve_trainer.run.learner import Arrays, Candidate, Diverged, EndedEpisodes, Report
 from actserve_trainer.run.network_learner import AlgorithmClass, NetworkLearner, check_finite, torch_state
 from actserve_trainer.run.sizing import check_size, device_for, uses_bfloat16
-from actserve_trainer.settings.networks import NetworkSettings
+from actserve_trainer.settings.networks import NetworkSettings, PPOSettings
 from actserve_trainer.sources.collector import Collector
+from actserve_trainer.sources.source import Rollouts
 
 _PAUSE_SECONDS = 0.5
 _TWIN_EPISODES = 128
@@ -65,27 +65,24 @@ class SimulatorLearner(NetworkLearner):
             make_tensor_env = find_tensor_env(task, settings, inputs)
             check_size(task, settings, make_tensor_env is not None)
             self.device = device_for(task, settings, make_tensor_env is not None)
-            self._graphed = self.device.kind == "cuda" and not settings.whole_episodes
+            self._graphed = self.device.kind == "cuda" and not (settings.whole_episodes or task.env.game)
             device = torch.device(self.device.kind)
             slots = 1 if settings.whole_episodes else settings.envs
             if make_tensor_env is None:
-                slots = min(slots, task.env.layout.limit)
+                slots = 0 if task.env.game else min(slots, task.env.layout.limit)
             super().__init__(make, task, settings, device, slots)
-            self._envs: EnvBatch
+            self._envs: EnvBatch | None = None
             if make_tensor_env is not None:
                 self._envs = TensorBatch(make_tensor_env(device), task, slots, settings.rollout_steps, self._generator)
             elif isinstance(task.pool, BatchPool):
                 self._envs = SimulatorBatch(task.pool, device)
-            else:
+            elif not task.env.game:
                 self._envs = GymnasiumBatch(task, slots, inputs, device)
-            self._envs.reset(settings.seed)
-            first_state = self.policy.initial_state(slots)
-            self.collector = Collector(self._envs, settings, first_state, self._generator, self._acting, self._graphed)
-            self._totals = EpisodeTotals(slots).to(device)
+            self.collector = self._collector_in(self._envs) if self._envs else self._collector_of_games(inputs)
             self._iterate: Callable[[], Tensor] = self._play_and_learn
             self._update: Callable[[Trajectory], Tensor] = self._learn
             self._speed_up()
-        self.engine = self._envs.engine
+        self.engine = self.collector.engine
         self._untrained = {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
 
     @property
@@ -100,8 +97,8 @@ class SimulatorLearner(NetworkLearner):
         returns = []
         lengths = []
         with self._torch():
-            if not self._envs.rewind():
-                self._forget_open_episodes()
+            if not self.collector.rewind():
+                self.algorithm.forget_open_episodes()
             pause = time.monotonic() + _PAUSE_SECONDS
             while self.progress < min(until, 1) and time.monotonic() < pause:
                 try:
@@ -119,7 +116,7 @@ class SimulatorLearner(NetworkLearner):
                     returns.append(total_return / episodes)
                     lengths.append(total_length / episodes)
                     scalars |= {"return/training": returns[-1], "episode/length": lengths[-1]}
-                self._reports.append(Report(self.steps, scalars | self._envs.take_scalars()))
+                self._reports.append(Report(self.steps, scalars | self.collector.take_scalars()))
         return EndedEpisodes(np.array(steps, np.int64), np.array(returns, np.float64), np.array(lengths, np.float64))
 
     def evaluate(self, play: Callable[[Arrays], float]) -> Candidate:
@@ -140,7 +137,7 @@ class SimulatorLearner(NetworkLearner):
                 self._check_can_clone()
                 self.steps += clone(bundle, self.policy, self._task, self._settings, self.device)
                 self._start_as_clone()
-                self._envs.rewind()
+                self.collector.rewind()
             self._settle(self._first_rollouts())
 
     def untrained(self) -> Arrays:
@@ -148,11 +145,11 @@ class SimulatorLearner(NetworkLearner):
 
     def state(self) -> Arrays:
         tensors = self._tensors() | {"generator": self._generator.get_state()}
-        return save(tensors) | self._envs.state() | {"steps": np.array(self.steps)}
+        return save(tensors) | self.collector.state() | {"steps": np.array(self.steps)}
 
     def restore(self, state: Arrays) -> None:
         with self._torch():
-            self._envs.restore(state)
+            self.collector.restore(state)
             generator = self._generator.get_state()
             load(self._tensors() | {"generator": generator}, state)
             self._generator.set_state(generator)
@@ -167,14 +164,27 @@ class SimulatorLearner(NetworkLearner):
     def close(self) -> None:
         self._task.pool.close()
 
+    def _collector_in(self, envs: EnvBatch) -> Rollouts:
+        envs.reset(self._settings.seed)
+        first_state = self.policy.initial_state(envs.size)
+        return Collector(envs, self._settings, first_state, self._generator, self._acting, self._graphed)
+
+    def _collector_of_games(self, inputs: Inputs) -> Rollouts:
+        from actserve_trainer.sources.games import GameCollector  # a run without games need not wait for pyarrow
+        from actserve_trainer.sources.self_play import SelfPlayCollector
+
+        if isinstance(self._settings, PPOSettings) and self._settings.self_play:
+            return SelfPlayCollector(self._task, self._settings, inputs, self.policy, self._progress)
+        return GameCollector(self._task, self._settings, inputs)
+
     def _first_rollouts(self) -> Iterator[Trajectory]:
         """At least one, and up to a tenth of the run."""
         fitting = _WARM_UP_BYTES // byte_count(self._task.observation_space)
         end = self.steps + max(1, min(self._settings.steps // 10, _WARM_UP_STEPS, fitting))
         while self.steps < end:
             data = self.collector.next(self.policy)
-            self._totals(data)
-            self.steps += data.rewards.numel()
+            self.collector.totals(data)
+            self.steps += self.collector.steps
             yield data
 
     def _speed_up(self) -> None:
@@ -221,7 +231,7 @@ class SimulatorLearner(NetworkLearner):
             assert before is not None
             self._generator.set_state(before)
             raise
-        self.steps += self._rollout_size
+        self.steps += self.collector.steps
         return dict(zip(self._scalar_names, values, strict=True))
 
     def _play_and_learn(self) -> Tensor:
@@ -233,9 +243,8 @@ class SimulatorLearner(NetworkLearner):
         self.algorithm.remember(data)
         scalars = self.algorithm.update(data, self._progress)
         with self._acting():
-            scalars |= self._totals(data)
+            scalars |= self.collector.totals(data)
             self._scalar_names = list(scalars)
-            self._rollout_size = data.rewards.numel()
             return torch.stack(list(scalars.values()))
 
     def _acting(self) -> AbstractContextManager[None]:
@@ -243,12 +252,5 @@ class SimulatorLearner(NetworkLearner):
         the default generator, where a caller's own capture could not write to them."""
         return torch.inference_mode() if self.device.kind == "cpu" else torch.no_grad()
 
-    def _forget_open_episodes(self) -> None:
-        self.algorithm.forget_open_episodes()
-        self._totals.open.zero_()
-        for held in self.collector.state.values():
-            held.zero_()
-
     def _tensors(self) -> dict[str, Tensor]:
-        carried = {f"carried.{name}": held for name, held in self.collector.state.items()}
-        return self.algorithm.state_dict() | carried | {"open_episodes": self._totals.open}
+        return self.algorithm.state_dict() | self.collector.tensors()

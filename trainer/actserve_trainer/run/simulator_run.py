@@ -30,10 +30,12 @@ from actserve_trainer.run.greedy_play import GreedyPlay
 from actserve_trainer.run.learner import EnvLearner
 from actserve_trainer.run.loop import Progress, Run, Trained
 from actserve_trainer.run.provenance import provenance_of
+from actserve_trainer.run.self_play_judge import SelfPlayJudge
 from actserve_trainer.run.starting import Start
 from actserve_trainer.run.stopping import StopRequest
 from actserve_trainer.settings.cloning import CloningSettings
 from actserve_trainer.settings.critic_only import as_served, policy_space
+from actserve_trainer.settings.games import on_a_game
 from actserve_trainer.settings.networks import BatchTraits, NetworkSettings
 from actserve_trainer.settings.resolving import on_a_batch
 from actserve_trainer.settings.run import RunSettings
@@ -50,16 +52,28 @@ class SimulatorRun(Run):
     _judge: GreedyPlay
 
     def __init__(
-        self, algorithm: str, env: EnvSource, settings: RunSettings, chosen: Iterable[str] = (), alone: bool = True
+        self,
+        algorithm: str,
+        env: EnvSource,
+        settings: RunSettings,
+        chosen: Iterable[str] = (),
+        alone: bool = True,
+        store: Store | None = None,
     ) -> None:
         """`chosen` names the settings that the user gave, which a resumed run must be given again.
 
-        A run that is `alone` on the machine takes spare cores without being asked.
+        A run that is `alone` on the machine takes spare cores without being asked. The `store` has the versions
+        that play a game's other agents.
         """
-        self.task = Task.inspect(settings.env_maker(env), settings.masks, settings.concurrency)
+        self.task = Task.inspect(
+            settings.env_maker(env, store.load if store else None), settings.masks, settings.concurrency
+        )
         asked_envs = settings.model_dump(include={"envs"} & set(chosen))
         if self.task.env.batch:
             settings = on_a_batch(settings, _traits(self.task, self.task.env.batch))
+        elif self.task.env.game:
+            settings = on_a_game(settings, self.task.env)
+            logger.info("in %s, %s", self.task.spec.id, self.task.env.game.roster.describe())
         elif isinstance(settings, NetworkSettings) and (alone or settings.helpers):
             self.task = _on_spare_cores(self.task, settings)
         self.policy_space = policy_space(self.task.observation_space, settings.privileged)
@@ -87,7 +101,8 @@ class SimulatorRun(Run):
         self._trained_on: tuple[TrainedRows, ...] = ()
         self._earlier_steps = 0
         """Those that the starting version had learnt from."""
-        super().__init__(learner, GreedyPlay(player, description, learner, settings, self._job.chosen), settings)
+        judge = SelfPlayJudge if settings.seating.self_play else GreedyPlay
+        super().__init__(learner, judge(player, description, learner, settings, self._job.chosen), settings)
 
     def find_teacher(self, store: Store | None) -> None:
         """Before training, if the algorithm has one. Without a store it can only be a rule."""

@@ -121,7 +121,7 @@ def _too_small(task: Task, settings: NetworkSettings, on_tensors: bool) -> str |
             settings.steps >= _GPU_BATCH_STEPS * settings.envs or settings.steps * multiplications >= _GPU_RUN_WORK
         )
         return None if is_long else "the run is too short to gain from a GPU"
-    work = (1 if settings.whole_episodes else settings.envs) * multiplications
+    work = (1 if settings.whole_episodes or task.env.game else settings.envs) * multiplications
     if work >= _GPU_WORK:
         return None
     return f"environments × multiplications is {work:,}, and a GPU is taken from {_GPU_WORK:,}"

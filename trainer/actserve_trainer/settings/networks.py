@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from actserve_policy.actions import boxes, continuous_size
 from actserve_policy.bundle.manifest import Manifest
+from actserve_policy.description import Seating
 from actserve_policy.errors import brief
 from actserve_policy.spaces import Space
 from actserve_trainer.settings.run import Count, Entries, RunSettings, Share
@@ -268,6 +269,12 @@ class PPOSettings(ActorCriticSettings):
     """Lower the actor's learning rate while an update's KL divergence is above this. 0 never does."""
     sequence_steps: Annotated[int, Field(ge=1, le=4096)] = 32
     """With memory: how many steps a gradient passes back through. It must divide rollout_steps."""
+    final_entropy_bonus: Annotated[float, Field(ge=0, le=1000)] | None = None
+    """Move entropy_bonus to this in a straight line over the run."""
+    self_play: bool = False
+    """For a game with opposed sides: play all of them. Then --others is only what progress is measured against."""
+    pool_share: Share = 0.2
+    """With self_play: the share of games against an earlier policy of the run, rather than the current one."""
 
     @classmethod
     def for_budget(cls, budget: int) -> dict[str, Any]:
@@ -299,6 +306,10 @@ class PPOSettings(ActorCriticSettings):
         if batch.on_gpu and batch.slots >= _MANY_ENVS:
             defaults["hidden"] = (256, 128)
         return defaults
+
+    @property
+    def seating(self) -> Seating:
+        return super().seating.model_copy(update={"self_play": self.self_play})
 
     @property
     def sequence_length(self) -> int:

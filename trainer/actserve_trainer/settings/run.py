@@ -4,8 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from actserve_evaluation.environments.making import EnvMaker, EnvSource
+from actserve_evaluation.environments.making import EnvMaker, EnvSource, PolicyFinder
 from actserve_policy.bundle.manifest import Manifest
+from actserve_policy.description import Seating
 from actserve_trainer.envs.seeds import training_seed
 
 Count: TypeAlias = Annotated[int, Field(ge=1, lt=2**62)]
@@ -33,6 +34,7 @@ class RunSettings(BaseModel):
     SIMULATOR_ONLY: ClassVar[set[str]] = {
         *("env_kwargs", "masks", "leave_out", "critic_only", "tensor_env", "compile", "precision", "helpers"),
         *("evaluations", "eval_episodes", "score_episodes", "checkpoint_seconds"),
+        *("agents", "others", "self_play", "pool_share"),
     }
     """The settings that have no use on a log."""
 
@@ -48,6 +50,10 @@ class RunSettings(BaseModel):
     """Use the environment's action masks, if it has any. The policy then needs a mask with every call."""
     leave_out: Entries = ()
     """Entries of a Dict observation that the policy does without, such as text. A nested one is outer.inner."""
+    agents: Entries = ()
+    """With several agents: those to train, by name or as adversary for adversary_0 and so on. Default: all."""
+    others: Entries = ()
+    """Who plays the rest: random, a rule as FILE.py:NAME, or NAME[@VERSION]. For some agents only, AGENTS=WHO."""
     concurrency: Annotated[int, Field(ge=1, le=4096)] | None = None
     """The most instances of the environment that are open at once. Default: chosen by checking it."""
     start_from: str | None = None
@@ -82,8 +88,21 @@ class RunSettings(BaseModel):
         """The entries of an observation that training sees, and the served policy does not."""
         return ()
 
-    def env_maker(self, env: EnvSource) -> EnvMaker:
+    @property
+    def seating(self) -> Seating:
+        return Seating(agents=self.agents, others=self.others)
+
+    def env_maker(self, env: EnvSource, find_policy: PolicyFinder | None = None) -> EnvMaker:
         """Unless `envs` is given, a batch's factory keeps its own default."""
         envs = self.model_dump(include={"envs"}, exclude_unset=True).get("envs")
         seed = training_seed(self.seed, 0)
-        return EnvMaker(env, self.env_kwargs, self.max_episode_steps, self.leave_out, envs=envs, seed=seed)
+        return EnvMaker(
+            source=env,
+            kwargs=self.env_kwargs,
+            max_episode_steps=self.max_episode_steps,
+            leave_out=self.leave_out,
+            envs=envs,
+            seed=seed,
+            seating=self.seating,
+            find_policy=find_policy,
+        )

@@ -7,10 +7,13 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
+from actserve_trainer.data.episode_totals import EpisodeTotals
 from actserve_trainer.data.trajectory import Leaves, State, Trajectory, flat, restarted, selected
 from actserve_trainer.envs.batch import EnvBatch, Observed, TimeStep
 from actserve_trainer.networks.policy import PolicyNetwork
+from actserve_trainer.run.learner import Arrays
 from actserve_trainer.settings.networks import NetworkSettings
+from actserve_trainer.sources.source import Rollouts
 
 
 def rollout_length(settings: NetworkSettings, slots: int) -> int:
@@ -19,8 +22,8 @@ def rollout_length(settings: NetworkSettings, slots: int) -> int:
     return sequences * settings.sequence_length
 
 
-class Collector:
-    """A `Source`. With a tensor environment it reads no tensor's value, so a CUDA graph can hold it."""
+class Collector(Rollouts):
+    """With a tensor environment it reads no tensor's value, so a CUDA graph can hold it."""
 
     def __init__(
         self,
@@ -33,10 +36,13 @@ class Collector:
     ) -> None:
         """`acting` is the mode that torch plays in. With `fixed_shapes`, a CUDA graph can take the trajectories."""
         self.envs = envs
-        self.state = first_state
+        self.engine = envs.engine
+        self._carried = first_state
         """What the next rollout starts from."""
         self._settings = settings
         self._length = rollout_length(settings, envs.size)
+        self.steps = self._length * envs.size
+        self._totals = EpisodeTotals(envs.size).to(envs.observe().observations[0].device)
         self._generator = generator
         self._acting = acting
         self._fixed_shapes = fixed_shapes
@@ -46,7 +52,7 @@ class Collector:
         seen: list[Observed] = []
         taken: list[Leaves] = []
         steps: list[TimeStep] = []
-        state = self.state
+        state = self._carried
         episodes = 0
         whole_episodes = self._settings.whole_episodes
         heads = policy.heads
@@ -68,9 +74,32 @@ class Collector:
                     break
         data = self._trajectory(seen, taken, steps)  # outside inference_mode: autograd rejects inference tensors
         self.envs.mark()
-        for name, held in self.state.items():
+        self.steps = data.rewards.numel()
+        for name, held in self._carried.items():
             held.copy_(state[name])
         return data
+
+    def totals(self, data: Trajectory) -> dict[str, Tensor]:
+        return self._totals.forward(data)
+
+    def take_scalars(self) -> dict[str, float]:
+        return self.envs.take_scalars()
+
+    def rewind(self) -> bool:
+        if self.envs.rewind():
+            return True
+        for held in self.tensors().values():
+            held.zero_()
+        return False
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {f"carried.{name}": held for name, held in self._carried.items()} | {"open_episodes": self._totals.open}
+
+    def state(self) -> Arrays:
+        return self.envs.state()
+
+    def restore(self, state: Arrays) -> None:
+        self.envs.restore(state)
 
     def _noises(self, policy: PolicyNetwork) -> Iterator[Tensor]:
         """Exploration noise for one step after another, drawn `rollout_steps` at a time."""
@@ -95,7 +124,7 @@ class Collector:
             lost=_stacked_if_given([step.lost for step in steps]),
             final_indices=final_indices,
             final_observations=selected(flat(_stacked([step.final_observations for step in steps])), final_indices),
-            first_state={name: held.clone() for name, held in self.state.items()},
+            first_state={name: held.clone() for name, held in self._carried.items()},
             final_masks=self._next_masks(masks, steps).index_select(0, final_indices) if masks else None,
         )
 

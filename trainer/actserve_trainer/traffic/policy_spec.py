@@ -15,7 +15,7 @@ from actserve_trainer.run.judge import Judged
 from actserve_trainer.run.learner import Arrays, Exporter
 from actserve_trainer.run.scoring import probe_count, probes_of
 
-_INHERITED = "env", "action_names", "observation_names", "categories"
+_INHERITED = "env", "action_names", "observation_names", "categories", "sample"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,62 @@
+"""What changes in the settings when an environment has several agents."""
+
+from typing import Any
+
+from actserve_evaluation.environments.checking import CheckedEnv
+from actserve_policy.actions import boxes
+from actserve_policy.errors import InvalidInput
+from actserve_trainer.settings.cloning import CloningSettings
+from actserve_trainer.settings.networks import A2CSettings, NetworkSettings, PPOSettings
+from actserve_trainer.settings.resolving import Settings, validated
+from actserve_trainer.settings.run import RunSettings
+
+_PPO = {
+    "steps": 2_000_000,
+    "envs": 128,
+    "rollout_steps": 32,
+    "hidden": (128, 128),
+    "activation": "relu",
+    "optimizer": "muon",
+    "learning_rate": 0.002,
+    "critic_learning_rate": 0.002,
+    "epochs": 4,
+    "minibatches": 4,
+    "entropy_bonus": 0.01,
+    "eval_episodes": 128,
+    "score_episodes": 500,
+}
+_SELF_PLAY = {
+    "steps": 3_000_000,
+    "epochs": 2,
+    "discount": 1,
+    "entropy_bonus": 0.2,
+    "final_entropy_bonus": 0.04,
+    "eval_episodes": 500,
+    "score_episodes": 1000,
+}
+
+
+def on_a_game(settings: Settings, env: CheckedEnv) -> Settings:
+    """What is set stays, so a resumed run keeps all its settings."""
+    _check_fits(settings, env)
+    defaults: dict[str, Any] = {}
+    if isinstance(settings, PPOSettings):
+        defaults = _PPO | (_SELF_PLAY if settings.self_play else {})
+        defaults["cell_bits"] = any(box.bounds()[1].max(initial=0) > 1 for box in boxes(env.facts.observation_space))
+    return validated(type(settings), defaults | settings.model_dump(exclude_unset=True))
+
+
+def _check_fits(settings: RunSettings, env: CheckedEnv) -> None:
+    assert env.game
+    name = env.maker.id
+    if env.game.roster.opposed and not settings.seating.self_play and not isinstance(settings, CloningSettings):
+        raise InvalidInput(
+            f"what one side wins in {name}, the others lose, so its agents are no team: train ppo with"
+            " `self_play=True`, or name an opponent in `others=`"
+        )
+    if not isinstance(settings, NetworkSettings):
+        raise InvalidInput(f"{name} has several agents, which a table cannot learn to play: use ppo")
+    if settings.tensor_env not in ("auto", "off"):
+        raise InvalidInput(f"{name} has several agents, which `tensor_env=` cannot stand for")
+    if isinstance(settings, A2CSettings) and (settings.whole_episodes or settings.noise_steps > 1):
+        raise InvalidInput(f"monte-carlo returns and `noise_steps=` are for one agent, but {name} has several")
