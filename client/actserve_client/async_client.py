@@ -106,7 +106,7 @@ class AsyncClient:
         return queued
 
     def _half_close(self, call: Any) -> None:
-        """Ends a stream without waiting. A cancel would be a reset, of which a server takes only so many."""
+        """Ends a stream without waiting. Cancelling would reset it, and too many resets close the connection."""
 
         async def end() -> None:
             with contextlib.suppress(grpc.RpcError, TimeoutError, asyncio.InvalidStateError):
@@ -124,7 +124,8 @@ class AsyncPolicy:
     """`Policy`, with calls to await."""
 
     def __init__(self, client: AsyncClient, choice: pb.GetPolicyRequest) -> None:
-        self._client, self._choice = client, choice
+        self._client = client
+        self._choice = choice
         self._codec: PolicyCodec | None = None
         self._asking = asyncio.Lock()
 

@@ -24,14 +24,13 @@ class AsyncEpisode:
     """`Episode`, with calls to await, on one stream that is opened again if it is lost. Its calls run in order."""
 
     def __init__(self, client: "AsyncClient", progress: EpisodeProgress, codec: PolicyCodec, key: str | None) -> None:
-        self._client, self._progress, self._codec, self.id = (
-            client,
-            progress,
-            EpisodeCodec(codec, key),
-            progress.episode_id,
-        )
+        self._client = client
+        self._progress = progress
+        self._codec = EpisodeCodec(codec, key)
+        self.id = progress.episode_id
         self._report = functools.partial(client._report, codec)
-        self._endpoint, self._method = client._endpoint, client._stub.StreamActions
+        self._endpoint = client._endpoint
+        self._method = client._stub.StreamActions
         self._call: Any = None
         self._lock = asyncio.Lock()
 
@@ -64,7 +63,8 @@ class AsyncEpisode:
         return self._report(self._progress.reward(reward, terminated, truncated, observation, reward_id), durable)
 
     async def _step(self, query: Query) -> Decision:
-        request, attempts = self._codec.request(query), Attempts(self._endpoint.timeout)
+        request = self._codec.request(query)
+        attempts = Attempts(self._endpoint.timeout)
         while True:
             try:
                 reply = await self._exchange(request, attempts.seconds_left())
@@ -76,7 +76,8 @@ class AsyncEpisode:
 
     async def _exchange(self, request: pb.StreamActionsRequest, seconds: float) -> Any:
         """The stream is kept only once the reply is in, or a late one would be taken for the next request's."""
-        call, self._call = self._call or self._method(metadata=self._endpoint.metadata), None
+        call = self._call or self._method(metadata=self._endpoint.metadata)
+        self._call = None
         try:
             async with asyncio.timeout(seconds):
                 with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # the status below says why
@@ -84,12 +85,14 @@ class AsyncEpisode:
                     if (reply := await call.read()) is not grpc.aio.EOF:
                         self._call = call
                         return reply
-                code, message = await call.code(), await call.details()
+                code = await call.code()
+                message = await call.details()
         except TimeoutError:
-            code, message = grpc.StatusCode.DEADLINE_EXCEEDED, ""
+            code = grpc.StatusCode.DEADLINE_EXCEEDED
+            message = ""
         finally:
             if self._call is None:
                 call.cancel()
-        # grpc.aio makes INTERNAL of a write to a stream that has just ended, whatever the server's status was.
+        # grpc.aio reports INTERNAL for a write to a stream that has just ended, whatever the server's status was.
         lost = code in (grpc.StatusCode.OK, grpc.StatusCode.INTERNAL)
         raise error_for(grpc.StatusCode.UNAVAILABLE if lost else code, message, self._endpoint.name)

@@ -91,34 +91,33 @@ class Endpoint:
         ]
         if tls and tls.server_name:
             self._options.append(("grpc.ssl_target_name_override", tls.server_name))
-        elif self._target.startswith(
-            ("ipv4:", "ipv6:")
-        ):  # gRPC would send the whole list, which is no valid :authority
+        elif self._target.startswith(("ipv4:", "ipv6:")):
+            # gRPC would send the whole list, which is not a valid :authority.
             self._options.append(("grpc.default_authority", self._target[5:].lstrip("/").partition(",")[0]))
 
     def open(self, api: Any) -> Any:
-        """A channel of `grpc` or `grpc.aio`. It goes round the replicas that are ready, and no others."""
+        """A channel of `grpc` or `grpc.aio`. It balances round-robin over the replicas that are ready."""
         if self._credentials:
             return api.secure_channel(self._target, self._credentials, self._options)
         return api.insecure_channel(self._target, self._options)
 
 
 def _grpc_target(text: str) -> tuple[str, list[str]]:
-    """The target as gRPC spells it, and its hosts where those are plain to see."""
+    """The target in gRPC's syntax, and its hosts. A target that already has a scheme gives no hosts."""
     if text.startswith(_SCHEMES) and not _HOST_PORT.fullmatch(text):
         return text, []
     matches = [_HOST_PORT.fullmatch(address.strip()) for address in text.split(",")]
-    places = [(match["host"].strip("[]"), int(match["port"])) for match in matches if match]
-    if len(places) < len(matches) or not all(0 < port < 65536 for _, port in places):
+    addresses = [(match["host"].strip("[]"), int(match["port"])) for match in matches if match]
+    if len(addresses) < len(matches) or not all(0 < port < 65536 for _, port in addresses):
         raise InvalidInput(f"the server is {brief(text)}, but HOST:PORT is needed, such as {DEFAULT_TARGET}")
-    hosts = [host for host, _ in places]
-    if len(places) == 1:
+    hosts = [host for host, _ in addresses]
+    if len(addresses) == 1:
         return f"dns:///{text.strip()}", hosts
     # gRPC takes a list only as IP addresses of one family.
     if all(":" in host for host in hosts):
-        return "ipv6:" + ",".join(f"[{host}]:{port}" for host, port in places), hosts
+        return "ipv6:" + ",".join(f"[{host}]:{port}" for host, port in addresses), hosts
     try:
-        return "ipv4:" + ",".join(f"{socket.gethostbyname(host)}:{port}" for host, port in places), hosts
+        return "ipv4:" + ",".join(f"{socket.gethostbyname(host)}:{port}" for host, port in addresses), hosts
     except (OSError, UnicodeError):
         raise Unavailable(f"one of {text} has no IPv4 address") from None
 

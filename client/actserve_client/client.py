@@ -46,7 +46,8 @@ class Client:
     ) -> None:
         self._endpoint = Endpoint(target, timeout, tls, token)
         self._evaluation = evaluation
-        self._channel = channel = self._endpoint.open(grpc)
+        channel = self._endpoint.open(grpc)
+        self._channel = channel
         self._rewards = RewardSender(self._endpoint, lambda: channel)
         self._stub: Any = PolicyServiceStub(self._channel)
 
@@ -95,8 +96,10 @@ class RemotePolicy(Policy):
     """`info` is of the version that answered when it was made."""
 
     def __init__(self, client: Client, codec: PolicyCodec) -> None:
-        self._client, self._codec = client, codec
-        self.info, self.inputs = codec.info, codec.inputs
+        self._client = client
+        self._codec = codec
+        self.info = codec.info
+        self.inputs = codec.inputs
 
     def act(self, query: Query) -> Decisions:
         method, request = self._codec.request(query)
@@ -123,7 +126,8 @@ class _EpisodeStream:
         self._stream: Stream | None = None
 
     def act(self, query: Query) -> Decisions:
-        request, attempts = self._codec.request(query), Attempts(self._endpoint.timeout)
+        request = self._codec.request(query)
+        attempts = Attempts(self._endpoint.timeout)
         while True:
             try:
                 return self._codec.read(self._exchange(request, attempts.deadline), query, self._endpoint.name)

@@ -39,7 +39,7 @@ class PolicyStatus:
     @classmethod
     def read(cls, reply: pb.GetPolicyResponse) -> "PolicyStatus":
         canary = Canary(version=reply.canary_version, percent=reply.canary_percent) if reply.canary_version else None
-        return cls(decode_info(reply.policy), list(reply.versions), canary)
+        return cls(info=decode_info(reply.policy), versions=list(reply.versions), canary=canary)
 
 
 def get_request(reference: str, key: str | None) -> pb.GetPolicyRequest:
@@ -58,9 +58,13 @@ class PolicyCodec:
 
     def __init__(self, info: PolicyInfo, choice: pb.GetPolicyRequest, evaluation: bool = False) -> None:
         self._evaluation = evaluation
-        self.info, self.inputs = info, Inputs(info.name, info, any_version=True)
-        self.name, self.version, self.key = choice.policy, choice.version, choice.episode_key
-        self._space, self._actions = info.observation_space, info.action_space
+        self.info = info
+        self.inputs = Inputs(info.name, info, any_version=True)
+        self.name = choice.policy
+        self.version = choice.version
+        self.key = choice.episode_key
+        self._space = info.observation_space
+        self._actions = info.action_space
         self._nested = isinstance(self._actions, BRANCHES)
         self._reader = reader_for(self._actions)
 
@@ -72,7 +76,9 @@ class PolicyCodec:
     def write(self, request: Any, query: Query, version: int, key: str) -> Any:
         request.policy = self.name
         if version or key or query.details:
-            request.version, request.episode_key, request.details = version, key, query.details
+            request.version = version
+            request.episode_key = key
+            request.details = query.details
         if self._evaluation:
             request.evaluation = True
         if query.epsilon is not None:
@@ -84,7 +90,8 @@ class PolicyCodec:
             if query.seeds is not None:
                 request.seed = query.seeds[0]
             if query.episode_ids:
-                request.episode_id, request.step = query.episode_ids[0], query.episode_steps[0]
+                request.episode_id = query.episode_ids[0]
+                request.step = query.episode_steps[0]
             elif query.steps is not None:
                 request.step = query.steps[0]
             if query.states:
@@ -105,7 +112,8 @@ class PolicyCodec:
         message = pb.Reward(episode_id=reward.episode_id, step=reward.step, reward=reward.value)
         message.version = reward.version or self.version
         if reward.terminated or reward.truncated:
-            message.terminated, message.truncated = reward.terminated, reward.truncated
+            message.terminated = reward.terminated
+            message.truncated = reward.truncated
         if reward.reward_id:
             message.reward_id = reward.reward_id
         if reward.observation:
@@ -133,8 +141,11 @@ class PolicyCodec:
             decisions = Decisions(self._reader.one(action), reply.version)
         if query.details:
             details = reply.details
-            rows = (np.array([row[:]]) if row else None for row in (details.q_values, details.probabilities))
-            decisions.details = Details(next(rows), next(rows), _number(details, "value"))
+            decisions.details = Details(
+                q_values=np.array([details.q_values[:]]) if details.q_values else None,
+                probabilities=np.array([details.probabilities[:]]) if details.probabilities else None,
+                value=_number(details, "value"),
+            )
         if query.steps is not None:
             decisions.log_probs = _number(reply, "log_prob")
             if reply.HasField("unclipped_action"):
@@ -147,7 +158,11 @@ class PolicyCodec:
     def _read_batch(self, reply: Any, query: Query) -> Decisions:
         decisions = Decisions(self._reader.many(self._batch(reply, "actions")), reply.version)
         if query.details:
-            decisions.details = Details(*(_tensor(reply.details, f) for f in ("q_values", "probabilities", "values")))
+            decisions.details = Details(
+                q_values=_tensor(reply.details, "q_values"),
+                probabilities=_tensor(reply.details, "probabilities"),
+                value=_tensor(reply.details, "values"),
+            )
         if query.steps is not None:
             decisions.log_probs = _tensor(reply, "log_probs")
             if reply.HasField("unclipped_actions") or reply.HasField("nested_unclipped_actions"):
@@ -172,11 +187,12 @@ def _tensor(message: Any, field: str) -> Array | None:
 
 
 class EpisodeCodec:
-    """An episode's messages. It keeps the version of the first answer on any stream that the episode has to open."""
+    """An episode's messages. They pin the version of its first answer, which so survives a reconnect."""
 
     def __init__(self, codec: PolicyCodec, key: str | None) -> None:
         self._codec = codec
-        self._version, self._key = codec.version, checked_key(key) or codec.key
+        self._version = codec.version
+        self._key = checked_key(key) or codec.key
 
     def request(self, query: Query) -> pb.StreamActionsRequest:
         request = pb.StreamActionsRequest()

@@ -10,7 +10,8 @@ from actserve_client.channels import Endpoint
 from actserve_client.errors import DeadlineExceeded, Unavailable, error_of
 from actserve_policy.errors import ActserveError
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
+_FIRST_PAUSE = 0.01
+_LONGEST_PAUSE = 0.25
 _JITTER = random.SystemRandom()  # leaves the seeded generator of a simulation alone
 
 
@@ -34,7 +35,8 @@ class Attempts:
         pause = self._pause * _JITTER.uniform(0.5, 1)
         if not isinstance(error, Unavailable) or pause >= self.seconds_left():
             raise error from None
-        self._last, self._pause = error, min(2 * self._pause, _LONGEST_PAUSE)
+        self._last = error
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return pause
 
 

@@ -22,7 +22,8 @@ from actserve_policy.rewards import MAX_PER_CALL
 
 MAX_QUEUED_BYTES = 2**26
 _GATHER_SECONDS = 0.02
-_CALL_BYTES, _ITEM_BYTES = 2**18, 200  # a server takes a call of that size without counting its fields
+_CALL_BYTES = 2**18  # up to this size, a server puts no limit on a request's fields
+_ITEM_BYTES = 200
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,12 @@ class _Item(NamedTuple):
     stored: Future[None] | None
 
 
+class _Flush(NamedTuple):
+    done: Future[None]
+    awaited: dict[str, _Item]
+    """For each policy, the last reward that was queued before the flush, until it has left the queue."""
+
+
 class RewardSender:
     """For the blocking client and the asyncio one alike. A reward stays queued until a server has taken or refused it.
 
@@ -40,12 +47,15 @@ class RewardSender:
     """
 
     def __init__(self, endpoint: Endpoint, channel: Callable[[], grpc.Channel]) -> None:
-        self._endpoint, self._channel = endpoint, channel
-        self._lock, self._urgent = threading.Lock(), threading.Event()
+        self._endpoint = endpoint
+        self._channel = channel
+        self._lock = threading.Lock()
+        self._urgent = threading.Event()
         self._queues: dict[str, deque[_Item]] = {}
-        self._flushes: list[tuple[Future[None], dict[str, _Item]]] = []
-        """Each waits for the reward that was then the last of each policy."""
-        self._bytes, self._running, self._closed = 0, False, False
+        self._flushes: list[_Flush] = []
+        self._bytes = 0
+        self._running = False
+        self._closed = False
         self._failure: ActserveError | None = None
         """Why rewards were lost, until that has been raised."""
         self._lost = 0
@@ -74,11 +84,11 @@ class RewardSender:
         return item.stored
 
     def flush(self, *, close: bool = False) -> Future[None]:
-        """Done once a server has all the rewards so far, or with the reason why not. With `close`, those are lost."""
+        """Done once a server has all the rewards so far, or else fails. With `close`, unsent ones are then dropped."""
         done: Future[None] = Future()
         with self._lock:
             self._closed |= close
-            self._flushes.append((done, {policy: queue[-1] for policy, queue in self._queues.items()}))
+            self._flushes.append(_Flush(done, {policy: queue[-1] for policy, queue in self._queues.items()}))
             self._end_flushes()
             self._urgent.set()
         return done
@@ -105,7 +115,7 @@ class RewardSender:
             call(self._stub.ReportRewards, request, self._endpoint)
         except ActserveError as error:
             return error
-        except ValueError:  # gRPC's word for a closed channel, as after Ctrl-C during a close
+        except ValueError:  # gRPC raises this on a closed channel, as after Ctrl-C during a close
             return Unavailable("the client was closed")
         return None
 
@@ -117,7 +127,7 @@ class RewardSender:
                 self._remove(name, len(queue), error)
         else:  # they stay queued, but nobody waits for them any longer
             waiting = [item.stored for queue in self._queues.values() for item in queue]
-            for future in [*filter(None, waiting), *(done for done, _ in self._flushes)]:
+            for future in [*filter(None, waiting), *(flush.done for flush in self._flushes)]:
                 _resolve(future, error)
             self._flushes.clear()
         self._end_flushes()
@@ -134,14 +144,15 @@ class RewardSender:
         if error and count > told:
             if not self._failure:  # a program may end before it calls the client again
                 logger.error("rewards were not logged: %s", error)
-            self._failure, self._lost = error, self._lost + count - told
-        for _, last in self._flushes:
-            if any(item is last.get(policy) for item in items):
-                del last[policy]
+            self._failure = error
+            self._lost += count - told
+        for flush in self._flushes:
+            if any(item is flush.awaited.get(policy) for item in items):
+                del flush.awaited[policy]
 
     def _end_flushes(self) -> None:
-        ended = [done for done, last in self._flushes if not last]
-        self._flushes = [(done, last) for done, last in self._flushes if last]
+        ended = [flush.done for flush in self._flushes if not flush.awaited]
+        self._flushes = [flush for flush in self._flushes if flush.awaited]
         for done in ended:
             if not done.cancelled():
                 _resolve(done, self._take_failure())
@@ -149,7 +160,10 @@ class RewardSender:
     def _take_failure(self) -> ActserveError | None:
         if self._failure is None:
             return None
-        error, lost, self._failure, self._lost = self._failure, self._lost, None, 0
+        error = self._failure
+        lost = self._lost
+        self._failure = None
+        self._lost = 0
         return type(error)(f"{lost:,} {'reward was' if lost == 1 else 'rewards were'} not logged: {error}")
 
 
@@ -167,6 +181,9 @@ def _first_call(queue: deque[_Item]) -> list[_Item]:
 def _resolve(future: Future[None], error: ActserveError | None) -> bool:
     """False if nobody waits for it any more."""
     with contextlib.suppress(InvalidStateError):
-        future.set_exception(error) if error else future.set_result(None)
+        if error:
+            future.set_exception(error)
+        else:
+            future.set_result(None)
         return True
     return False

@@ -39,12 +39,12 @@ class Stream:
             self._deadline = None
 
     def close(self) -> None:
-        """Half-closes, and does not wait. A cancel would be a reset, of which a server takes only so many."""
+        """Half-closes without waiting. Cancelling would reset the stream, and too many resets close the connection."""
         self._requests.put(None)
         self._closed.put(True)
 
     def _watch(self) -> None:
-        """A request made while this sleeps is due no sooner than it wakes, so no request has to wake it."""
+        """Cancels the call at a request's deadline. It sleeps one timeout at most, so no request needs to wake it."""
         while True:
             deadline = self._deadline
             left = self._endpoint.timeout if deadline is None else deadline - time.monotonic()
