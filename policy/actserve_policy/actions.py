@@ -24,14 +24,14 @@ from actserve_policy.spaces import (
 )
 
 _TOLERANCE = 1e-4
-"""Continuous actions that differ by less than this, in all or as a share of their size, are the same."""
+"""The absolute and relative tolerance within which continuous actions are the same."""
 
 
 class ActionPart(NamedTuple):
     path: str
     leaf: Leaf
     columns: slice
-    """A discrete leaf's in the logits and the mask, or a Box's in the continuous outputs."""
+    """For a discrete leaf, its columns of the logits and the mask. For a Box, those of the continuous outputs."""
 
 
 def action_parts(space: Space) -> list[ActionPart]:

@@ -19,7 +19,8 @@ class EpisodeProgress:
         self._inputs = inputs
         self._seed = None if seed is None else counter(seed, "seed")
         self.episode_id = secrets.token_hex(12) if episode_id is None else checked_id(episode_id)
-        self._step = self._version = 0
+        self._step = 0
+        self._version = 0
         self._state: bytes | None = b""  # only the first answer tells whether the episode's version has memory
 
     def predict(self, observation: Any, mask: Any, details: bool) -> Query:
@@ -30,9 +31,11 @@ class EpisodeProgress:
         return self._inputs.draw(query, self._seed, self._step, epsilon, self.episode_id)
 
     def answered(self, decisions: Decisions) -> Decision:
-        self._step, self._version = self._step + 1, decisions.version
+        self._step += 1
+        self._version = decisions.version
         decision = decisions.row(0, self._inputs.action_space)
-        self._state = decision.state = decision.state or None
+        decision.state = decision.state or None
+        self._state = decision.state
         return decision
 
     def reward(self, value: Any, terminated: Any, truncated: Any, observation: Any, reward_id: Any) -> Reward:
@@ -58,9 +61,11 @@ class Episode:
     def __init__(
         self, progress: EpisodeProgress, act: Callable[[Query], Decisions], report: Callable[[Reward, bool], None]
     ) -> None:
-        self._progress, self._act, self._report = progress, act, report
+        self._progress = progress
+        self._act = act
+        self._report = report
         self.id = progress.episode_id
-        """What a server's decision log knows it by."""
+        """Its `episode_id` in a server's decision log."""
 
     def __enter__(self) -> Self:
         return self

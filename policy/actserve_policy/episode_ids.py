@@ -19,7 +19,7 @@ def checked_id(value: Any, field: str = "episode_id") -> str:
 
 
 def identified(query: Query, episode_ids: Any, steps: Any) -> Query:
-    """Names a query's decisions, unless both are None. A `single` one takes a bare id and step."""
+    """Sets the query's episode ids and steps, unless both are None. A `single` query takes one id and one step."""
     if episode_ids is None or steps is None:
         if episode_ids is steps:
             return query
@@ -27,9 +27,11 @@ def identified(query: Query, episode_ids: Any, steps: Any) -> Query:
         given, missing = (ids, step) if steps is None else (step, ids)
         raise InvalidInput(f"{given} came without {missing}, but it takes both to name a decision")
     if query.single:
-        query.episode_ids, query.episode_steps = [checked_id(episode_ids)], [counter(steps, "step")]
+        query.episode_ids = [checked_id(episode_ids)]
+        query.episode_steps = [counter(steps, "step")]
     else:
-        query.episode_ids, query.episode_steps = _ids(episode_ids, len(query)), counters(steps, len(query), "steps")
+        query.episode_ids = _ids(episode_ids, len(query))
+        query.episode_steps = counters(steps, len(query), "steps")
     return query
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pydantic import ValidationError
 
 _SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 70
+_SHORT.maxstring = 70
+_SHORT.maxother = 70
 
 
 class ActserveError(Exception):
@@ -14,7 +15,7 @@ class ActserveError(Exception):
 
 
 class InvalidInput(ActserveError, ValueError):
-    """A call, a setting or a file is wrong, and would be wrong again."""
+    """A call, a setting or a file is wrong. A retry will not help."""
 
 
 class NotFound(ActserveError, LookupError):
@@ -30,7 +31,7 @@ class TooNew(BrokenBundle):
 
 
 class Unreachable(ActserveError):
-    """The store cannot be read or written just now, which says nothing about what it holds."""
+    """The store cannot be read or written just now. Its contents may be fine."""
 
 
 class Incompatible(ActserveError):
@@ -38,7 +39,7 @@ class Incompatible(ActserveError):
 
 
 class NoDecisionLog(ActserveError):
-    """A reward has nowhere to go."""
+    """A reward was sent to a policy that has no decision log."""
 
 
 def brief(value: object) -> str:

@@ -60,7 +60,8 @@ class _DiscreteHead(Head):
 
     def __init__(self, space: Discrete | MultiDiscrete | MultiBinary) -> None:
         counts, starts = choices(space)
-        self._shape, self._dtype = space.shape, space.dtype
+        self._shape = space.shape
+        self._dtype = space.dtype
         self._starts = np.array(starts)
         self._parts = [slice(a, b) for a, b in pairwise(accumulate(counts, initial=0))]
         self._start = space.start if isinstance(space, Discrete) else None
@@ -77,7 +78,8 @@ class _DiscreteHead(Head):
     def sample(self, outputs: list[Array], masks: Array | None, seeds: Array, steps: Array, epsilon: Epsilon) -> Draw:
         u = noise.uniform(seeds, steps, self.uniforms, self.first_uniform)
         rows = np.arange(len(u))
-        picks, log_probs = [], np.zeros(len(u))
+        picks = []
+        log_probs = np.zeros(len(u))
         for i, probabilities in enumerate(self._by_part(outputs[0], masks, epsilon)):
             # The first action whose cumulative probability reaches u. As u > 0, its own probability is never 0.
             cumulative = probabilities.cumsum(axis=1)
@@ -123,7 +125,7 @@ class EpsilonGreedy(_DiscreteHead):
     def details(self, outputs: list[Array], masks: Array | None, epsilon: Epsilon) -> Details:
         q_values = outputs[0].astype(np.float64)
         probabilities = super().details(outputs, masks, epsilon).probabilities
-        return Details(q_values, probabilities, _masked(q_values, masks).max(axis=1))
+        return Details(q_values=q_values, probabilities=probabilities, value=_masked(q_values, masks).max(axis=1))
 
 
 class Categorical(_DiscreteHead):
@@ -135,7 +137,7 @@ class Categorical(_DiscreteHead):
 
 
 class InverseGap(_DiscreteHead):
-    """A bandit's draw (Foster and Rakhlin, 2020). Unlike logits, it favours the best action under any mask."""
+    """Inverse gap weighting (Foster and Rakhlin, 2020). Unlike logits, it favours the best action under any mask."""
 
     def _probabilities(self, scores: Array, masks: Array | None, epsilon: Epsilon) -> Array:
         """p(a) = 1 / (allowed actions + the best score - a's), and the best action takes the rest."""

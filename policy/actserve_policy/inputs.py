@@ -30,7 +30,8 @@ class Inputs:
 
     def __init__(self, name: str, description: Description, *, any_version: bool = False) -> None:
         self._name = name
-        self._space, self.action_space = description.observation_space, description.action_space
+        self._space = description.observation_space
+        self.action_space = description.action_space
         self._needs_mask = description.needs_mask and not any_version
         self._takes_epsilon = description.output == "q_values" or any_version
         paths = leaves(self._space)
@@ -44,7 +45,7 @@ class Inputs:
     def single(self, observation: Any, mask: Any, details: bool, state: Any = None) -> Query:
         """Asks for the greedy action of one observation."""
         parts = self.observation(observation)
-        query = Query(parts, self.mask(mask, parts), bool(details), True)
+        query = Query(parts, self.mask(mask, parts), bool(details), single=True)
         if state is not None:
             query.states = [_state(state, "state")]
         return query

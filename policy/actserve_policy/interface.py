@@ -20,7 +20,7 @@ class Policy(ABC):
 
     @abstractmethod
     def act(self, query: Query) -> Decisions:
-        """Decides a checked batch. Every other call is written over this one."""
+        """Decides a checked batch. `predict`, `sample` and their batch forms all call this."""
 
     @abstractmethod
     def report(self, reward: Reward, durable: bool) -> None:

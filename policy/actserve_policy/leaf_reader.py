@@ -17,8 +17,11 @@ class LeafReader:
     """Reads the values of one leaf into [N, ...] arrays of the leaf's dtype."""
 
     def __init__(self, owner: str, field: str, space: Leaf) -> None:
-        self._owner, self._field, self._space = owner, field, space
-        self._shape, self._dtype = space.shape, space.dtype
+        self._owner = owner
+        self._field = field
+        self._space = space
+        self._shape = space.shape
+        self._dtype = space.dtype
         self._whole = space.dtype.kind != "f"
         self._quick_floats = not self._whole and math.prod(space.shape) <= _SMALL
         self._quick_range = range(space.start, space.start + space.n) if isinstance(space, Discrete) else None
@@ -70,11 +73,14 @@ class LeafReader:
         return self._converted(array, field)
 
     def misshapen(self, shape: tuple[int, ...]) -> InvalidInput:
-        size, fitting_size = math.prod(shape), math.prod(self._shape)
+        size = math.prod(shape)
+        fitting_size = math.prod(self._shape)
         if size != fitting_size:
-            came, fits = f"{size} value{'' if size == 1 else 's'}", str(fitting_size)
+            came = f"{size} value{'' if size == 1 else 's'}"
+            fits = str(fitting_size)
         else:
-            came, fits = f"shape {list(shape)}", f"shape {list(self._shape)}" if self._shape else "one bare number"
+            came = f"shape {list(shape)}"
+            fits = f"shape {list(self._shape)}" if self._shape else "one bare number"
         return InvalidInput(f"{self._field} has {came}, but {self._owner} takes {fits} ({self._space})")
 
     def _converted(self, array: Array, field: str) -> Array:

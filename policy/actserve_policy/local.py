@@ -33,16 +33,17 @@ class LocalPolicy(Policy):
     """It holds no state between calls, so threads may share it."""
 
     def __init__(self, name: str, version: int, digest: str, manifest: "Manifest", model: Model) -> None:
-        self.manifest, self.digest = manifest, digest
+        self.manifest = manifest
+        self.digest = digest
         self.model = model
         self.info = manifest.info(name, version)
         self.inputs = Inputs(name, manifest)
         self.states = StateCodec(name, version, digest, manifest.state)
-        self._version, self._state_count = version, len(manifest.state)
+        self._version = version
+        self._state_count = len(manifest.state)
         self._head = head_for(manifest)
         space = manifest.action_space
-        first = space.start if isinstance(space, Discrete) else 0
-        self._action_names = dict(enumerate(manifest.action_names, first)) if isinstance(space, Discrete) else {}
+        self._action_names = dict(enumerate(manifest.action_names, space.start)) if isinstance(space, Discrete) else {}
 
     def act(self, query: Query) -> Decisions:
         stateful = self._state_count or query.states is not None
@@ -53,7 +54,9 @@ class LocalPolicy(Policy):
         else:
             seeds = noise.fresh_seeds(len(query)) if query.seeds is None else np.asarray(query.seeds, np.uint64)
             draw = self._head.sample(outputs, query.masks, seeds, np.asarray(query.steps, np.uint64), query.epsilon)
-            decisions = Decisions(draw.actions, self._version, draw.log_probs, draw.unclipped)
+            decisions = Decisions(
+                draw.actions, self._version, log_probs=draw.log_probs, unclipped_actions=draw.unclipped
+            )
         if stateful:
             decisions.states = self.states.encode(outputs[len(outputs) - self._state_count :], len(query))
         if query.single:

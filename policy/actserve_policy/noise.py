@@ -16,7 +16,9 @@ import numpy as np
 from actserve_policy.spaces import Array
 
 _WRAP = 2**64 - 1
-_GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_GOLDEN = 0x9E3779B97F4A7C15
+_FIRST = 0xBF58476D1CE4E5B9
+_SECOND = 0x94D049BB133111EB
 _AS_INTS = _GOLDEN, 30, _FIRST, 27, _SECOND, 31, _WRAP
 _AS_ARRAYS = [np.array(number, np.uint64) for number in _AS_INTS]  # numpy takes longer to convert one than to use it
 _FEW = 8  # up to this many numbers, Python's own integers are quicker than numpy's
@@ -53,7 +55,7 @@ def normal(seeds: Array, steps: Array, count: int, first: int = 0) -> Array:
 
 
 def episode_seed(policy: str, episode_id: str) -> int:
-    """The seed of draws that have none. The name is part of it, so that two policies in one episode draw apart."""
+    """The seed of a call that has none. It includes the name, so two policies in one episode draw independently."""
     return int.from_bytes(hashlib.sha256(f"{policy}:{episode_id}".encode()).digest()[:8])
 
 

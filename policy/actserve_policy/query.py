@@ -30,13 +30,13 @@ class Query:
     epsilon: Any = None
     """One number, or [N] of them. None is the policy's own."""
     abandoned: Callable[[], bool] | None = None
-    """Asked between the parts of a long computation, which ends with `CancelledError` once nobody waits for it."""
+    """Called between the chunks of a large batch. If it is true, the work stops with `CancelledError`."""
     states: list[bytes] | None = None
-    """One for each row. Only the model that they name can check what is in them."""
+    """One for each row. `Inputs` checks only their type, and the model that gave them checks the rest."""
     episode_ids: list[str] | None = None
     """One for each row. With `episode_steps`, they name the decisions in a server's log."""
     episode_steps: Any = None
-    """As `steps`, and for a draw the same."""
+    """In the form of `steps`. For a draw, they equal `steps`."""
 
     def __len__(self) -> int:
         return len(self.observations[0])
@@ -70,7 +70,7 @@ class Query:
         if len(queries) == 1:
             return first
         leaves = zip(*[query.observations for query in queries], strict=True)
-        merged = cls([np.concatenate(leaf) for leaf in leaves], None, first.details, first.single)
+        merged = cls([np.concatenate(leaf) for leaf in leaves], details=first.details, single=first.single)
         if first.masks is not None:
             merged.masks = np.concatenate([query.masks for query in queries])
         if first.steps is not None:
@@ -100,9 +100,9 @@ class Details:
     def rows(self, index: int | slice) -> "Details":
         value = _rows(self.value, index)
         return Details(
-            _rows(self.q_values, index),
-            _rows(self.probabilities, index),
-            float(value) if isinstance(value, np.floating) else value,
+            q_values=_rows(self.q_values, index),
+            probabilities=_rows(self.probabilities, index),
+            value=float(value) if isinstance(value, np.floating) else value,
         )
 
 
@@ -137,26 +137,29 @@ class Decisions:
 
     def rows(self, index: slice) -> "Decisions":
         return Decisions(
-            _rows(self.actions, index),
-            self.version,
-            _rows(self.log_probs, index),
-            _rows(self.unclipped_actions, index),
-            self.details and self.details.rows(index),
-            self.names,
-            self.states and self.states[index],
+            actions=_rows(self.actions, index),
+            version=self.version,
+            log_probs=_rows(self.log_probs, index),
+            unclipped_actions=_rows(self.unclipped_actions, index),
+            details=self.details and self.details.rows(index),
+            names=self.names,
+            states=self.states and self.states[index],
         )
 
     def row(self, index: int, space: Space) -> Decision:
         action = self.actions.item(index) if type(space) is Discrete else action_at(space, self.actions, index)
-        return Decision(
-            action,
-            self.version,
-            self.names[action] if self.names else None,
-            None if self.log_probs is None else self.log_probs.item(index),
-            None if self.unclipped_actions is None else action_at(space, self.unclipped_actions, index),
-            self.details and self.details.rows(index),
-            self.states[index] if self.states else None,
-        )
+        decision = Decision(action, self.version)
+        if self.names:
+            decision.action_name = self.names[action]
+        if self.log_probs is not None:
+            decision.log_prob = self.log_probs.item(index)
+        if self.unclipped_actions is not None:
+            decision.unclipped_action = action_at(space, self.unclipped_actions, index)
+        if self.details:
+            decision.details = self.details.rows(index)
+        if self.states:
+            decision.state = self.states[index]
+        return decision
 
 
 def _joined(counters: list[Any]) -> Any:

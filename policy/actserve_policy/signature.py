@@ -19,16 +19,20 @@ class Signature:
     observation_space: Space
     action_space: Space
     needs_mask: bool
-    """Apart from the observation, which may hold it."""
+    """False if the observation holds the mask."""
     takes_epsilon: bool
     needs_state: bool
 
     @classmethod
     def of(cls, policy: Description) -> "Signature":
         holds_mask = bool(mask_leaves(policy.observation_space, policy.action_space))
-        needs_mask = policy.needs_mask and not holds_mask
-        takes_epsilon = policy.output == "q_values"
-        return cls(policy.observation_space, policy.action_space, needs_mask, takes_epsilon, bool(policy.state))
+        return cls(
+            observation_space=policy.observation_space,
+            action_space=policy.action_space,
+            needs_mask=policy.needs_mask and not holds_mask,
+            takes_epsilon=policy.output == "q_values",
+            needs_state=bool(policy.state),
+        )
 
     def other_spaces(self, observation_space: Space, action_space: Space) -> list[str]:
         differing = {}

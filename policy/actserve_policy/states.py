@@ -46,7 +46,9 @@ class StateCodec:
     """Between one model's states and its [N, ...] state arrays. A model without memory has only the empty state."""
 
     def __init__(self, name: str, version: int, digest: str, tensors: Sequence[StateTensor]) -> None:
-        self._name, self._version, self._tensors = name, version, tensors
+        self._name = name
+        self._version = version
+        self._tensors = tensors
         model = _MODEL.pack(_TAG, version, bytes.fromhex(digest))
         self._model = model + _checksum(model)
         self._dtypes = [np.dtype(tensor.dtype).newbyteorder("<") for tensor in tensors]
@@ -63,10 +65,12 @@ class StateCodec:
                 f"{'state is' if single else 'states are'} missing, but {self._name}@{self._version} has memory:"
                 f" {_ADVICE}. The Python client's `policy.episode()` does that for you"
             )
-        fresh, rows = None, []
+        fresh = None
+        rows = []
         for row, state in enumerate(states):
             if not state:
-                tensors = fresh = fresh or memoryview(bytes(self._tensor_bytes))
+                fresh = fresh or memoryview(bytes(self._tensor_bytes))
+                tensors = fresh
             else:
                 tensors = memoryview(state)[_HEADER_BYTES : -len(_END)]
                 header = self._model + _checksum(tensors)
@@ -78,9 +82,12 @@ class StateCodec:
         for tensor, dtype, columns in zip(self._tensors, self._dtypes, self._columns, strict=True):
             raw = table[:, columns].copy()
             values = raw.view(dtype)
-            if dtype.kind in "fb" and not (fits := np.isfinite(values) if dtype.kind == "f" else raw <= 1).all():
-                field = _field(int(fits.all(axis=1).argmin()), single)
-                raise InvalidInput(f"{field} holds a value in {tensor.name} that is no finite {dtype.name}: {_ADVICE}")
+            if dtype.kind in "fb":
+                fits = np.isfinite(values) if dtype.kind == "f" else raw <= 1
+                if not fits.all():
+                    field = _field(int(fits.all(axis=1).argmin()), single)
+                    problem = f"{field} holds a value in {tensor.name} that is no finite {dtype.name}"
+                    raise InvalidInput(f"{problem}: {_ADVICE}")
             arrays.append(values.reshape(len(rows), *tensor.shape))
         return arrays
 
@@ -92,7 +99,8 @@ class StateCodec:
         return [b"".join((self._model, _checksum(row.data), row.data, _END)) for row in table]
 
     def _refusal(self, state: bytes, field: str) -> InvalidInput:
-        version, own = version_of(state), f"{self._name}@{self._version}"
+        version = version_of(state)
+        own = f"{self._name}@{self._version}"
         if version is None:
             return InvalidInput(f"{field} is damaged, or is no state that a policy gave: {_ADVICE}")
         if not self._tensors:

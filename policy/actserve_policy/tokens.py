@@ -13,7 +13,7 @@ MAX_FILE_BYTES = 2**20
 
 
 def read_tokens(file: Path | None) -> list[str]:
-    """A file's tokens, one a line, or else the environment's. An empty source is an error, not an open door."""
+    """A file's tokens, one a line, or else the variable's. An empty one is an error, as it would turn tokens off."""
     if file is None:
         return [check_token(os.environ[VARIABLE].strip(), VARIABLE)] if VARIABLE in os.environ else []
     try:
@@ -23,7 +23,8 @@ def read_tokens(file: Path | None) -> list[str]:
         raise InvalidInput(f"cannot read {file}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise InvalidInput(f"{file} is larger than the limit of 1 MiB")
-    lines = enumerate(map(str.strip, re.split(r"\r\n?|\n", webencodings.decode(data, "utf-8")[0])), 1)
+    text, _ = webencodings.decode(data, "utf-8")
+    lines = enumerate(map(str.strip, re.split(r"\r\n?|\n", text)), 1)
     tokens = [check_token(line, f"line {number} of {file}") for number, line in lines if line and line[0] != "#"]
     if not tokens:
         raise InvalidInput(f"{file} holds no token; a line that starts with # is a comment")

@@ -75,7 +75,7 @@ def test_a_graph_cannot_read_weights_from_another_file(tmp_path, monkeypatch):
     [
         ("q_table.json", lambda data: data[:100], "q_table.json does not match its checksum"),
         ("manifest.json", lambda data: data[:100], "manifest.json is not valid JSON"),
-        ("manifest.json", lambda data: data.replace(b'"format": 1', b'"format": 99'), "has format 99.*upgrade"),
+        ("manifest.json", lambda data: data.replace(b'"format": 3', b'"format": 99'), "has format 99.*upgrade"),
         ("manifest.json", lambda data: data.replace(b"q_table.json", b"../q_table.json"), "checksums"),
         ("manifest.json", lambda data: data.replace(b'"n": 48', b'"n": 47'), "47"),
         ("manifest.json", lambda data: data.replace(b'"action_space":', b'"action_space": null, "":'), "not a space"),

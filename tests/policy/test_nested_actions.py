@@ -130,6 +130,5 @@ def test_versions_share_the_order_of_the_entries_since_masks_follow_it(tmp_path)
     store = Store(tmp_path)
     entries = {"a": Discrete(2), "b": Discrete(3)}
     store.publish("p", network_bundle(action_space=Dict(entries)))
-    assert store.manifest("p", 1).format == 3
     with pytest.raises(InvalidInput, match=r"action space \(Dict of a .*this policy has \(Dict of b"):
         store.publish("p", network_bundle(action_space=Dict(dict(reversed(entries.items())))))

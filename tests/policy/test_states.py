@@ -154,11 +154,10 @@ def test_a_description_refuses_a_state_that_cannot_travel(tensors, problem):
         )
 
 
-def test_memory_takes_format_2_and_breaks_callers_that_carry_no_state(tmp_path):
+def test_memory_breaks_callers_that_carry_no_state(tmp_path):
     store = Store(tmp_path)
     for bundle in network_bundle(), Recurrent().bundle(), network_bundle(seed=1):
         store.publish("maze", bundle)
-    assert [store.manifest("maze", version).format for version in (1, 2)] == [1, 2]
     with pytest.raises(Incompatible, match="needs a state with every call"):
         store.promote("maze", 2)
     store.promote("maze", 2, force=True)

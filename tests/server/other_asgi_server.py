@@ -5,14 +5,14 @@ import functools
 import os
 
 from actserve_policy import Store
-from actserve_policy.store.follower import Follower
+from actserve_policy.store.poller import Poller
 from actserve_server.process.worker import Worker, WorkerConfig, polled
 from actserve_server.settings import Settings
 
 
 async def _load():
     settings = Settings(models=os.environ["MODELS"], max_message_mib=1, max_streams=4)
-    worker = Worker(WorkerConfig(settings, None, None), polled(Follower(Store(settings.models))))
+    worker = Worker(WorkerConfig(settings, None, None), polled(Poller(Store(settings.models))))
     await worker.load()
     return worker.app
 

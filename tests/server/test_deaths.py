@@ -74,13 +74,13 @@ def test_a_poll_that_fails_unexpectedly_counts_as_an_outage_and_polling_goes_on(
     healthy = Snapshot({"p": PolicyState(versions=(1,))})
     outcomes = iter([healthy, None, healthy])
 
-    class Follower:
+    class Poller:
         interval = 0
 
         def poll(self):
             return next(outcomes) or 1 / 0
 
-    snapshots = polled(Follower())
+    snapshots = polled(Poller())
     assert next(snapshots) is healthy
     assert next(snapshots) == Snapshot(healthy.policies, "ZeroDivisionError('division by zero')")
     assert next(snapshots) is healthy

@@ -73,7 +73,6 @@ def test_the_id_seeds_a_draw_as_the_docs_say(ask, catalogue_store):
 
 
 def test_a_step_alone_still_draws_afresh(ask):
-    """The client of 0.1.0 sends one with each step of an unseeded episode."""
     assert len({ask(True, step=3) for _ in range(24)}) > 1
 
 

@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from actserve_policy import BrokenBundle, NotFound, Store
-from actserve_policy.store.follower import Follower
+from actserve_policy.store.poller import Poller
 from actserve_server.core.registry import Registry
 from actserve_server.metrics.counters import Counters
 from actserve_server.settings import Settings
@@ -29,14 +29,14 @@ def counters():
 @pytest.fixture
 def registry(store, counters):
     registry = Registry(store, Settings(cached_versions=2), 1, counters)
-    registry.follower = Follower(store)
-    registry.refresh(registry.follower.poll())
+    registry.poller = Poller(store)
+    registry.refresh(registry.poller.poll())
     return registry
 
 
 def live(registry, name="p"):
-    registry.refresh(registry.follower.poll())
-    served = registry.resolve(name, 0, "")
+    registry.refresh(registry.poller.poll())
+    served = registry.loaded(name)
     return served and served.version
 
 
@@ -65,7 +65,7 @@ def test_a_broken_release_is_counted_once_and_picked_up_when_whole(store, regist
     path.write_bytes(change(whole))
     assert [live(registry) for _ in range(3)] == [1, 1, 1]
     with pytest.raises(BrokenBundle, match="p@2"):
-        registry.fetch("p", 2, "")
+        registry.fetch("p", 2)
     assert {
         series.version: count for series, count in counters.take().items() if count and series.labels == ("failed",)
     } == {"2": 1}
@@ -80,12 +80,12 @@ def test_in_a_bucket_a_broken_release_is_not_looked_at_again_at_every_poll(store
     path.write_bytes(b"")
     assert live(registry) == 1
     path.write_bytes(whole)
-    snapshot = registry.follower.poll()
+    snapshot = registry.poller.poll()
     monkeypatch.setattr(type(store.blobs), "remote", True)
     for seconds, version in ((3600, 1), (0, 2)):
         monkeypatch.setattr("actserve_server.core.registry.RETRY_SECONDS", seconds)
         registry.refresh(snapshot)
-        assert registry.resolve("p", 0, "").version == version
+        assert registry.loaded("p").version == version
 
 
 def test_a_release_that_arrives_before_its_bundle_waits_for_it(store, registry, tmp_path):
@@ -106,38 +106,38 @@ def test_a_loaded_version_outlives_damage_to_its_files_and_a_lost_store(store, r
 def test_a_deleted_policy_goes_and_one_trained_again_under_its_name_is_the_new_one(store, registry):
     shutil.rmtree(store.root / "p")
     store.publish("p", telltale_bundle(4))
-    registry.refresh(registry.follower.poll())
-    assert registry.resolve("p", 1, "").policy.predict(0).action == 4
+    registry.refresh(registry.poller.poll())
+    assert registry.loaded("p", 1).policy.predict(0).action == 4
     shutil.rmtree(store.root / "p")
     assert live(registry) is None
-    assert registry.resolve("p", 1, "") is None
+    assert registry.loaded("p", 1) is None
 
 
 def test_a_policy_answers_before_the_poll_that_would_find_it(store, registry):
     store.publish("new", telltale_bundle(1))
-    assert registry.fetch("new", 0, "").version == 1
+    assert registry.fetch("new", 0).version == 1
 
 
 def test_pinned_versions_leave_memory_least_recently_used_first(store, registry, counters):
     add(store, 5)
     policies = {}
     for version in (2, 3, 2, 4):
-        served = registry.resolve("p", version, "") or registry.fetch("p", version, "")
+        served = registry.fetch("p", version)
         policies[version] = weakref.ref(served.policy.model)
     counters.take()
     gc.collect()
     assert [version for version, policy in policies.items() if policy()] == [2, 4]
     assert live(registry) == 1
     with pytest.raises(NotFound, match="p has no version 9; it has 6, 5"):
-        registry.fetch("p", 9, "")
+        registry.fetch("p", 9)
 
 
 def test_a_replaced_version_outlasts_the_next_release_only_if_it_was_pinned(store, registry):
     for version in (2, 3, 4):
         store.promote("p", add(store))
         assert live(registry) == version
-        assert registry.resolve("p", 1, "")
-    assert [bool(registry.resolve("p", version, "")) for version in (1, 2, 3)] == [True, False, True]
+        assert registry.loaded("p", 1)
+    assert [bool(registry.loaded("p", version)) for version in (1, 2, 3)] == [True, False, True]
 
 
 def test_a_link_out_of_the_store_is_not_followed(store, registry, tmp_path):
@@ -146,11 +146,11 @@ def test_a_link_out_of_the_store_is_not_followed(store, registry, tmp_path):
     assert live(registry, "linked") is None
     for version in (0, 1):
         with pytest.raises(BrokenBundle, match="leads out of the store"):
-            registry.fetch("linked", version, "")
+            registry.fetch("linked", version)
 
 
 def test_a_canary_that_does_not_load_gets_no_episode(store, registry):
     store.canary("p", add(store), 100)
     (store.folder("p", 2) / "q_table.json").write_text("{")
-    registry.refresh(registry.follower.poll())
-    assert registry.resolve("p", 0, "key").version == 1
+    registry.refresh(registry.poller.poll())
+    assert registry.released["p"].versions == {"live": 1}

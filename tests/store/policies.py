@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from actserve_policy import ActserveError, Store
-from actserve_policy.store.follower import Follower
+from actserve_policy.store.poller import Poller
 from actserve_server.core.registry import Registry
 from actserve_server.metrics.counters import Counters
 from actserve_server.settings import Settings
@@ -38,22 +38,24 @@ def state(store, name="demo"):
 class Following:
     def __init__(self, store):
         store = Store(store.root)
-        self.follower = Follower(store, polls_per_turn=1)
+        self.poller = Poller(store, polls_per_turn=1)
         self.registry = Registry(store, Settings(), 1, Counters())
         self.poll()
 
     def poll(self):
         """Often enough for the rotation to reach a few names on a bucket."""
         for _ in range(3):
-            self.registry.refresh(self.follower.poll())
+            self.registry.refresh(self.poller.poll())
 
     def answer(self, name="demo", version=0, key=""):
         """The version that answers and its action, or the error."""
         self.poll()
         try:
-            served = self.registry.resolve(name, version, key) or self.registry.fetch(name, version, key)
+            served = self.registry.fetch(name, version)
         except ActserveError as error:
             return error
+        if key and (trial := self.registry.released[name].trial):
+            served = trial.draw(name, key).served
         return served.version, served.policy.predict(0).action
 
     def alarms(self):

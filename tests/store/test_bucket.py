@@ -9,7 +9,7 @@ import pytest
 
 from actserve_client import Client
 from actserve_policy import ActserveError, Store, Unreachable
-from actserve_policy.store.follower import Follower
+from actserve_policy.store.poller import Poller
 from tests.buckets import Hands, credentials
 from tests.commands import actserve
 from tests.server.load import Load, checked_version, telltale_bundle
@@ -68,12 +68,12 @@ def test_a_poll_takes_a_few_requests_however_many_policies_there_are(s3):
     store = Store(s3.new_url())
     for number in range(40):
         store.publish(f"p{number}", choosing(1))
-    follower = Follower(store)
-    first, before = follower.poll(), s3.relay.requests
-    assert all(follower.poll() is first for _ in range(16))
+    poller = Poller(store)
+    first, before = poller.poll(), s3.relay.requests
+    assert all(poller.poll() is first for _ in range(16))
     assert 16 <= s3.relay.requests - before <= 4 * 16
     store.promote("p9", store.publish("p9", choosing(2)))
-    assert follower.poll().policies["p9"].release.live == 2
+    assert poller.poll().policies["p9"].release.live == 2
 
 
 def test_workers_share_one_poll(s3):

@@ -11,7 +11,7 @@ from actserve_cli.main import main
 from actserve_policy import Store, Unreachable
 from actserve_policy.store import bucket, changes, retrying
 from actserve_policy.store.blobs import open_blobs
-from actserve_policy.store.follower import Follower
+from actserve_policy.store.poller import Poller
 from tests.bucket_proxy import FAULTS, BucketProxy
 from tests.buckets import Hands
 from tests.logs import LogWriter
@@ -162,33 +162,33 @@ def test_a_walk_gives_the_keys_after_one_in_order_across_pages(new_store, monkey
 
 
 def test_an_idle_server_costs_under_five_dollars_a_month_and_sees_a_release_at_its_next_poll(store, proxy):
-    follower = Follower(store)
-    first = follower.poll()
+    poller = Poller(store)
+    first = poller.poll()
     proxy.requests.clear()
-    assert all(follower.poll() is first for _ in range(120))
-    assert proxy.dollars() / (120 * follower.interval) * SECONDS_A_MONTH < 3.5
+    assert all(poller.poll() is first for _ in range(120))
+    assert proxy.dollars() / (120 * poller.interval) * SECONDS_A_MONTH < 3.5
     store.rollback("demo")
-    assert follower.poll().policies["demo"].release.live == 2
+    assert poller.poll().policies["demo"].release.live == 2
     store.publish("other", choosing(1))
-    assert follower.poll().policies["other"].release.live == 1
+    assert poller.poll().policies["other"].release.live == 1
 
 
 def test_a_release_that_came_with_no_notice_is_seen_in_rotation(store, monkeypatch):
-    follower = Follower(store)
-    follower.poll()
+    poller = Poller(store)
+    poller.poll()
     monkeypatch.setattr(changes, "notify", lambda *_: None)
     store.rollback("demo")
-    assert follower.poll().policies["demo"].release.live == 2
+    assert poller.poll().policies["demo"].release.live == 2
 
 
 def test_a_name_with_many_pages_of_releases_is_read_again_that_much_more_rarely(store, proxy, monkeypatch):
-    monkeypatch.setattr("actserve_policy.store.follower.PAGE", 1)
-    follower = Follower(store, polls_per_turn=1)
-    follower.poll()
+    monkeypatch.setattr("actserve_policy.store.poller.PAGE", 1)
+    poller = Poller(store, polls_per_turn=1)
+    poller.poll()
     listed = []
     proxy.fault = lambda _, path: listed.append(path) if "releases" in path else None
     for _ in range(22):
-        follower.poll()
+        poller.poll()
     assert len(listed) == 2
 
 

@@ -160,20 +160,19 @@ def aim(space, targets):
 
 
 @pytest.mark.parametrize(
-    ("space", "targets", "error", "format"),
+    ("space", "targets", "error"),
     [
-        (spaces.MultiBinary([2, 2]), [[[1, 0], [0, 1]], [[0, 0], [1, 1]]], 0, 2),
-        pytest.param(spaces.MultiDiscrete([3, 4], np.int32), [[2, 0], [1, 3]], 0, 2, marks=pytest.mark.slow),
-        (spaces.Box(0, 9, (2,), np.uint8), [[0, 6], [9, 3]], 0, 2),
-        pytest.param(spaces.Box(0, 10**6, (1,), np.int64), [[200_000], [700_000]], 30_000, 2, marks=pytest.mark.slow),
-        pytest.param(spaces.Box(0, 1e6, (1,)), [[2e5], [7e5]], 3e4, 1, marks=pytest.mark.slow),
+        (spaces.MultiBinary([2, 2]), [[[1, 0], [0, 1]], [[0, 0], [1, 1]]], 0),
+        pytest.param(spaces.MultiDiscrete([3, 4], np.int32), [[2, 0], [1, 3]], 0, marks=pytest.mark.slow),
+        (spaces.Box(0, 9, (2,), np.uint8), [[0, 6], [9, 3]], 0),
+        pytest.param(spaces.Box(0, 10**6, (1,), np.int64), [[200_000], [700_000]], 30_000, marks=pytest.mark.slow),
+        pytest.param(spaces.Box(0, 1e6, (1,)), [[2e5], [7e5]], 3e4, marks=pytest.mark.slow),
     ],
     ids=str,
 )
-def test_ordinary_action_spaces_are_learnt_and_served(space, targets, error, format, tmp_path):
+def test_ordinary_action_spaces_are_learnt_and_served(space, targets, error, tmp_path):
     train("a2c", aim(space, targets), name="aim", models=tmp_path, steps=16_000, rollout_steps=4, evaluations=1)
     policy = load(tmp_path / "aim")
-    assert policy.manifest.format == format
     for situation, target in enumerate(targets):
         assert policy.predict(situation).action.astype(float) == pytest.approx(np.array(target), abs=error)
         assert space.contains(policy.sample(situation).action)
@@ -210,7 +209,6 @@ class Shelves(gymnasium.Env):
 def test_a_table_takes_small_integer_boxes_and_the_environments_own_observations(tmp_path):
     assert train("sarsa", Shelves, name="shelves", models=tmp_path, episodes=1000, evaluations=1).score.mean_return == 1
     policy = load(tmp_path / "shelves")
-    assert policy.manifest.format == 2
     assert policy.predict({"shelves": [-1, 2], "hour": 4, "note": "quiet"}).action == 1
     with pytest.raises(InvalidInput, match=r"observation.shelves\[1\] is 3, but the Q-table has rows only for -1 to 2"):
         policy.predict({"shelves": [0, 3], "hour": 4})

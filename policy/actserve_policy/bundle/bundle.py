@@ -22,12 +22,15 @@ from actserve_policy.records import MAX_RECORD_BYTES, digest_of, parse_record
 if TYPE_CHECKING:
     from actserve_policy.store.blobs import Blobs
 
-MANIFEST, NETWORK, TABLE, HISTORY = "manifest.json", "policy.onnx", table.FILE, "history.json"
+MANIFEST = "manifest.json"
+NETWORK = "policy.onnx"
+TABLE = table.FILE
+HISTORY = "history.json"
 MAX_MODEL_BYTES = 2**31  # protobuf's limit, and so ONNX's
 
 
 class NoRuntime(ActserveError):
-    """The base install cannot run a network, which says nothing against the bundle."""
+    """onnxruntime is not installed. The bundle itself may be fine."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Bundle:
         """`model` is `(TABLE, table.dumps(...))` or `(NETWORK, the ONNX file's bytes)`."""
         files = dict([model]) | ({HISTORY: history.model_dump_json().encode()} if history else {})
         fields = dict(description) | {
+            "format": FORMAT,
             "created": datetime.now(UTC).replace(microsecond=0),
             "provenance": provenance or Provenance(actserve=importlib.metadata.version("actserve")),
             "ending": ending,
@@ -71,8 +75,7 @@ class Bundle:
             "value_unit": max(value_unit, 1),
             "probes": probes,
         }
-        manifest = Manifest.checked(**fields)
-        return cls(manifest.model_copy(update={"format": manifest.lowest_format}), files)
+        return cls(Manifest.checked(**fields), files)
 
     @classmethod
     def read(cls, blobs: "Blobs", folder: str) -> "Bundle":

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import AwareDatetime, Field, model_validator
 
 from actserve_policy.description import Description, Example, PolicyInfo, Record
-from actserve_policy.inputs import is_mask_path
-from actserve_policy.spaces import BRANCHES, Box, leaves
+from actserve_policy.spaces import leaves
 
 FORMAT = 3
-"""The newest bundle format. Raise it when an older release would misread a new bundle, or fail on it."""
+"""The format of new bundles. Raise it when an older release would misread a new bundle, or fail on it."""
 
-MAX_PROBES, MAX_EARLIER_STEPS = 1024, 64
+MAX_PROBES = 1024
+MAX_EARLIER_STEPS = 64
 
 Ending: TypeAlias = Literal["budget", "target", "interrupted"]
 Numbers: TypeAlias = Annotated[list[float], Field(fail_fast=True)]  # millions of errors would fill the memory
@@ -23,7 +23,7 @@ class Probe(Example):
     """An observation with the outputs that the trained model gave for it, on the CPU."""
 
     outputs: dict[str, Numbers]
-    """With memory, it may be empty in a probe that only lends its observation to others."""
+    """With memory, it may be empty in a probe that is only one of the `earlier` steps of others."""
     earlier: list[int] = Field(default_factory=list, max_length=MAX_EARLIER_STEPS, fail_fast=True)
     """With memory, the probes whose observations the model was given before this one, from a state of zeros."""
 
@@ -55,9 +55,9 @@ class TrainedRows(Record):
     """The name that they were logged under."""
     since: AwareDatetime | None = None
     until: AwareDatetime | None = None
-    """With `since`, the times of those from servers. None if there were none."""
+    """`since` and `until` span the rows that servers wrote. They are None if all rows were imported."""
     imports: tuple[str, ...] = ()
-    """The digests of the files that the others were imported from."""
+    """The digests of the imported files."""
     held_back: float = Field(default=0, ge=0, le=1)
     """The share of their keys and episodes that it did not see."""
 
@@ -65,7 +65,7 @@ class TrainedRows(Record):
 class Manifest(Description):
     """`manifest.json`. It holds neither name nor version: the folders do, so a bundle can be copied."""
 
-    format: int = 1
+    format: int = FORMAT
     created: datetime
     provenance: Provenance | None = None
     """None in the bundles of 0.1.0."""
@@ -74,7 +74,7 @@ class Manifest(Description):
     seed: int | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
     trained_on: tuple[TrainedRows, ...] = Field(default=(), exclude_if=lambda value: not value)
-    """With those of the versions that it started from."""
+    """Including what the versions that it started from were trained on."""
     observation_ranges: dict[str, Range] = Field(default_factory=dict)
     """By the leaf's path."""
     checksums: dict[Literal["q_table.json", "policy.onnx", "history.json"], str]
@@ -82,7 +82,7 @@ class Manifest(Description):
     tolerance: float = Field(ge=0, le=0.01)
     """An output may differ from a probe's by this times (1 + the largest magnitude in the probe's output)."""
     value_unit: float = Field(default=1, ge=1, allow_inf_nan=False)
-    """It takes the place of that 1 for the value. A critic's rounding error grows with the rewards that it has met."""
+    """For the output `value`, it replaces that 1: a critic's rounding error grows with the scale of its rewards."""
     probes: list[Probe] = Field(min_length=1, max_length=MAX_PROBES, fail_fast=True)
 
     @model_validator(mode="before")
@@ -111,17 +111,6 @@ class Manifest(Description):
         if self.state and "q_table.json" in self.checksums:
             raise ValueError("a Q-table has no state")
         return self
-
-    @property
-    def lowest_format(self) -> int:
-        """What a bundle is written in, so that older servers go on opening all that they can."""
-        actions = self.action_space
-        if isinstance(actions, BRANCHES) or self.output == "inverse_gap":
-            return 3
-        new_actions = actions.dtype.kind != "f" if isinstance(actions, Box) else actions.dtype.name != "int64"
-        boxes = any(isinstance(leaf, Box) and not is_mask_path(path) for path, leaf in leaves(self.observation_space))
-        new_actions |= isinstance(actions, Box) and bool(self.action_names)
-        return 2 if self.state or new_actions or (boxes and "q_table.json" in self.checksums) else 1
 
     def info(self, name: str, version: int) -> PolicyInfo:
         example = Example(observation=self.probes[0].observation, mask=self.probes[0].mask)

@@ -1,4 +1,4 @@
-"""Probes: taking them from the trained model, and holding its export to them."""
+"""Probes: outputs that are recorded from the trained model, and that its export must reproduce."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -58,8 +58,9 @@ def make_probes(
 def _last_outputs(
     description: Description, model: Outputs, leaves: list[Array], sequences: list[list[int]]
 ) -> dict[str, Array]:
-    """Plays sequences of rows from zeros, side by side and so that they end together. The states are left out."""
-    state, names = states.zeros(description.state, len(sequences)), [t.output_name for t in description.state]
+    """The outputs at each sequence's last row, from a state of zeros. They run as one batch, aligned at their ends."""
+    state = states.zeros(description.state, len(sequences))
+    names = [t.output_name for t in description.state]
     for left in range(max(map(len, sequences)), 0, -1):
         playing = [i for i, sequence in enumerate(sequences) if len(sequence) >= left]
         rows = [sequences[i][-left] for i in playing]
@@ -71,7 +72,8 @@ def _last_outputs(
 
 def check_probes(policy: LocalPolicy) -> None:
     """Runs the probes as one batch and the first alone, since a graph can have a batch size frozen into it."""
-    manifest, inputs = policy.manifest, policy.inputs
+    manifest = policy.manifest
+    inputs = policy.inputs
     for probe in manifest.probes:
         inputs.mask(probe.mask, inputs.observation(probe.observation))
     leaves = inputs.observations(stack(manifest.observation_space, [probe.observation for probe in manifest.probes]))
@@ -93,10 +95,13 @@ def _run(policy: LocalPolicy, batch: list[Array]) -> dict[str, Array]:
     tensors = {tensor.output_name: tensor for tensor in policy.manifest.state}
     for name, output in outputs.items():
         if tensor := tensors.get(name):
-            shape, kind, typed = tensor.shape, tensor.dtype, output.dtype == tensor.dtype
+            shape = tensor.shape
+            kind = tensor.dtype
+            typed = output.dtype == tensor.dtype
         else:
             shape = () if name == "value" else (policy.manifest.output_widths[name],)
-            kind, typed = "floats", output.dtype.kind == "f"
+            kind = "floats"
+            typed = output.dtype.kind == "f"
         if not typed or output.shape != (len(batch[0]), *shape):
             raise BrokenBundle(
                 f"{name} is {output.dtype} {list(output.shape)}, but {kind} {[len(batch[0]), *shape]} are needed"

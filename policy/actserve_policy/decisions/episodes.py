@@ -12,7 +12,7 @@ from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
 
 _LONGEST_RETRY = 2 * 3600 * 10**6
-"""Microseconds. Attempts at one step that lie further apart are no retries, even with a server's clock an hour out."""
+"""In microseconds. Two rows of one step that are further apart are not a retry, even if a clock is an hour off."""
 
 
 class EpisodeState(IntEnum):
@@ -27,7 +27,7 @@ class EpisodeState(IntEnum):
 
 
 class Mark(IntFlag):
-    """What else is true of an episode, which tells whether the log fits the rules."""
+    """Facts about an episode, from which `fit.py` tells whether the log fits the rules."""
 
     REWARDED = 1
     """It has a reward that came in time."""
@@ -59,7 +59,7 @@ class LoggedEpisodes(NamedTuple):
     returns: Array
     """NaN for an episode that was imported without rewards."""
     ignored: Array
-    """The size of the rewards that are not in its return, and that no rule accounts for."""
+    """The sum of the absolute values of the rewards that are not in its return, and that no rule accounts for."""
     steps: Array
     """How many have a decision."""
     one_version: Array
@@ -78,7 +78,7 @@ class LoggedSteps(NamedTuple):
     """An entry in each array for every step of the episodes, in order."""
 
     owners: Array
-    """The place of its episode."""
+    """The index of its episode."""
     decision_rows: Array
     reward_rows: Array
     """The row that may hold the step's last observation, or -1."""
@@ -93,7 +93,7 @@ class Assembly(NamedTuple):
     retries: Array
     """[2, N] pairs of rows that are attempts at one step."""
     retried: Array
-    """[N] the place of each pair's episode."""
+    """[N] the index of each pair's episode."""
 
 
 def episode_ids(rows: Array, rules: RewardRules) -> Array:
@@ -115,7 +115,7 @@ def assemble(decisions: Array, rewards: Array, rules: RewardRules, horizon: int)
 
 
 class _Join:
-    """Each step's decision beside its rewards, and the step at which each episode ends."""
+    """Joins each step's decision with its rewards, and finds the step at which each episode ends."""
 
     def __init__(self, decisions: Array, rewards: Array, rules: RewardRules, horizon: int) -> None:
         self._rules = rules
@@ -243,11 +243,11 @@ class _Join:
         return np.maximum.reduceat((arrivals - self._decided["time"]).clip(0), self._starts)
 
     def _sums(self, by_reward: Array) -> Array:
-        """For each episode."""
+        """Sums a value of each reward by episode."""
         return np.bincount(self._episode_of_reward, by_reward, len(self._ids)).astype(float, copy=False)
 
     def _by_step(self, by_reward: Array, otherwise: float) -> Array:
-        """For each decided step, its reward's entry."""
+        """Moves a value of each reward to its step. A step with no reward gets `otherwise`."""
         spread = np.full(len(self._rows) + 1, otherwise, by_reward.dtype)
         spread[self._earned.steps] = by_reward  # the extra entry takes those whose decision was lost
         return spread[:-1]
@@ -258,7 +258,8 @@ def assemble_returns(decisions: Array, returns: Array, rules: RewardRules, horiz
 
     `horizon` is the time of the newest decision that has a return, as the list knows nothing of later ones.
     """
-    backwards = decisions.take(by_step(decisions)[0][::-1])
+    order, _ = by_step(decisions)
+    backwards = decisions.take(order[::-1])
     last_steps = backwards.take(run_starts(backwards["episode"])[::-1])
     returns = returns.take(np.argsort(returns["episode"]))
     listed = places(returns["episode"], last_steps["episode"])

@@ -1,6 +1,6 @@
 """Whether a log fits its policy's reward rules, and the command that mends it if it does not.
 
-The episodes that happen to fit are no fair sample: where only sales are reported, they are the sales.
+Using only the episodes that fit would be selection bias: if only sales are reported, every one of them is a sale.
 """
 
 import math
@@ -46,9 +46,9 @@ class Tally:
     overrun: int = 0
     """They have rewards after the step that ended them."""
     earned: float = 0
-    """The sum of the sizes of the returns."""
+    """The sum of the absolute returns."""
     ignored: float = 0
-    """The sum of the sizes of the rewards that were ignored."""
+    """The sum of the absolute values of the rewards that were ignored."""
     slowest: float = 0
     """The most seconds that a reward took."""
 
@@ -120,12 +120,13 @@ class WholeLogTally:
         latest, marks = map(np.concatenate, zip(*self._unfinished, strict=True))
         marks = marks[self._end - latest >= (patience(spans) if len(spans) else 0)]
         nothing = np.zeros(len(marks))
-        abandoned = Tally.of_columns(np.full(len(marks), EpisodeState.UNFINISHED), marks, nothing, nothing, 0)
+        states = np.full(len(marks), EpisodeState.UNFINISHED)
+        abandoned = Tally.of_columns(states, marks, returns=nothing, ignored=nothing, slowest=0)
         return self._tally + abandoned, self._pending + len(latest) - len(marks)
 
 
 def patience(spans: Array) -> float:
-    """How long to wait for an episode to finish, if those that have finished took so long."""
+    """How long to wait for an unfinished episode, given the durations of the finished ones."""
     return float(np.quantile(spans, _SLOWEST, method="higher")) if len(spans) else math.inf
 
 

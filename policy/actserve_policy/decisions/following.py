@@ -40,18 +40,18 @@ class Cursor(Record):
     """
 
     began: int = 0
-    """Episodes that were under way then are passed over."""
+    """When the follower first started. Episodes that had begun by then are skipped."""
     open_since: int = 0
-    """The first row of the episodes that were still open."""
+    """The time of the first row of the episodes that were still open."""
     decisions_until: int = 0
     rewards_until: int = 0
     horizon: int = 0
-    """The windows that had closed by then were done with."""
+    """Episodes whose window had closed by then have been given already."""
     rules: RewardRules = _NO_RULES
 
     @classmethod
     def at_end(cls, log: DecisionLog) -> "Cursor":
-        """After all that the log holds now. This machine's clock would pass over the rows of a slow server."""
+        """Just after the newest row. Going by this machine's clock would skip rows of a server whose clock is slow."""
         try:
             newest = int(microseconds(log.newest(["time"])[0]).max())
         except NotFound:
@@ -165,13 +165,13 @@ class EpisodeFollower:
 
     @property
     def _reads_behind(self) -> bool:
-        """A decision that is a whole episode stays in the log until its window closes. Others cannot, as only the
-        decisions after it tell whether an episode fell silent."""
+        """Whether decisions are read only once their window has closed. That needs one-step episodes: in a longer
+        one, only the later decisions tell whether it has fallen silent."""
         return bool(self._window) and self._declared_rules.one_step
 
     @property
     def _backlog(self) -> int:
-        """The time up to which a backlog has been read, less what its files may overlap."""
+        """While there is a backlog: the time up to which it has been read, minus the clock skew between files."""
         kinds = ["rewards"] if self._reads_behind else KINDS
         behind = (tail for kind, tail in self._tails.items() if kind in kinds and not tail.caught_up)
         return min((tail.position - _SKEW for tail in behind), default=NEVER)
@@ -188,7 +188,7 @@ class EpisodeFollower:
 
     @property
     def _clock(self) -> int:
-        """What time-outs go by."""
+        """The log's own present time, which timeouts go by."""
         return min(self._newest, self._backlog)
 
     def _read(self, before: _Arrival) -> None:
@@ -237,7 +237,8 @@ class EpisodeFollower:
         self._without_episode = {version: last for version, last in used.items() if last >= now - self._patience}
 
     def _amend(self, kind: Kind, late: Rows) -> None:
-        decisions, rewards = (late, None) if kind == "decisions" else (None, late)
+        decisions = late if kind == "decisions" else None
+        rewards = late if kind == "rewards" else None
         tally = self._settled.amend(decisions, rewards, bool(self._window))
         self._fit.add(tally)
         self.left_out["reused"] += tally.reused
@@ -277,7 +278,7 @@ class EpisodeFollower:
             self.left_out[reason] += int((new & ~reused & (episodes.states == state)).sum())
 
         self._open["decisions"].put(decisions._replace(stamps=stamps[owners]).where(~closed[owners]))
-        if rewards:  # they are no strays, so they stay as long as their decisions
+        if rewards:  # they have their decisions, and so stay as long as those
             claimed = rewards._replace(stamps=np.full(len(rewards.ids), NEVER))
             self._open["rewards"].put(claimed.where(~closed[reward_owners]))
         remembered = closed & ~too_long
@@ -306,7 +307,7 @@ class EpisodeFollower:
         return done
 
     def _lack_unread_beginning(self, episodes: LoggedEpisodes) -> Array:
-        """Whether each episode began before the rows that are read, so that its gap is no fault of the log."""
+        """Whether each episode began before the cursor. Its first steps are then unread, and not lost."""
         start = self._start
         until = max(start.decisions_until, start.began + _SKEW if start.began else 0)
         lacking: Array = (episodes.first["step"] > 0) & (episodes.first["time"] <= until)

@@ -19,7 +19,7 @@ _MOST_MEDIANS = 10
 
 
 class _MovingTally:
-    """Of at least so many of the latest episodes, and about a tenth more."""
+    """A tally of the latest `episodes`, or up to about a tenth more."""
 
     def __init__(self, episodes: int) -> None:
         self._episodes = episodes
@@ -48,7 +48,7 @@ class RecentFit:
 
     @property
     def tally(self) -> Tally:
-        """An ignored reward weighs at most ten usual returns, or one wild value would pause a follower for good."""
+        """An ignored reward counts as ten median returns at most, or one outlier would pause a follower for good."""
         tally = self._remembered.total
         if not (tally.ignored and len(self._sizes)):
             return tally
@@ -58,7 +58,7 @@ class RecentFit:
     def add(self, tally: Tally) -> None:
         self._remembered.add(tally)
         self._latest.add(tally)
-        # Trouble that is over need not be outweighed by fifty times as many episodes.
+        # Forget a problem that has ended. Otherwise it would take fifty times as many good episodes to dilute it.
         remembered = self._remembered.total
         latest = self._latest.total
         crash_is_over = _loses_many(remembered) and not _loses_many(latest)
@@ -83,11 +83,11 @@ class RecentFit:
     def advance(self, horizon: int, given_up: int) -> None:
         """Counts the open episodes that have been silent for longer than others take, or since `given_up`.
 
-        Were it to wait for their time-out, an hour of versions could be learnt from the clicks alone.
+        If it waited for their timeout, a follower could meanwhile release versions that saw only the clicks.
         """
         for rows in self._awaited.take_due(int(max(horizon - patience(self._spans), given_up))):
             states, marks, returns, ignored = (column.to_numpy() for column in rows.table.columns[1:])
-            self.add(Tally.of_columns(states, marks, returns, ignored, 0))
+            self.add(Tally.of_columns(states, marks, returns, ignored, slowest=0))
 
 
 def _loses_many(tally: Tally) -> bool:

@@ -1,4 +1,4 @@
-"""Which episodes training holds back, and which a version has seen. An estimate on those would be too good."""
+"""The hold-out split of a log, and which episodes a version was trained on. An estimate on those would be biased."""
 
 from collections.abc import Sequence
 

@@ -53,10 +53,10 @@ class LogFile(NamedTuple):
     @property
     def name(self) -> str:
         if not self.generation:
-            return f"{_spelt(self.time)}-{self.writer}-{self.sequence:06}.parquet"
+            return f"{_timestamp(self.time)}-{self.writer}-{self.sequence:06}.parquet"
         end = self.hour + HOUR - MICROSECOND
         offset = (self.time - self.hour) // MICROSECOND
-        return f"{_spelt(end)}-merged{self.generation:06}{self.writer}-{offset:06}.parquet"
+        return f"{_timestamp(end)}-merged{self.generation:06}{self.writer}-{offset:06}.parquet"
 
     @property
     def key(self) -> str:
@@ -71,8 +71,15 @@ class LogFile(NamedTuple):
             return None
         number = int(match["number"])
         if not match["generation"]:
-            return cls(time, match["writer"], number, policy, kind)
-        return cls(hour_of(time) + number * MICROSECOND, match["writer"], 0, policy, kind, int(match["generation"]))
+            return cls(time=time, writer=match["writer"], sequence=number, policy=policy, kind=kind)
+        return cls(
+            time=hour_of(time) + number * MICROSECOND,
+            writer=match["writer"],
+            sequence=0,
+            policy=policy,
+            kind=kind,
+            generation=int(match["generation"]),
+        )
 
 
 class Hour(NamedTuple):
@@ -109,7 +116,7 @@ class Hour(NamedTuple):
 
 def hours(blobs: Blobs, policy: str, kind: Kind, since: datetime | None = None) -> Iterator[Hour]:
     """Oldest first, each listed as it is reached. They hold every file from `since` on, and a few earlier ones."""
-    after = hour_folder(since) + _spelt(since) if since else ""
+    after = hour_folder(since) + _timestamp(since) if since else ""
     parts = (key.partition("/") for key in blobs.walk(f"{policy}/{kind}/", after))
     for folder, inside in groupby(parts, key=lambda part: part[0]):
         if start := parse_hour(f"{folder}/"):
@@ -134,7 +141,7 @@ def parse_hour(entry: str) -> datetime | None:
     return _time(f"{entry[:-1]}:00Z") if _HOUR.fullmatch(entry) else None
 
 
-def _spelt(time: datetime) -> str:
+def _timestamp(time: datetime) -> str:
     return f"{time.astimezone(UTC):%Y%m%dT%H%M%S.%fZ}"
 
 

@@ -85,7 +85,7 @@ def read_footer(blobs: Blobs, file: LogFile) -> Footer | None:
         return None
     with _blaming(blobs, file):
         metadata = pq.read_metadata(pa.BufferReader(end))
-        sources = _described(blobs, file, metadata)[1]
+        _, sources = _described(blobs, file, metadata)
         if sum(sources.rows.values()) != metadata.num_rows:
             raise ValueError("its rows are not those of the files that it names")
     size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))

@@ -146,8 +146,14 @@ class DecisionLog:
         tried: set[LogFile] = set()
         listed_again: set[LogFile] | None = None
         waiting: deque[LogFile] = deque()
-        while pair := (waiting[0], opener(waiting.popleft())) if waiting else next(of_hour, None):
-            file, piece = pair
+        while True:
+            if waiting:
+                file = waiting.popleft()
+                piece = opener(file)
+            elif opened := next(of_hour, None):
+                file, piece = opened
+            else:
+                return
             tried.add(file)
             if piece:
                 yield piece
@@ -172,7 +178,7 @@ def _with_hour(piece: Piece) -> pa.Table:
 
 
 def _batched(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """As many files at a time as make working on them efficient."""
+    """Joins small tables, as each table has a fixed cost to work on."""
     group = []
     rows = 0
     size = 0

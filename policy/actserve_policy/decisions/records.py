@@ -125,9 +125,8 @@ def _column(field: pa.Field, values: Any, rows: int) -> pa.Array:
 def is_imported(table: pa.Table) -> Array:
     """For each decision or reward, whether it came from a file and not from a server."""
     is_decision = "version" in table.column_names
-    imported: Array = (
-        pc.equal(table["version"], IMPORTED_VERSION) if is_decision else table["imported"].is_valid()
-    ).to_numpy()
+    column = pc.equal(table["version"], IMPORTED_VERSION) if is_decision else table["imported"].is_valid()
+    imported: Array = column.to_numpy()
     return imported
 
 
@@ -171,7 +170,7 @@ def _with_seeds_as(table: pa.Table, kind: pa.DataType) -> pa.Table:
 
 
 def _without_unused_texts(column: pa.ChunkedArray) -> pa.Array:
-    """A file takes a dictionary as it is, with the keys and ids of rows that were erased or not kept."""
+    """Parquet stores a dictionary whole, which would leak the keys and ids of rows that were erased or not kept."""
     coded = column.combine_chunks()
     used = coded.indices.unique().drop_null()
     return pa.DictionaryArray.from_arrays(pc.index_in(coded.indices, used), coded.dictionary.take(used))
@@ -185,5 +184,6 @@ class FileNamer:
         self._counts: Counter[tuple[str, Kind]] = Counter()
 
     def next(self, policy: str, kind: Kind, time: datetime | None = None) -> LogFile:
+        sequence = self._counts[policy, kind]
         self._counts[policy, kind] += 1
-        return LogFile(time or datetime.now(UTC), self._writer, self._counts[policy, kind] - 1, policy, kind)
+        return LogFile(time or datetime.now(UTC), writer=self._writer, sequence=sequence, policy=policy, kind=kind)

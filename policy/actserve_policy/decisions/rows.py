@@ -1,6 +1,6 @@
 """The log's decisions and rewards as compact arrays, in which one number names an episode, and one a step.
 
-Ids are hashed to 64 bits, so two of ten million episodes are taken for one about once in 400,000 logs.
+Ids are hashed to 64 bits, so a log of ten million episodes has a collision about once in 400,000 logs.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ REWARD_COLUMNS = "time", "episode_id", "step", "reward", "terminated", "truncate
 
 _STEP = [("episode", "u8"), ("time", "i8"), ("step", "u4")]
 DECISION = np.dtype([*_STEP, ("version", "u4"), ("label", "i4"), ("key", "u8")])
-"""`label` and `key` are the reader's own, which an episode takes from its first step."""
+"""`label` and `key` are free for each reader's own use. An episode has those of its first step."""
 REWARD = np.dtype([*_STEP, ("reward", "f8"), ("id", "u4"), ("terminated", "?"), ("truncated", "?")])
 NO_STEP = 2**32 - 1
 """The step of a reward that is a whole episode's return."""
@@ -69,13 +69,13 @@ def _rows(table: pa.Table, dtype: np.dtype[np.void]) -> Array:
 
 
 def step_names(rows: Array) -> Array:
-    """One number for episode and step. Hashes lie so far apart that the sum sorts as the pair would."""
+    """One number for each episode and step. Hashes are so far apart that this sum sorts like the pair."""
     names: Array = rows["episode"] + rows["step"]
     return names
 
 
 def by_step(rows: Array) -> tuple[Array, Array]:
-    """The rows in the order of episode, step and time, and the places in it whose step comes again in the next."""
+    """The indices that sort the rows by episode, step and time, and the positions in them that a retry follows."""
     names = step_names(rows)
     order = np.argsort(names)
     again = np.diff(names[order]) == 0
@@ -96,7 +96,7 @@ def run_starts(values: Array) -> Array:
 
 
 def places(ascending: Array, wanted: Array) -> Array:
-    """Where each wanted value is, or -1."""
+    """The index of each wanted value in `ascending`, or -1."""
     if not len(ascending):
         return np.full(len(wanted), -1)
     nearest = np.searchsorted(ascending, wanted).clip(max=len(ascending) - 1)

@@ -57,7 +57,7 @@ class Selection:
     evaluation: bool = True
     """Whether evaluation traffic is included."""
     newest: int | None = None
-    """Only so many, of the newest."""
+    """Keep only this many of the newest."""
 
     def __post_init__(self) -> None:
         if self.newest is not None and self.newest < 1:
@@ -105,7 +105,7 @@ def select_decisions(
 
 
 class _Finder:
-    """Knows the chosen rows again by their values, as they may have moved to a merged file since they were chosen."""
+    """Recognises the chosen rows by their values, as they may have moved to a merged file since they were chosen."""
 
     def __init__(self, chosen: Array, cut: Array) -> None:
         """The rows of a batch with no ids look alike. Of those, as many as were `cut` are passed over first."""

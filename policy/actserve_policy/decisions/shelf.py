@@ -1,4 +1,4 @@
-"""Rows that wait, found by their episode. Few are in memory, and the rest lie in temporary files."""
+"""A buffer of rows, indexed by episode. Beyond a few MiB, it spills to temporary files."""
 
 import mmap
 import tempfile
@@ -24,7 +24,7 @@ class Rows(NamedTuple):
     ids: Array
     """Of each row's episode."""
     stamps: Array
-    """What each row falls due by, on any scale that the shelf's owner likes."""
+    """When each row is due. The shelf's owner chooses the unit, such as a time or a count of bytes."""
 
     @classmethod
     def joined(cls, parts: Iterable["Rows | None"]) -> "Rows | None":
@@ -42,7 +42,7 @@ class Rows(NamedTuple):
 
 
 class _Run:
-    """Rows in the order of their ids. Those that are taken are only marked."""
+    """A sorted run of rows, as in an LSM tree. Taking a row only marks it."""
 
     def __init__(self, rows: Rows, in_memory: bool) -> None:
         self.rows = rows

@@ -22,13 +22,13 @@ class Sources:
     """A merged file has thousands, so they are unpacked only if a second file of its hour is read."""
 
     def __init__(self, sources: bytes | dict[str, int], place: str = "") -> None:
-        """`place` is that of the file that packed ones are from."""
+        """`place` is the location of the file that packed sources came from, for errors."""
         self._sources = sources
         self._place = place
 
     @cached_property
     def rows(self) -> dict[str, int]:
-        """How many each has in the file, by name and in the file's order. That is 0 if all were erased."""
+        """The number of rows of each source, by name and in the file's order. It is 0 if all were erased."""
         if isinstance(self._sources, dict):
             return self._sources
         try:
@@ -45,7 +45,7 @@ class Sources:
 
 
 class Seen:
-    """The names of one hour that a reader is done with. Their hashes take a tenth of the memory of a set."""
+    """The sources of one hour that a reader has read. Their hashes take a tenth of the memory of a set."""
 
     def __init__(self) -> None:
         self._hashes = np.zeros(0, np.int64)

@@ -10,9 +10,9 @@ _FEWEST_ENDINGS = 20
 
 
 class Sparseness:
-    """Such callers leave hardly any reward but those that end an episode, and one that they lose leaves it unfinished.
+    """In such a log, almost every reward ends an episode. A lost one leaves its episode unfinished, and is not a 0.
 
-    A crash cannot make other callers look like them, as it would have to take nearly every earlier reward in the log.
+    A crash cannot make another log look like that, as it would have to lose nearly every reward before a last step.
     """
 
     def __init__(self) -> None:

@@ -17,11 +17,11 @@ class StepRewards(NamedTuple):
     rows: Array
     """The row that the step's last observation is in, if it has one."""
     steps: Array
-    """The place of the step's decision, or -1 if that was lost."""
+    """The index of the step's decision, or -1 if that was lost."""
     first_times: Array
-    """When its first reward came. `rewards` has the time of its last that was no retry."""
+    """When its first reward came. `rewards` has the time of the last one that was not a retry."""
     ignored: Array
-    """The size of the further rewards that were passed over, since no rule says how to combine them."""
+    """The absolute size of the later rewards that were ignored, as no rule says how to combine them."""
 
     def where(self, chosen: Array) -> "StepRewards":
         return self if chosen.all() else StepRewards(*(column[chosen] for column in self))

@@ -60,7 +60,7 @@ def mark_evaluation(table: pa.Table, rows: Array) -> None:
 
 
 def assemble_steps(log: DecisionLog, decisions: pa.Table, rewards: Array, rules: RewardRules, horizon: int) -> Assembly:
-    """`assemble` for a table of decisions, whose columns also tell which retries are in doubt."""
+    """`assemble` for a table of decisions, whose observations and actions show which retries disagree."""
     return _with_doubts(log, decisions, assemble(_marked_rows(decisions), rewards, rules, horizon))
 
 
@@ -149,8 +149,8 @@ def _marked_rows(decisions: pa.Table) -> Array:
 
 
 def _with_doubts(log: DecisionLog, decisions: pa.Table, assembly: Assembly) -> Assembly:
-    """Attempts at a step that gave different actions are a gap, as nobody knows which was taken. Those that saw
-    different observations were no retries at all."""
+    """Retries that got different actions make a gap, as nobody knows which action was taken. If their observations
+    differ too, the episode's id was used twice."""
     if not assembly.retries.size:
         return assembly
     episodes = assembly.episodes

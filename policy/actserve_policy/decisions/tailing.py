@@ -2,7 +2,7 @@
 
 Files do not arrive in the order of their times: clocks differ, and a server that cannot reach the log stores its files
 late. So the last seconds are listed at each poll, and the last hours and the last day less often. Each of the three
-waits the longer the more it had to list, which bounds the average cost of a poll.
+waits in proportion to the entries that it last listed, which bounds the average cost of a poll.
 """
 
 import time
@@ -35,6 +35,8 @@ _NO_LIMIT = 2**63 - 1
 
 @dataclass
 class _Look:
+    """A listing of the last `span`, with a rate limit. It may run again once its `debt` is down to 0."""
+
     span: timedelta
     allowance: int
     """The entries that it may list for each poll, or for each second if polls are rarer."""
@@ -62,7 +64,7 @@ class LogTail:
         """From when on the files are known to need a listing."""
         self._backlog: deque[LogFile] = deque()
         self._gone: set[LogFile] = set()
-        """The last files that were missed. One that is listed all the same, such as a broken link, was not merged."""
+        """The last files that were listed but missing. One that is listed again, like a broken link, was not merged."""
         self._held: pa.Table | None = None
         """Rows that are read and not given yet, oldest first."""
         self._last_start = since
@@ -92,7 +94,7 @@ class LogTail:
         return 0 if self._held is None else int(np.searchsorted(microseconds(self._held), until, "right"))
 
     def _look(self) -> None:
-        """Makes the widest listing that is paid for."""
+        """Makes the widest listing that its rate limit allows."""
         now = time.monotonic()
         for look in self._looks:
             look.debt -= look.allowance * max(1, now - self._looked_at)

@@ -15,7 +15,7 @@ from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.errors import InvalidInput
 
 _SCRUBS = 3
-"""Each can find more episodes of an erased key. While a caller goes on using that, there would be no last one."""
+"""Each pass can find more episodes of an erased key. The limit ends the work if a caller keeps using that key."""
 
 
 class Tidied(NamedTuple):
@@ -48,7 +48,9 @@ def merge_log(
                 merger.merge(hour, {file for file in hour.files() if not file.generation})
     scrubber = _finish_erasures(log)
     problems = list((merger.damaged | scrubber.damaged).values())
-    return Tidied(merger.replaced + scrubber.replaced, merger.written + scrubber.written, problems)
+    return Tidied(
+        replaced=merger.replaced + scrubber.replaced, written=merger.written + scrubber.written, problems=problems
+    )
 
 
 def erase(log: DecisionLog, *, keys: Collection[str] = (), episodes: Collection[str] = ()) -> Erased:
@@ -62,11 +64,12 @@ def erase(log: DecisionLog, *, keys: Collection[str] = (), episodes: Collection[
     log.erasures.add(keys, found)
     problems = list(_finish_erasures(log).damaged.values())
     ids = pa.chunked_array(decisions["episode_id"].chunks + rewards["episode_id"].chunks, pa.string())
-    return Erased(pc.count_distinct(ids).as_py(), len(decisions), len(rewards), problems)
+    episode_count = pc.count_distinct(ids).as_py()
+    return Erased(episodes=episode_count, decisions=len(decisions), rewards=len(rewards), problems=problems)
 
 
 def _rows_of(log: DecisionLog, kind: Kind, keys: Collection[str], episodes: Collection[str]) -> pa.Table:
-    """Their `episode_id`."""
+    """The `episode_id` of each row that has one of these keys or episodes."""
     wanted = {"episode_key": pa.array(keys, pa.string()), "episode_id": pa.array(episodes, pa.string())}
     found = [pa.table({"episode_id": pa.array([], pa.string())})]
     for table in log.batches(kind, ID_COLUMNS[kind], coded=True) if keys or episodes else ():

@@ -22,9 +22,12 @@ from actserve_policy.errors import BrokenBundle, InvalidInput
 from actserve_policy.spaces import Array, element_count, leaves
 
 _SMALL = 64  # up to this many outputs, Python's own sum is quicker than a numpy reduction
-_RUN_ROWS, _RUN_ELEMENTS = 1024, 2**20  # per run at most, which bounds the memory of the hidden layers
-# Work is rows times the model's bytes. One run cannot be stopped, and a smaller share is not worth waking a thread for.
-_RUN_WORK, _SHARE_WORK = 2**33, 2**26
+# The most in one run, which bounds the memory of the hidden layers.
+_RUN_ROWS = 1024
+_RUN_ELEMENTS = 2**20
+# Work is measured as rows times the model's bytes.
+_RUN_WORK = 2**33  # the most in one run, as a run cannot be cancelled
+_SHARE_WORK = 2**26  # the least that is worth waking a thread for
 _WIDE_ELEMENTS = 4096
 _ROW_THREADS = 4  # each network has its own, and more would gain little on one row
 
@@ -38,7 +41,8 @@ def _helpers(threads: int) -> tuple[ThreadPoolExecutor, set[int]]:
 @functools.cache
 def _share_arena() -> None:
     """An arena keeps the memory of its largest run for good, so all networks use the same one."""
-    kind, place = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    kind = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    place = onnxruntime.OrtMemType.DEFAULT
     with contextlib.suppress(Exception):  # the program has registered one of its own
         onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", kind, 0, place), None)
 
@@ -46,7 +50,7 @@ def _share_arena() -> None:
 class Network:
     """A large batch is shared among up to `threads` threads.
 
-    onnxruntime's own would be woken for a single row too, so only a network for images or the like has them.
+    onnxruntime's own thread pool would be woken for a single row too, so only networks with wide inputs use it.
     """
 
     def __init__(self, data: bytes, description: Description, threads: int = 1) -> None:
@@ -65,7 +69,8 @@ class Network:
             self._session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"], enable_fallback=False)
         except Exception as error:  # onnxruntime's errors share no other base
             raise BrokenBundle(f"policy.onnx does not load: {str(error)[:500]}") from None
-        taken, state = [node.name for node in self._session.get_inputs()], description.state
+        taken = [node.name for node in self._session.get_inputs()]
+        state = description.state
         state_inputs = [tensor.input_name for tensor in state]
         if missing := set(state_inputs).difference(taken):
             raise BrokenBundle(f"policy.onnx has no input named {min(missing)}")
@@ -82,7 +87,8 @@ class Network:
         self._names = list(self.names)
         elements = element_count(description.observation_space) + sum(math.prod(tensor.shape) for tensor in state)
         self._run_rows = max(1, min(_RUN_ROWS, _RUN_ELEMENTS // elements, _RUN_WORK // len(data)))
-        self._threads, self._share_rows = threads, max(1, _SHARE_WORK // len(data))
+        self._threads = threads
+        self._share_rows = max(1, _SHARE_WORK // len(data))
 
     def __call__(self, observations: list[Array], abandoned: Callable[[], bool] | None = None) -> list[Array]:
         rows = len(observations[0])
@@ -91,12 +97,11 @@ class Network:
         else:
             outputs = self._run(observations, abandoned)
         for output in outputs:
-            # NaN would pass through argmax as action 0.
-            if not (
-                math.isfinite(sum(output.ravel().tolist()))
-                if output.size <= _SMALL
-                else output.dtype.kind != "f" or np.isfinite(output).all()
-            ):
+            if output.size <= _SMALL:
+                finite = math.isfinite(sum(output.ravel().tolist()))
+            else:
+                finite = output.dtype.kind != "f" or bool(np.isfinite(output).all())
+            if not finite:  # NaN would pass through argmax as action 0
                 raise InvalidInput(
                     "an observation is so far from what training saw that the network's output is not finite"
                 )

@@ -15,7 +15,8 @@ from actserve_policy.spaces import Array, Box, Discrete, Space, choices, leaves
 FILE = "q_table.json"
 MAX_ENTRIES = 50_000_000
 
-_PIECE_BYTES, _PIECE_VALUES = 2**16, 2**12
+_PIECE_BYTES = 2**16
+_PIECE_VALUES = 2**12
 _OPENING = re.compile(rb'"q_values"\s*:\s*\[')
 _BETWEEN_ROWS = re.compile(rb"\]\s*,")
 _CLOSING = re.compile(rb"\]\s*\]")
@@ -106,14 +107,17 @@ def dumps(q_values: Array) -> bytes:
 def _loads(data: bytes, states: int, actions: int) -> Array:
     # A value takes two bytes at least, so a manifest alone cannot ask for much memory.
     table = np.empty((min(states, len(data) // (2 * actions)), actions))
-    count, width = 0, actions
+    count = 0
+    width = actions
     try:
         for rows in _pieces(data):
             if rows.ndim != 2 or rows.dtype.kind not in "iuf" or (count and rows.shape[1] != width):
                 raise ValueError(f"see the rows from {count} on")
             if not np.isfinite(rows).all():
                 raise BrokenBundle(f"{FILE} holds a value that is not finite")
-            first, count, width = count, count + len(rows), rows.shape[1]
+            first = count
+            count += len(rows)
+            width = rows.shape[1]
             if width == actions and count <= states:
                 table[first:count] = rows
     except ValueError as error:

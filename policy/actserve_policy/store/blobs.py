@@ -23,7 +23,7 @@ class Blobs(Protocol):
     remote: bool
     """Whether each call is a request over a network."""
     listed: int
-    """How many entries the listings so far have gone through, for callers that ration them."""
+    """How many entries the listings so far have gone through, for callers that limit their own polling."""
 
     def get(self, key: str, max_bytes: int) -> bytes: ...
 
@@ -40,7 +40,7 @@ class Blobs(Protocol):
         """
 
     def walk(self, folder: str, after: str = "") -> Iterator[str]:
-        """The keys at any depth in `folder` that sort after `after`, in order, and spelt from `folder` on.
+        """The keys at any depth in `folder` that sort after `after`, in order and relative to `folder`.
 
         If a blob is replaced meanwhile, by storing one whose key sorts later and then deleting it, one of them is seen.
         """

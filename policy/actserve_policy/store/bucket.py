@@ -18,17 +18,17 @@ PAGE = 1000
 """The entries that one request lists, or deletes."""
 _PROBE = ".conditional-writes"
 # obstore gives these causes only as text. They are those that the S3 SDKs try again.
-_MAY_PASS = re.compile(r"status code: (408|409|429|50[0234])|<Code>RequestTimeout<|HTTP error: (?!builder)")
+_TRANSIENT = re.compile(r"status code: (408|409|429|50[0234])|<Code>RequestTimeout<|HTTP error: (?!builder)")
 
 T = TypeVar("T")
 
 
-class _Passing(Unreachable):
-    """A failure that another attempt may not meet. A write that failed so may have taken effect."""
+class _Transient(Unreachable):
+    """A failure that is worth a retry. If it was a write, it may have taken effect."""
 
 
 class _OddKey(Unreachable):
-    """A listing holds a key that obstore cannot spell, such as one with `//`."""
+    """A listing holds a key that obstore rejects, such as one with `//`."""
 
 
 class BucketBlobs:
@@ -101,13 +101,13 @@ class BucketBlobs:
 
         def request() -> bool:
             nonlocal sent
-            if sent and (held := self._holds(key, data)) is not None:  # an attempt that seemed to fail did not
+            if sent and (held := self._holds(key, data)) is not None:  # the last attempt worked after all
                 return held
             sent = True
             if self._put(key, data):
                 return True
             if (held := self._holds(key, data)) is None:
-                raise _Passing(f"cannot write to {self.location}/{key}: other writes to it conflict with this one")
+                raise _Transient(f"cannot write to {self.location}/{key}: other writes to it conflict with this one")
             return held
 
         return self._retried("write to", key, request)
@@ -160,7 +160,7 @@ class BucketBlobs:
             try:
                 with self._explaining(verb, key):
                     return request()
-            except _Passing as error:
+            except _Transient as error:
                 problem = str(error)
         raise Unreachable(problem)
 
@@ -176,4 +176,4 @@ class BucketBlobs:
             message = f"cannot {verb} {self.location}/{key}: {' '.join(cause.split())[:500]}"
             if isinstance(error, self._errors.InvalidPathError):
                 raise _OddKey(message) from None
-            raise (_Passing if _MAY_PASS.search(cause) else Unreachable)(message) from None
+            raise (_Transient if _TRANSIENT.search(cause) else Unreachable)(message) from None

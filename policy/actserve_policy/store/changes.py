@@ -1,7 +1,7 @@
 """`.changes/`: a short list of the names that were written to last, so that a server need not read them all.
 
-Listing a bucket costs 12 times what asking for one key does. So there each notice is followed by a bell, whose key is
-the next of a series, and a server lists the notices only once the bell that it waits for is there.
+In a bucket, a listing costs 12 times as much as a HEAD request. So each notice is followed by a "bell": an object with
+the next key of the series `bell-1`, `bell-2`, ... A server polls for that key, and lists the notices once it exists.
 """
 
 import logging

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from actserve_policy.errors import ActserveError, BrokenBundle
 from actserve_policy.store.releases import Release
-from actserve_policy.store.reward_rules import RulesEntry
 from actserve_policy.store.store import Store
 
 
@@ -31,8 +30,11 @@ def copy(source: Store, target: Store, names: Sequence[str] = ()) -> Iterator[Co
 
 class _CopyPlan:
     def __init__(self, source: Store, target: Store, name: str) -> None:
-        self._source, self._target, self._name = source, target, name
-        log, bundles = source.releases(name), source.bundles(name)
+        self._source = source
+        self._target = target
+        self._name = name
+        log = source.releases(name)
+        bundles = source.bundles(name)
         # The log first, so that each version that it names is among those listed afterwards.
         self._number, self._current = log.current()
         self._releases = {number: log.stored(number) for number in log.numbers() if number <= self._number}
@@ -43,9 +45,11 @@ class _CopyPlan:
         self._rules = self._missing_rules()
 
     def carry_out(self) -> Copied:
-        name, log, bundles = self._name, self._target.releases(self._name), self._target.bundles(self._name)
-        for number, entry in self._rules.items():
-            if not self._target.rules_log(name).put(number, entry):
+        name = self._name
+        log = self._target.releases(self._name)
+        bundles = self._target.bundles(self._name)
+        for number, data in self._rules.items():
+            if not self._target.rules_log(name).put(number, data):
                 raise self._diverged("it has reward rules of its own")
         held = set(bundles.whole())
         if self._releases and not held:
@@ -71,14 +75,15 @@ class _CopyPlan:
             log.mark()
         if versions or numbers:
             self._target.notify(name)
-        return Copied(name, versions, len(numbers), self._current)
+        return Copied(name=name, versions=versions, releases=len(numbers), current=self._current)
 
     def _check_versions(self) -> None:
         bundles = self._target.bundles(self._name)
         for version in bundles.taken():
             if version > max(self._digests):
                 raise self._diverged(f"it has a version {version} of its own")
-            ours, theirs = self._digests.get(version), bundles.digest(version)
+            ours = self._digests.get(version)
+            theirs = bundles.digest(version)
             if ours and theirs and ours != theirs:
                 raise self._diverged(f"its version {version} is another model")
 
@@ -92,16 +97,17 @@ class _CopyPlan:
                 raise self._diverged(f"its release {number} is another, or is damaged")
         return sorted(self._releases.keys() - set(numbers))
 
-    def _missing_rules(self) -> dict[int, RulesEntry]:
+    def _missing_rules(self) -> dict[int, bytes]:
         """Only the last entry counts, so only that is copied. Rules that were set in the target alone stay."""
         source = self._source.rules_log(self._name)
         number, ours = source.current()
         their_number, theirs = self._target.rules_log(self._name).current()
         if ours is None or (theirs and theirs.rules == ours.rules):
             return {}
-        if theirs and (their_number >= number or theirs.rules != source.read(their_number).rules):
+        earlier = [source.read(their_number).rules] if their_number in source.numbers()[:-1] else []
+        if theirs and theirs.rules not in earlier:
             raise self._diverged(f"it has reward rules of its own ({str(theirs.rules) or 'none'})")
-        return {number: ours}
+        return {number: source.stored(number)}
 
     def _diverged(self, reason: str) -> DivergedStore:
         return DivergedStore(f"{self._name} in {self._target.root} has diverged from {self._source.root}: {reason}")

@@ -13,7 +13,7 @@ from actserve_policy.errors import BrokenBundle, NotFound, Unreachable
 from actserve_policy.store.walking import walk_by_listing
 
 ASIDE = ".aside-"
-"""Begins the name of a file that is being written, or whose writer was killed. Deleting one is always safe."""
+"""The prefix of temporary files. A killed writer can leave one behind, and deleting one is always safe."""
 _WRITE_ATTEMPTS = 5
 _NO_HARD_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
 
@@ -63,7 +63,7 @@ class FolderBlobs:
         with self._explaining("write to", key):
             path = self._inside(key)
             for _ in range(_WRITE_ATTEMPTS - 1):
-                with contextlib.suppress(FileNotFoundError):  # someone has deleted its folder, or the file aside
+                with contextlib.suppress(FileNotFoundError):  # someone deleted its folder, or the temporary file
                     return self._create(path, data)
             return self._create(path, data)
 
@@ -123,7 +123,8 @@ class FolderBlobs:
 
     def _share(self, path: Path, bits: int) -> None:
         """Whoever may read the store's folder may read what is put in it, whatever the writer's umask and group."""
-        root, own = self._root.stat(), path.stat()
+        root = self._root.stat()
+        own = path.stat()
         if own.st_gid != root.st_gid:
             with contextlib.suppress(OSError):  # the writer is not in that group
                 os.chown(path, -1, root.st_gid)

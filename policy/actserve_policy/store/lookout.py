@@ -1,4 +1,4 @@
-"""Whether a bucket has changed, from two requests of the cheapest kind, each for a key that is not there yet."""
+"""Tells whether a bucket has changed with two HEAD requests: for the next bell, and for one policy's next release."""
 
 from collections import deque
 
@@ -24,7 +24,7 @@ class Lookout:
     def look(self, bell: int, snapshot: Snapshot) -> tuple[bool, set[str]]:
         """Whether that bell has rung, and the names to read in any case.
 
-        One name in rotation is asked for its next release, which a killed command or another tool leaves with no bell.
+        A killed command or another tool can write a release and ring no bell, so one name is checked at each look.
         """
         self._looks += 1
         failed = {name for name, state in snapshot.policies.items() if state.problem}

@@ -31,6 +31,6 @@ def names_among(entries: dict[str, str]) -> list[str]:
 
 
 def numbers_among(entries: dict[str, str], before: str = "", after: str = "") -> list[int]:
-    """The N of each entry that is spelt `before`, N, `after`, ascending."""
+    """The N of each entry of the form {before}N{after}, ascending."""
     pattern = re.compile(f"{re.escape(before)}({NUMBER}){re.escape(after)}")
     return sorted(int(match[1]) for match in map(pattern.fullmatch, entries) if match)

@@ -1,19 +1,18 @@
-"""Which version of a policy is live: an append-only log in `NAME/releases/`, of which the last entry alone counts."""
+"""Which version of a policy is live: an append-only log in `NAME/releases/`, of which the last entry is in force."""
 
 import contextlib
 import hashlib
 import logging
-from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import AwareDatetime, Field
+from pydantic import Field
 
 from actserve_policy.description import Record, Uint32
-from actserve_policy.errors import BrokenBundle, InvalidInput, NotFound, TooNew, Unreachable
-from actserve_policy.records import MAX_RECORD_BYTES, parse_record
+from actserve_policy.errors import BrokenBundle, NotFound, TooNew, Unreachable
 from actserve_policy.store.blobs import Blobs
-from actserve_policy.store.names import numbers_among
+from actserve_policy.store.numbered_log import Entry, NumberedLog
 from actserve_policy.store.versions import Versions
 
 FORMAT = 1
@@ -34,7 +33,7 @@ class Canary(Record):
         return int.from_bytes(digest[:8], "big") < self.percent / 100 * 2**64
 
 
-class Release(Record):
+class Release(Entry):
     format: int = FORMAT
     change: Literal["publish", "promote", "canary", "rollback"]
     live: Uint32
@@ -44,7 +43,6 @@ class Release(Record):
     canary_digest: str | None = None
     previous: int | None = Field(default=None, ge=0)
     """The entry whose live version a rollback returns to. 0 is the state before the first entry."""
-    created: AwareDatetime | None = None
     evidence: dict[str, Any] = Field(default_factory=dict)
 
     @property
@@ -57,22 +55,13 @@ FIRST = Release(change="publish", live=1)
 """Entry 0, for a name whose version 1 was written by 0.1.0. That made it live without a release."""
 
 
-class ReleaseLog:
+class ReleaseLog(NumberedLog[Release]):
     def __init__(self, blobs: Blobs, name: str) -> None:
-        self._blobs, self._name = blobs, name
-
-    def numbers(self) -> list[int]:
-        """The entries' numbers, ascending."""
-        return numbers_among(self._blobs.list(f"{self._name}/{FOLDER}"), after=".json")
+        super().__init__(blobs, f"{name}/{FOLDER}", Release, FORMAT)
+        self._name = name
 
     def read(self, number: int) -> Release:
-        return parse_record(self.key(number), self.stored(number), Release, FORMAT) if number else FIRST
-
-    def stored(self, number: int) -> bytes:
-        try:
-            return self._blobs.get(self.key(number), MAX_RECORD_BYTES)
-        except NotFound as error:
-            raise BrokenBundle(str(error)) from None
+        return super().read(number) if number else FIRST
 
     def written(self, number: int) -> datetime:
         """When the entry took effect in this store. In a copy of a store, that is later than its `created`."""
@@ -87,7 +76,7 @@ class ReleaseLog:
         return entries
 
     def current(self) -> tuple[int, Release | None]:
-        """The last entry with its number, or None if nothing is live. An earlier entry never takes its place."""
+        """The last entry with its number, or None if nothing is live. If it is damaged, no earlier one is used."""
         unknown = f"it is not known which version of {self._name} is live"
         marked = _MARK in self._blobs.list(f"{self._name}/")  # first, as it is written after the entry
         if numbers := self.numbers():
@@ -110,44 +99,26 @@ class ReleaseLog:
             yield number, release
             if release.previous is None or release.previous >= number:
                 return
-            number, release = release.previous, self.read(release.previous)
-
-    def append(self, change: Callable[[int, Release | None], Release | None]) -> Release | None:
-        """Records `change(number, current)`, unless that is None. If another writer is first, it is asked again."""
-        while True:
-            number, current = self.current()
-            release = change(number, current)
-            if release is None:
-                return None
-            release = release.model_copy(update={"created": datetime.now(UTC)})
-            data = release.model_dump_json(indent=2).encode() + b"\n"
-            try:
-                parse_record("the release", data, Release, FORMAT)
-            except BrokenBundle as error:
-                raise InvalidInput(f"servers could not read it: {error}") from None
-            if self._put_new(number + 1, data):
-                try:
-                    self.mark()
-                except Unreachable as error:  # the next release writes the mark
-                    logger.warning("the release took effect, but then: %s", error)
-                return release
-            if number + 1 not in self.numbers():
-                raise BrokenBundle(f"{self.key(number + 1)} is taken by something that is no release")
-
-    def put(self, number: int, data: bytes) -> bool:
-        return self._blobs.create(self.key(number), data)
+            number = release.previous
+            release = self.read(number)
 
     def mark(self) -> None:
         self._blobs.create(f"{self._name}/{_MARK}", b"")
 
-    def _put_new(self, number: int, data: bytes) -> bool:
+    def _put_next(self, number: int, data: bytes) -> bool:
         try:
-            return self.put(number, data)
+            if not self.put(number, data):
+                return False
         except Unreachable as error:
             raise Unreachable(
                 f"it is not known whether the release took effect, so look at `actserve show {self._name}`"
                 f" before you repeat it: {error}"
             ) from None
+        try:
+            self.mark()
+        except Unreachable as error:  # the next release writes the mark
+            logger.warning("the release took effect, but then: %s", error)
+        return True
 
     def _is_live_without_release(self) -> bool:
         versions = Versions(self._blobs, self._name)
@@ -157,6 +128,3 @@ class ReleaseLog:
             return False
         except BrokenBundle:
             return versions.claim_of(1) is None
-
-    def key(self, number: int) -> str:
-        return f"{self._name}/{FOLDER}{number}.json"

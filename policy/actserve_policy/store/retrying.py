@@ -1,4 +1,4 @@
-"""Asking a bucket again: after a failure that may pass, and while a request goes unanswered."""
+"""Retries with backoff, and hedged requests, for buckets."""
 
 import random
 import threading
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def attempts(seconds: float) -> Iterator[None]:
-    """One attempt at once, and more for so long, with exponential backoff and jitter. There are always two."""
+    """Yields once for each attempt, for `seconds` but at least twice, with exponential backoff and jitter."""
     deadline = time.monotonic() + seconds
     pause = _FIRST_PAUSE
     yield
@@ -28,7 +28,7 @@ def attempts(seconds: float) -> Iterator[None]:
 
 
 def hedged(request: Callable[[], T], seconds: float, on_silence: Callable[[], None] = lambda: None) -> T:
-    """Sends a request again after every so many seconds of silence, and takes the first outcome.
+    """Sends the request again after each `seconds` with no answer, and takes the first result or error.
 
     The others are left running, so it must do no harm if one of them takes effect much later.
     """

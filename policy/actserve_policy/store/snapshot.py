@@ -12,7 +12,7 @@ from actserve_policy.store.store import Store
 class PolicyState:
     versions: tuple[int, ...] = ()
     origin: str | None = None
-    """The digest of version 1, which tells a name that was made again from the old one."""
+    """The digest of version 1. It changes if the policy is deleted and made again."""
     number: int = 0
     release: Release | None = None
     """The newest that has been seen, without its evidence. None if nothing is live, or that is not known."""
@@ -55,7 +55,8 @@ class PolicyState:
         if self.number > seen.number or (self.number, self.release) == (seen.number, seen.release):
             return True
         # Once entries have been deleted by hand, a new release takes a number that was seen before.
-        now, then = self.release.created, seen.release.created
+        now = self.release.created
+        then = seen.release.created
         return bool(now and then and (now, self.number) >= (then, seen.number))
 
 

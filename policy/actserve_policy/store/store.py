@@ -84,7 +84,7 @@ class Store:
         return self.bundles(name).bundle(version)
 
     def open(self, name: str, version: int, digest: str | None = None, *, threads: int = 1) -> tuple[LocalPolicy, str]:
-        """One version, with its digest. Given a digest, only that model."""
+        """One version. Given a digest, it must be that model."""
         bundles = self.bundles(name)
         try:
             bundle = bundles.bundle(version, digest)
@@ -114,11 +114,13 @@ class Store:
         raise nothing_live(name, versions)
 
     def info(self, name: str, version: int | None = None) -> PolicyInfo:
-        """Of what `load` gives. Where a network cannot be run, it is taken on trust."""
+        """Of what `load` gives. Without onnxruntime, a network's manifest is read and its probes are not run."""
         try:
             return self.load(name, version).info
         except NoRuntime:
-            version = version or next(self.fallbacks(name))[1].live
+            if not version:
+                _, release = next(self.fallbacks(name))
+                version = release.live
             return self.manifest(name, version).info(name, version)
 
     def fallbacks(
@@ -157,7 +159,8 @@ class Store:
                 return
 
     def check_compatible(self, candidate: LocalPolicy, current: Release) -> None:
-        name, version = candidate.info.name, candidate.info.version
+        name = candidate.info.name
+        version = candidate.info.version
         if reasons := Signature.of(self.manifest(name, current.live)).broken_by(Signature.of(candidate.info)):
             raise Incompatible(
                 f"{name}@{version} would break the callers of {name}@{current.live}: {', and '.join(reasons)}."
@@ -169,7 +172,8 @@ class Store:
 
         With `release`, it goes live if nothing is, unless its run was interrupted.
         """
-        bundles, manifest = self.bundles(name), bundle.manifest
+        bundles = self.bundles(name)
+        manifest = bundle.manifest
         bundle = bundle.as_stored()
         bundle.open(name, 0)
         version = self._last_number(name)
@@ -190,7 +194,7 @@ class Store:
 
     def release_if_first(self, name: str, version: int) -> None:
         """Makes a version live if nothing is."""
-        self._release_if_first(name, version, self._open_to_release(name, version)[1])
+        self._release_if_first(name, version, self._open_to_release(name, version).digest)
 
     def promote(
         self,
@@ -206,15 +210,17 @@ class Store:
 
         `precondition` sees the very release that this one follows, and may raise.
         """
-        candidate, digest = self._open_to_release(name, version, digest)
+        candidate = self._open_to_release(name, version, digest)
 
         def change(number: int, current: Release | None) -> Release:
             precondition(current)
             if current and not force:
                 self.check_compatible(candidate, current)
-            previous = None if current is None else current.previous if current.live == version else number
+            previous = None
+            if current:
+                previous = current.previous if current.live == version else number
             return Release(
-                change="promote", live=version, live_digest=digest, previous=previous, evidence=evidence or {}
+                change="promote", live=version, live_digest=candidate.digest, previous=previous, evidence=evidence or {}
             )
 
         release = self._release(name, change)
@@ -235,7 +241,7 @@ class Store:
         if not 0 <= percent <= 100:
             raise InvalidInput(f"percent is {percent:g}, but a number from 0 to 100 is needed")
         versions = self.check_exists(name)
-        candidate, digest = self._open_to_release(name, version) if percent else (None, None)
+        candidate = self._open_to_release(name, version) if percent else None
 
         def change(_: int, current: Release | None) -> Release:
             precondition(current)
@@ -252,7 +258,7 @@ class Store:
                 live=current.live,
                 live_digest=current.live_digest or self.bundles(name).digest(current.live),
                 canary=Canary(version=version, percent=percent) if percent else None,
-                canary_digest=digest,
+                canary_digest=candidate.digest if candidate else None,
                 previous=current.previous,
                 evidence=(evidence or {}) | ({"forced": True} if force else {}),
             )
@@ -289,7 +295,8 @@ class Store:
             if version == current.live:
                 target, digest = self._release_before(name, number, current)
             else:
-                target, digest = current, current.live_digest or self.bundles(name).digest(current.live)
+                target = current
+                digest = current.live_digest or self.bundles(name).digest(current.live)
             recorded = {"withdrawn": version} | (evidence or {})
             return Release(
                 change="rollback", live=target.live, live_digest=digest, previous=target.previous, evidence=recorded
@@ -298,14 +305,14 @@ class Store:
         return self._release(name, change)
 
     def notify(self, name: str) -> None:
-        """Has servers read a name at their next poll."""
+        """Makes servers read this policy at their next poll."""
         changes.notify(self.blobs, name)
 
-    def _open_to_release(self, name: str, version: int, digest: str | None = None) -> tuple[LocalPolicy, str]:
+    def _open_to_release(self, name: str, version: int, digest: str | None = None) -> LocalPolicy:
         """A killed publisher or prune can leave a hidden version with all its files. Servers do not list it."""
-        opened = self.open(name, version, digest)
+        policy, _ = self.open(name, version, digest)
         self.bundles(name).check_whole(version)
-        return opened
+        return policy
 
     def _release_if_first(self, name: str, version: int, digest: str) -> None:
         first = Release(change="publish", live=version, live_digest=digest)
@@ -332,13 +339,13 @@ class Store:
         for _, release in self.fallbacks(name, (number, current)):
             if release.live != current.live:
                 try:
-                    return release, self._open_to_release(name, release.live, release.live_digest)[1]
+                    return release, self._open_to_release(name, release.live, release.live_digest).digest
                 except (BrokenBundle, NotFound) as error:
                     logger.warning("%s; going further back", error)
         raise InvalidInput(f"{name}@{current.live} is live, and there is no earlier release to go back to")
 
     def _check_was_released(self, name: str, version: int) -> None:
-        """A mistyped version must not pass for one that is withdrawn already."""
+        """So that a mistyped version is an error, and is not taken for one that has been withdrawn already."""
         entries = self.releases(name).entries()
         if not any(version in entry.versions or (version, entry.previous) == (1, 0) for entry in entries):
             raise InvalidInput(f"{name}@{version} was never live or a canary, so it cannot be withdrawn")

@@ -17,7 +17,8 @@ from actserve_policy.records import MAX_RECORD_BYTES, digest_of, parse_record
 from actserve_policy.store.blobs import Blobs
 from actserve_policy.store.names import numbers_among
 
-_CLAIM, _PARTIAL = ".claim-", ".partial-"
+_CLAIM = ".claim-"
+_PARTIAL = ".partial-"
 
 
 class Claim(Record):
@@ -28,7 +29,8 @@ class Claim(Record):
 
 class Versions:
     def __init__(self, blobs: Blobs, name: str) -> None:
-        self._blobs, self._name = blobs, name
+        self._blobs = blobs
+        self._name = name
 
     def whole(self) -> list[int]:
         entries = self._entries()

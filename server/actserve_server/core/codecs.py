@@ -12,7 +12,7 @@ Value = TypeVar("Value", bound=Hashable)
 
 
 class Extent(NamedTuple):
-    """How much a request asks for, by its own word and before any check."""
+    """How much work a request asks for. It is read before the request is checked, to reserve memory."""
 
     rows: int
     greedy: bool
@@ -35,11 +35,11 @@ class Codec(Generic[Request]):
 
 
 class Unlike(Exception):
-    """Requests differ in something that one query has only once."""
+    """Requests cannot be decoded together, as they differ in a setting that applies to a whole query."""
 
 
 def same(values: Iterable[Value]) -> Value:
-    """What all requests agree on."""
+    """The value that all requests share. Raises `Unlike` if they differ."""
     distinct = set(values)
     if len(distinct) != 1:
         raise Unlike

@@ -1,11 +1,11 @@
-"""What a worker takes on at once, and how long it waits for a caller. All of it is for the event loop alone."""
+"""What a worker takes on at once, and how long it waits for a caller. Use it only on the event loop."""
 
 import asyncio
 import contextlib
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 from actserve_server.core.statuses import Refusal, Status
 
@@ -15,6 +15,7 @@ _EARLY_SECONDS = 0.02
 _EARLY_SHARE = 0.2
 
 T = TypeVar("T")
+Task: TypeAlias = asyncio.Task[object]
 
 
 class Limits:
@@ -65,7 +66,7 @@ def too_slow() -> Refusal:
 
 
 class Waits:
-    """Waits for callers, which end at a deadline or all at once.
+    """Timeouts for tasks that wait for their callers. A wait ends at its deadline, or when the server stops.
 
     They share one timer, since `asyncio.timeout` would add a fifth to the cost of a small call.
     """
@@ -74,16 +75,17 @@ class Waits:
         self._expired = expired
         self._ended = False
         self._sweeping = False
-        self._loop = asyncio.get_running_loop()  # each such look-up makes a system call
-        self._deadlines: dict[Any, float] = {}
-        self._interrupted: dict[Any, Refusal] = {}
+        self._loop = asyncio.get_running_loop()  # kept, as each look-up makes a system call
+        self._deadlines: dict[Task, float] = {}
+        self._interrupted: dict[Task, Refusal] = {}
 
     async def until(self, deadline: float, wait: Awaitable[T]) -> T:
         if self._ended:
             if isinstance(wait, Coroutine):
                 wait.close()
             raise stopping()
-        task: Any = asyncio.current_task(self._loop)
+        task = asyncio.current_task(self._loop)
+        assert task is not None
         self._deadlines[task] = deadline
         if not self._sweeping and deadline < math.inf:
             self._sweep_soon()
@@ -110,7 +112,7 @@ class Waits:
             self._interrupt(task, refusal)
         return task is not None
 
-    def _interrupt(self, task: Any, refusal: Refusal) -> None:
+    def _interrupt(self, task: Task, refusal: Refusal) -> None:
         if self._interrupted.setdefault(task, refusal) is refusal:
             task.cancel()
 
@@ -128,7 +130,7 @@ class Waits:
 
 
 class Streams:
-    """Open streams of one kind. An idle one would hold a stop for its whole grace period, so it waits in `idle`."""
+    """Open streams of one kind. Between requests they wait in `idle`, so that a stop can end them at once."""
 
     def __init__(self, limit: int) -> None:
         self.open = 0

@@ -1,4 +1,4 @@
-"""One budget for all that calls make a worker hold: requests in every form, the work on them, and unsent replies."""
+"""A worker's memory budget. It covers requests (raw, decompressed and parsed), the work on them, and unsent replies."""
 
 from actserve_server.core.statuses import Refusal, Status, TooLarge
 from actserve_server.settings import MIB
@@ -14,10 +14,10 @@ _RESERVED_SHARE = 8
 
 
 class Memory:
-    """For the event loop alone.
+    """Use it only on the event loop.
 
-    A call must leave room for 256 more of its size, or else an eighth of the budget. So whatever kind of call fills
-    the budget, smaller ones still get through.
+    A call must leave room for 256 more of its size, but at most an eighth of the budget. So when calls of one size
+    fill the budget, smaller ones still get through.
     """
 
     def __init__(self, budget: int) -> None:
@@ -36,7 +36,7 @@ class Memory:
         self._unsent = Unsent
 
     def until_sent(self, reply: bytes) -> bytes:
-        """A copy that counts for as long as it exists.
+        """A copy of the reply, which counts against the budget until it is freed.
 
         ASGI's `send` returns once a reply is queued. The server then keeps it until the caller has read it, or left.
         """
@@ -59,7 +59,7 @@ class Hold:
         memory.held += size
 
     def add(self, more: int) -> None:
-        """Refuses unless there is room. A small call always has it, since it was let in."""
+        """Refuses the call if there is no room. A small call is checked only once, when it arrives."""
         if self.size + more > _SMALL_CALL_BYTES:
             self.check(more)
         self.size += more

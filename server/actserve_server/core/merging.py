@@ -1,4 +1,4 @@
-"""Answers the calls that wait for one version together, as one query. One bad call costs no other its answer."""
+"""Dynamic batching: the calls that wait for one version become one query. A bad call fails alone."""
 
 import asyncio
 import contextlib
@@ -6,25 +6,28 @@ from collections import defaultdict
 from collections.abc import Hashable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias
 
 from actserve_policy.noise import fresh_seeds
 from actserve_policy.query import Decisions, Query
-from actserve_server.core.codecs import Codec
+from actserve_server.core.codecs import Codec, Request
+from actserve_server.core.routes import Origin
 from actserve_server.core.served import Served
 from actserve_server.core.statuses import Refusal, refusal_for
 
 if TYPE_CHECKING:
-    from actserve_server.recording.decisions import DecisionRecorder, Origin
+    from actserve_server.recording.decisions import DecisionRecorder
 
 
 @dataclass(slots=True, eq=False)
-class PendingCall:
-    codec: Codec[Any]
-    request: Any
+class PendingCall(Generic[Request]):
+    """Any thread may set its `reply` or its `refusal`. `deliver` then passes that to the `future`."""
+
+    codec: Codec[Request]
+    request: Request
     future: asyncio.Future[bytes]
-    origin: "Origin | None" = None
-    """Set if the server keeps a decision log."""
+    origin: Origin | None = None
+    """Set if the call is to be in the decision log."""
     reply: bytes | None = None
     refusal: Refusal | None = None
 
@@ -39,19 +42,25 @@ class PendingCall:
                 self.future.set_exception(self.refusal or RuntimeError("the call was never answered"))
             else:
                 self.future.set_result(self.reply)
-        self.request = self.reply = self.refusal = None
+        self.reply = None
+        self.refusal = None
+        del self.request  # it can be large, and the call outlives its memory hold
+
+
+Calls: TypeAlias = list[PendingCall[Any]]
+"""Of any codecs."""
 
 
 class _Decoded(NamedTuple):
     """Calls of one codec, with the same number of rows each."""
 
-    calls: list[PendingCall]
+    calls: Calls
     query: Query
 
 
-def answer_together(served: Served, calls: list[PendingCall], recorder: "DecisionRecorder | None") -> None:
+def answer_together(served: Served, calls: Calls, recorder: "DecisionRecorder | None") -> None:
     """Gives each call its reply or its refusal. Any thread may run it."""
-    by_codec: defaultdict[Codec[Any], list[PendingCall]] = defaultdict(list)
+    by_codec: defaultdict[Codec[Any], Calls] = defaultdict(list)
     for call in calls:
         by_codec[call.codec].append(call)
     by_form: defaultdict[Hashable, list[_Decoded]] = defaultdict(list)
@@ -62,9 +71,9 @@ def answer_together(served: Served, calls: list[PendingCall], recorder: "Decisio
         _answer(served, parts, recorder)
 
 
-def _decode(served: Served, codec: Codec[Any], calls: list[PendingCall]) -> list[_Decoded]:
+def _decode(served: Served, codec: Codec[Any], calls: Calls) -> list[_Decoded]:
     if codec.decode_columns and len(calls) > 1:
-        with contextlib.suppress(Exception):  # alone, each gets the error that is its own
+        with contextlib.suppress(Exception):  # decoded one by one below, each call gets its own error
             return [_Decoded(calls, codec.decode_columns(served, [call.request for call in calls]))]
     parts = []
     for call in calls:
@@ -80,7 +89,7 @@ def _answer(served: Served, parts: list[_Decoded], recorder: "DecisionRecorder |
     try:
         query = Query.merged([part.query for part in parts])
         if recorder and query.steps is not None and query.seeds is None:
-            query.seeds = fresh_seeds(len(query))  # here, so that the log has them
+            query.seeds = fresh_seeds(len(query))  # `act` would draw its own, which the log would not get
         decisions = _decide(served, query, calls)
     except CancelledError:
         return  # every caller has left
@@ -103,12 +112,12 @@ def _answer(served: Served, parts: list[_Decoded], recorder: "DecisionRecorder |
         served.counters.batches(rows_of_calls)
     if recorder:
         origins = [call.origin for call in calls]
-        real = [rows for rows, origin in zip(rows_of_calls, origins, strict=True) if origin and not origin[1]]
+        real = [rows for rows, origin in zip(rows_of_calls, origins, strict=True) if origin and not origin.evaluation]
         served.counters.add("decisions", amount=sum(real))
         recorder.record(served.policy, query, decisions, origins, None if query.single else rows_of_calls)
 
 
-def _decide(served: Served, query: Query, calls: list[PendingCall]) -> Decisions:
+def _decide(served: Served, query: Query, calls: Calls) -> Decisions:
     query.abandoned = lambda: calls[0].future.done() and all(call.future.done() for call in calls)
     try:
         return served.policy.act(query)
@@ -116,7 +125,7 @@ def _decide(served: Served, query: Query, calls: list[PendingCall]) -> Decisions
         query.abandoned = None  # the log keeps the query, and must not keep the calls with it
 
 
-def _encode(served: Served, calls: list[PendingCall], decisions: Decisions) -> None:
+def _encode(served: Served, calls: Calls, decisions: Decisions) -> None:
     try:
         replies = calls[0].codec.encode(served, [call.request for call in calls], decisions)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A bounded memory of the latest keys. It takes a call's keys at once, as a method call for each would cost more."""
+"""A bounded cache of the latest keys. Its methods take many keys at once, which is quicker than a call for each."""
 
 from collections.abc import Hashable, Iterable
 

@@ -9,12 +9,12 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from actserve_policy.errors import NoDecisionLog
-from actserve_policy.rewards import Reward, RewardColumns
+from actserve_policy.rewards import RewardColumns
 from actserve_server.core.dispatch import Dispatcher
 from actserve_server.core.limits import seconds_to_wait
 from actserve_server.core.memory import CALL_BYTES, Hold
 from actserve_server.core.recent import Recent
-from actserve_server.core.routing import Choice
+from actserve_server.core.routing import Target
 from actserve_server.core.served import Served
 from actserve_server.core.statuses import Refusal, Status
 from actserve_server.metrics.counters import Counters, Series
@@ -27,7 +27,7 @@ _RECENT_REWARDS = 20_000
 
 
 class Rewards:
-    """For the event loop alone. One that waits to be stored is not in flight, so a slow log refuses no decision."""
+    """Use it only on the event loop. Durable rewards do not count as in flight, so a slow log blocks no decision."""
 
     def __init__(self, dispatcher: Dispatcher, counters: Counters, log: "Recorders | None") -> None:
         self._dispatcher = dispatcher
@@ -39,7 +39,7 @@ class Rewards:
         self,
         method: str,
         name: str,
-        decode: Callable[[Served], RewardColumns | list[Reward]],
+        decode: Callable[[Served], RewardColumns],
         durable: bool,
         hold: Hold,
         deadline: float,
@@ -50,8 +50,7 @@ class Rewards:
         served = await self._any_version(name, deadline)
         if durable:
             hold.check(CALL_BYTES)  # those that wait for a slow log must leave room for small calls
-        decoded = decode(served)
-        rewards = decoded if isinstance(decoded, RewardColumns) else RewardColumns.of(decoded)
+        rewards = decode(served)
         stored = self._log.rewards.record(served.policy.info, rewards, durable)
         self._count(name, rewards, self._log.decisions.versions_of(name, rewards.episode_ids))
         if stored:
@@ -64,10 +63,11 @@ class Rewards:
         self._dispatcher.count(method, Status.OK)
 
     async def _any_version(self, name: str, deadline: float) -> Served:
-        """All have the same spaces. A name with nothing live still has callers who pin a version."""
-        router, registry = self._dispatcher.router, self._dispatcher.registry
-        choice = Choice(name, 0 if name in registry.routes else max(registry.stored_versions(name), default=0), "")
-        return (router.find(choice, None) or await router.fetch(choice, None, deadline))[0]
+        """Any one will do, as all have the same spaces. With nothing live, callers may still pin a version."""
+        registry = self._dispatcher.registry
+        version = 0 if name in registry.released else max(registry.stored_versions(name), default=0)
+        route = await self._dispatcher.router.route(Target(name, version), deadline)
+        return route.served
 
     def _count(self, name: str, rewards: RewardColumns, remembered_versions: Sequence[int]) -> None:
         """Equal rewards of one step count once, unless their ids differ. So does the end of an episode.
@@ -77,8 +77,8 @@ class Rewards:
         versions = remembered_versions
         if any(rewards.versions):
             versions = [given or known for given, known in zip(rewards.versions, versions, strict=True)]
-        spelt = [(value + 0.0).hex() for value in rewards.values]  # -1.0 and -2.0 have the same hash
-        identities = zip(repeat(name), rewards.episode_ids, rewards.steps, spelt, rewards.reward_ids)
+        as_text = [(value + 0.0).hex() for value in rewards.values]  # as floats, -1.0 and -2.0 have the same hash
+        identities = zip(repeat(name), rewards.episode_ids, rewards.steps, as_text, rewards.reward_ids)
         values: defaultdict[int, list[float]] = defaultdict(list)
         new = self._counted.note(map(hash, identities))
         for version, value in compress(zip(versions, rewards.values, strict=True), new):
@@ -102,5 +102,5 @@ class Rewards:
             self._counters.add(Series("episodes", name, self._label(name, version), (end,)), count)
 
     def _label(self, name: str, version: int) -> str:
-        """A caller cannot make up a series."""
+        """Only stored versions become labels, or callers could create any number of series."""
         return str(version) if version in self._dispatcher.registry.stored_versions(name) else ""

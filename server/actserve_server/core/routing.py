@@ -4,29 +4,22 @@ import asyncio
 import math
 import secrets
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 from actserve_policy.decisions.chosen_by import ChosenBy
 from actserve_policy.errors import NotFound
 from actserve_policy.states import version_of
 from actserve_server.core.limits import Limits, seconds_to_wait, too_late
-from actserve_server.core.registry import InForce, Registry
+from actserve_server.core.registry import Registry
+from actserve_server.core.routes import InForce, Route
 from actserve_server.core.served import Served
 
-Routed: TypeAlias = tuple[Served, ChosenBy, InForce]
-_NO_RELEASE = InForce()
-_LIVE, _DRAW, _STREAM = ChosenBy.LIVE, ChosenBy.DRAW, ChosenBy.STREAM  # an enum is slow to look in
+_STREAM = ChosenBy.STREAM  # looking up an enum's member is slow, and each step of a stream needs this one
 
 
-class StreamVersions(dict[str, Served]):
-    """The version that a stream keeps, for each policy that it has called."""
+class VersionRequest(Protocol):
+    """The fields of a request that choose a version. A version of 0 and an empty key are not set."""
 
-    def __init__(self) -> None:
-        self.key = secrets.token_hex(8)
-        """For a canary's draw, if the request has no key."""
-
-
-class Addressed(Protocol):
     @property
     def policy(self) -> str: ...
     @property
@@ -35,77 +28,74 @@ class Addressed(Protocol):
     def episode_key(self) -> str: ...
 
 
-class Asking(Addressed, Protocol):
-    """A request for actions."""
-
+class ActionRequest(VersionRequest, Protocol):
     @property
     def evaluation(self) -> bool: ...
 
 
-class Choice(NamedTuple):
-    """`Asking`, for the protocols whose requests spell it otherwise."""
+class Target(NamedTuple):
+    """An `ActionRequest` for HTTP and the Open Inference Protocol, whose requests have other fields."""
 
     policy: str
-    version: int
-    episode_key: str
+    version: int = 0
+    episode_key: str = ""
     evaluation: bool = False
 
 
-class _ByState(Choice):
-    """A version that the call's state pins."""
+class StreamVersions(dict[str, Served]):
+    """The version that a stream keeps, for each policy that it has called."""
 
-
-def pinned_by(state: bytes, choice: Addressed) -> Addressed:
-    """A state that is damaged, or at odds with the call's own version, is left for the policy to refuse."""
-    version = None if choice.version else version_of(state)
-    return _ByState(choice.policy, version, choice.episode_key) if version else choice
+    def __init__(self) -> None:
+        self.key = secrets.token_hex(8)
+        """The episode key of requests that have none."""
 
 
 class Router:
+    """docs/api.md lists the rules, under "Which version answers"."""
+
     def __init__(self, registry: Registry, limits: Limits) -> None:
         self._registry = registry
         self._limits = limits
         self._loading = ThreadPoolExecutor(1, "load")  # one, so that many calls for a version load it once
 
-    def find(self, choice: Addressed, held: StreamVersions | None) -> Routed | None:
-        """The version, if it is in memory."""
-        name, version = choice.policy, choice.version
-        route = self._registry.routes.get(name)
-        in_force = route.in_force if route else _NO_RELEASE
-        if held and (served := held.get(name)) and version in (0, served.version):
-            return served, _STREAM, in_force
-        if version:
-            served, chosen_by = self._registry.resolve(name, version, ""), _pin(choice)
-        elif route and route.share and (key := choice.episode_key or ("" if held is None else held.key)):
-            served, chosen_by = route.side_of(name, key), _DRAW
-        else:
-            served, chosen_by = route.live if route else None, _LIVE
-        if served is None:
-            return None
-        if held is not None:
-            held.setdefault(name, served)
-        return served, chosen_by, in_force
+    async def route(
+        self, target: VersionRequest, deadline: float, stream: StreamVersions | None = None, state: bytes | None = None
+    ) -> Route:
+        """A state that is damaged, or is not from the call's own version, is left for the policy to refuse."""
+        name = target.policy
+        version = target.version
+        by_state = False
+        if state and not version:
+            version = version_of(state) or 0
+            by_state = version > 0
 
-    async def fetch(self, choice: Addressed, held: StreamVersions | None, deadline: float) -> Routed:
-        name = choice.policy
+        if stream and (served := stream.get(name)) and version in (0, served.version):
+            return self._route_to(name, served, _STREAM)
+        if version:
+            served = self._registry.loaded(name, version) or await self._fetch(name, version, deadline, by_state)
+            route = self._route_to(name, served, ChosenBy.STATE if by_state else ChosenBy.VERSION)
+        else:
+            while (released := self._registry.released.get(name)) is None:
+                await self._fetch(name, 0, deadline, by_state=False)
+            route = released.live
+            if released.trial and (key := target.episode_key or ("" if stream is None else stream.key)):
+                route = released.trial.draw(name, key)
+        if stream is not None:
+            stream.setdefault(name, route.served)
+        return route
+
+    def _route_to(self, name: str, served: Served, chosen_by: ChosenBy) -> Route:
+        released = self._registry.released.get(name)
+        return Route(served, chosen_by, released.live.in_force if released else InForce())
+
+    async def _fetch(self, name: str, version: int, deadline: float, by_state: bool) -> Served:
         with self._limits.taken():
             try:
                 async with asyncio.timeout(None if deadline == math.inf else seconds_to_wait(deadline)):
-                    loading = self._loading.submit(self._registry.fetch, name, choice.version, choice.episode_key)
-                    served = await asyncio.wrap_future(loading)
+                    return await asyncio.wrap_future(self._loading.submit(self._registry.fetch, name, version))
             except TimeoutError:
                 raise too_late() from None
             except NotFound as error:
-                if type(choice) is _ByState:
+                if by_state:
                     raise NotFound(f"the model that gave this state is gone, so start a new episode: {error}") from None
                 raise
-        if routed := self.find(choice, held):
-            return routed
-        if held is not None:  # the cache has dropped it already
-            held.setdefault(name, served)
-        route = self._registry.routes.get(name)
-        return served, _pin(choice), route.in_force if route else _NO_RELEASE
-
-
-def _pin(choice: Addressed) -> ChosenBy:
-    return ChosenBy.STATE if type(choice) is _ByState else ChosenBy.VERSION

@@ -11,11 +11,11 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from actserve_server.core.limits import Limits, seconds_to_wait, too_late
 from actserve_server.core.memory import Hold
-from actserve_server.core.merging import PendingCall
+from actserve_server.core.merging import Calls, PendingCall
 from actserve_server.core.served import Served
 
 _LIGHT_SECONDS = 0.0002
@@ -23,7 +23,7 @@ _BRIEF_SECONDS = 0.004  # up to this, a lone call on an idle worker is spared th
 _GROUP_SECONDS = 0.004  # a group takes no more calls once their rows cost this much
 _FEW_ROWS = 8
 
-Answer: TypeAlias = Callable[[Served, list[PendingCall]], None]
+Answer: TypeAlias = Callable[[Served, Calls], None]
 """Gives each call its reply or its refusal, on any thread."""
 
 
@@ -31,7 +31,7 @@ Answer: TypeAlias = Callable[[Served, list[PendingCall]], None]
 class _Job:
     """A call that needs a thread. It is in flight and holds memory until its work ends, even if its caller left."""
 
-    call: PendingCall
+    call: PendingCall[Any]
     hold: Hold
     started: bool = False
 
@@ -64,7 +64,8 @@ class _ThreadQueue:
     def add(self, served: Served, job: _Job, row_seconds: float) -> None:
         group = self._open.get(served)
         if group is None or group.row_seconds >= _GROUP_SECONDS:
-            group = self._open[served] = _Group(served)
+            group = _Group(served)
+            self._open[served] = group
             self._queue.append(group)
             if self._idle:
                 self._loop.call_soon(self._start)
@@ -111,13 +112,13 @@ class Scheduler:
         self._limits = limits
         self._answer = answer
         self._loop = asyncio.get_running_loop()
-        self._light: defaultdict[Served, list[PendingCall]] = defaultdict(list)
+        self._light: defaultdict[Served, Calls] = defaultdict(list)
         # Calls with a few rows have threads of their own, so that they never queue behind large batches.
         self._few_rows = _ThreadQueue(threads, limits, answer)
         self._many_rows = _ThreadQueue(max(2, threads), limits, answer)
 
     def submit(
-        self, served: Served, call: PendingCall, rows: int, row_seconds: float, hold: Hold, deadline: float
+        self, served: Served, call: PendingCall[Any], rows: int, row_seconds: float, hold: Hold, deadline: float
     ) -> Awaitable[bytes]:
         if served.base_seconds + row_seconds >= _LIGHT_SECONDS:
             queue = self._few_rows if rows <= _FEW_ROWS else self._many_rows
@@ -138,7 +139,13 @@ class Scheduler:
                     call.deliver()
 
     async def _on_a_thread(
-        self, queue: _ThreadQueue, served: Served, call: PendingCall, row_seconds: float, hold: Hold, deadline: float
+        self,
+        queue: _ThreadQueue,
+        served: Served,
+        call: PendingCall[Any],
+        row_seconds: float,
+        hold: Hold,
+        deadline: float,
     ) -> bytes:
         self._limits.take()
         job = _Job(call, hold.split())

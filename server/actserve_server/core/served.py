@@ -38,7 +38,7 @@ class Served:
         self.counters = counters.of_version(policy)
         width = policy.info.output_width
         state_size = policy.states.size
-        returnable = max_bytes // state_size if state_size else max_rows  # the next request holds them all
+        returnable = max_bytes // state_size if state_size else max_rows  # all states must fit the next request
         self.max_rows = max(1, min(max_rows, _MAX_OUTPUT_VALUES // width, returnable))
 
         row_bytes = _ROW_BYTES + _OBSERVATION_COPIES * byte_count(self.space) + _STATE_COPIES * state_size
@@ -64,7 +64,7 @@ class Served:
         return self.inputs.batch(observations, masks, details, states)
 
     def _time(self, rows: int) -> float:
-        """The first run is the warm-up. The clock is this thread's, which waiting for the interpreter does not move."""
+        """The first run is the warm-up. Thread time leaves out the waits for the GIL."""
         example = self.policy.info.example
         parts = self.inputs.observations(stack(self.space, [example.observation]))
         parts = [np.repeat(part, rows, axis=0) for part in parts]
@@ -78,8 +78,8 @@ class Served:
 
 
 def _most_rows(observations: Any) -> int:
-    if isinstance(observations, tuple | dict):
-        return max(
-            map(_most_rows, observations.values() if isinstance(observations, dict) else observations), default=0
-        )
+    if isinstance(observations, dict):
+        observations = tuple(observations.values())
+    if isinstance(observations, tuple):
+        return max(map(_most_rows, observations), default=0)
     return len(observations) if isinstance(observations, np.ndarray) and observations.ndim else 0

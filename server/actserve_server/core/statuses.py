@@ -35,15 +35,17 @@ logger = logging.getLogger(__name__)
 
 
 class Refusal(Exception):
-    """A failure as the caller gets it. `counted` says that the metrics have it, or do not want it."""
+    """A failure as the caller gets it. With `counted`, it is not added to the metrics (again)."""
 
     def __init__(self, status: Status, message: str, *, counted: bool = False) -> None:
-        self.status, self.message, self.counted = status, message[:_MAX_MESSAGE], counted
+        self.status = status
+        self.message = message[:_MAX_MESSAGE]
+        self.counted = counted
         super().__init__(self.status, self.message)
 
 
 class TooLarge(Refusal):
-    """A request past the size limit which, unlike an overload, another attempt does not cure."""
+    """A request that is past a size limit. Unlike an overload, it is not worth retrying."""
 
     def __init__(self, message: str) -> None:
         super().__init__(Status.RESOURCE_EXHAUSTED, message)

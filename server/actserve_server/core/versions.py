@@ -1,4 +1,4 @@
-"""Loads versions from the store, and remembers the latest few, and the failures until their files change."""
+"""A cache of the versions that have been loaded from the store, and of the loads that failed."""
 
 import contextlib
 import logging
@@ -18,13 +18,9 @@ RETRY_SECONDS = 30.0
 _KEPT_FAILURES = 256
 
 Key: TypeAlias = tuple[str, int]
+"""A policy's name and a version."""
 
 logger = logging.getLogger(__name__)
-
-
-class _Loaded(NamedTuple):
-    served: Served
-    digest: str
 
 
 class _FailedLoad(NamedTuple):
@@ -40,11 +36,15 @@ class LoadedVersions:
     """Any thread may ask. `load` and `drop_outdated` block, so they are not for the event loop."""
 
     def __init__(self, store: Store, settings: Settings, threads: int, counters: Counters) -> None:
-        self._store, self._settings, self._threads, self._counters = store, settings, threads, counters
-        self._loaded: OrderedDict[Key, _Loaded] = OrderedDict()
+        self._store = store
+        self._settings = settings
+        self._threads = threads
+        self._counters = counters
+        self._loaded: OrderedDict[Key, Served] = OrderedDict()
         self._failed: OrderedDict[Key, _FailedLoad] = OrderedDict()
         self._released: set[Key] = set()
-        self._unasked: set[Key] = set()
+        self._retired: set[Key] = set()
+        """Those that a release has replaced, and that no call has pinned since."""
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -54,18 +54,20 @@ class LoadedVersions:
         with self._lock:
             if (name, version) not in self._loaded:
                 return None
-            self._unasked.discard((name, version))
+            self._retired.discard((name, version))
             self._loaded.move_to_end((name, version))
-            return self._loaded[name, version].served
+            return self._loaded[name, version]
 
     def load(self, name: str, version: int, digest: str | None = None) -> Served:
         """Raises `BrokenBundle` or `Unreachable`. A loaded version keeps answering if its files are damaged."""
         key = name, version
         with self._lock:
-            loaded, failed = self._loaded.get(key), self._failed.get(key)
-        if loaded and digest in (None, loaded.digest):
-            return loaded.served
-        stamp, started = self._store.bundles(name).stamp(version), time.monotonic()
+            loaded = self._loaded.get(key)
+            failed = self._failed.get(key)
+        if loaded and digest in (None, loaded.policy.digest):
+            return loaded
+        stamp = self._store.bundles(name).stamp(version)
+        started = time.monotonic()
         if (
             failed
             and digest in (None, failed.digest)
@@ -75,8 +77,9 @@ class LoadedVersions:
             raise BrokenBundle(failed.problem)
         fields: dict[str, object] = {"policy": name, "version": version}
         try:
-            policy, digest = self._store.open(name, version, digest, threads=self._threads)
-            served = Served(policy, self._counters, self._settings.max_batch_rows, self._settings.max_message_mib * MIB)
+            policy, _ = self._store.open(name, version, digest, threads=self._threads)
+            max_bytes = self._settings.max_message_mib * MIB
+            served = Served(policy, self._counters, max_rows=self._settings.max_batch_rows, max_bytes=max_bytes)
         except Unreachable:
             raise
         except Exception as error:  # whatever is in a bundle, the other versions must keep answering
@@ -85,7 +88,7 @@ class LoadedVersions:
             self._counters.add(Series("loads", name, str(version), ("failed",)))
             self._counters.add(Series("load_failures"))
             with self._lock:
-                self._failed[key] = _FailedLoad(problem, digest, stamp, started)
+                self._failed[key] = _FailedLoad(problem=problem, digest=digest, stamp=stamp, time=started)
                 if len(self._failed) > _KEPT_FAILURES:
                     self._failed.popitem(last=False)
             raise BrokenBundle(problem) from None
@@ -94,20 +97,22 @@ class LoadedVersions:
         self._counters.start_at_zero(name, str(version), keeps_log=bool(self._settings.decisions))
         with self._lock:
             self._failed.pop(key, None)
-            self._loaded[key] = _Loaded(served, digest)
+            self._loaded[key] = served
         return served
 
-    def release(self, released: set[Key]) -> None:
-        """Takes the live versions and the canaries.
+    def set_released(self, released: set[Key]) -> None:
+        """Takes all live versions and canaries.
 
-        One that is replaced stays until its name's next release, for callers that pin it, and longer only if one has.
+        A replaced version stays loaded until its name's next release. If a call pins it meanwhile, it joins the cache.
         """
         with self._lock:
-            retired = self._released - released
-            names = {name for name, _ in retired}
-            for key in [key for key in self._unasked - released if key[0] in names]:
-                self._loaded.pop(key, None)
-            self._released, self._unasked = released, ((self._unasked | retired) & self._loaded.keys()) - released
+            replaced = self._released - released
+            names = {name for name, _ in replaced}
+            for name, version in self._retired - released:
+                if name in names:
+                    self._loaded.pop((name, version), None)
+            self._released = released
+            self._retired = ((self._retired | replaced) & self._loaded.keys()) - released
         self.trim()
 
     def trim(self) -> None:
@@ -120,17 +125,17 @@ class LoadedVersions:
     def forget(self, name: str) -> None:
         """For a name that was deleted, or made again."""
         with self._lock:
-            for key in [key for key in self._loaded if key[0] == name]:
+            for key in [(other, version) for other, version in self._loaded if other == name]:
                 del self._loaded[key]
 
     def drop_outdated(self, stored: dict[str, tuple[int, ...]]) -> None:
         """Forgets these names' unreleased versions that were deleted or replaced, so that no pin gets another model."""
         with self._lock:
-            spare = [
-                (key, held) for key, held in self._loaded.items() if key[0] in stored and key not in self._released
-            ]
-        for (name, version), loaded in spare:
+            spare = {key: loaded for key, loaded in self._loaded.items() if key not in self._released}
+        for (name, version), loaded in spare.items():
+            if name not in stored:
+                continue
             with contextlib.suppress(Unreachable):
-                if version not in stored[name] or self._store.bundles(name).digest(version) != loaded.digest:
+                if version not in stored[name] or self._store.bundles(name).digest(version) != loaded.policy.digest:
                     with self._lock:
                         self._loaded.pop((name, version), None)

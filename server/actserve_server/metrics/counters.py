@@ -23,7 +23,7 @@ BUCKETS: dict[str, Sequence[float]] = {
 SUM = "sum"
 """Stands for a histogram's sum, where the last label is otherwise the index of a bucket."""
 _MAX_ACTION_SERIES = 256
-_NARROW = 16
+_NARROW = 16  # numpy is slow to reduce along an axis of up to this length
 _MAX_KEPT_ELEMENTS = 4096  # a larger batch is counted at once, rather than kept until the next fold
 
 
@@ -67,12 +67,13 @@ class Counters:
     def take(self) -> dict[Series, float]:
         """On the event loop."""
         for _ in range(len(self._versions)):
-            policy, counters = entry = self._versions.popleft()
+            policy, counters = self._versions.popleft()
             if policy() is not None:
-                self._versions.append(entry)
+                self._versions.append((policy, counters))
             counters.fold()
         with self._lock:
-            counts, self._counts = self._counts, defaultdict(float)
+            counts = self._counts
+            self._counts = defaultdict(float)
         return counts
 
 
@@ -81,7 +82,9 @@ class VersionCounters:
 
     def __init__(self, counters: Counters, policy: LocalPolicy) -> None:
         info = policy.info
-        self._counters, self._policy, self._version = counters, info.name, str(info.version)
+        self._counters = counters
+        self._policy = info.name
+        self._version = str(info.version)
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
         """How long each answered call took, by method. Only the event loop touches it."""
         self._kept: deque[tuple[list[Array], Any]] = deque()
@@ -89,13 +92,13 @@ class VersionCounters:
         parts = leaves(info.observation_space)
         self._most_kept_rows = _MAX_KEPT_ELEMENTS // (element_count(info.observation_space) + info.output_width)
         ranges = policy.manifest.observation_ranges
-        self._seen = [
-            (i, path, np.array(ranges[path].low), np.array(ranges[path].high))
+        self._trained_ranges = [
+            _TrainedRange(leaf=i, path=path, low=np.array(ranges[path].low), high=np.array(ranges[path].high))
             for i, (path, _) in enumerate(parts)
             if path in ranges
         ]
-        for _, path, _, _ in self._seen:
-            self.add("observations_outside", (path,), 0)
+        for trained in self._trained_ranges:
+            self.add("observations_outside", (trained.path,), 0)
         self._action_space = info.action_space
         series = mask_size(info.action_space) + 3 * continuous_size(info.action_space)
         self._elements = _elements_of(info.action_space) if series <= _MAX_ACTION_SERIES else []
@@ -135,20 +138,29 @@ class VersionCounters:
     def _count(self, observations: list[Array], actions: list[Array]) -> None:
         rows = len(actions[0])
         self.add("observations", (), rows)
-        for i, path, low, high in self._seen:
-            flat = observations[i].reshape(rows, -1)
+        for trained in self._trained_ranges:
+            flat = observations[trained.leaf].reshape(rows, -1)
             if flat.shape[1] <= _NARROW:
-                flat = np.asfortranarray(flat)  # numpy is slow along a short axis
-            outside = (flat < low) | (flat > high)
-            self.add("observations_outside", (path,), int(outside.any(axis=1).sum()) if outside.any() else 0)
+                flat = np.asfortranarray(flat)
+            outside = (flat < trained.low) | (flat > trained.high)
+            self.add("observations_outside", (trained.path,), int(outside.any(axis=1).sum()) if outside.any() else 0)
         columns = (column for leaf in actions for column in leaf.reshape(rows, -1).T)
         for element, column in zip(self._elements, columns, strict=False):
             if element.continuous:
-                for place, count in _occurrences((column > element.low) * (1 + (column >= element.high))):
-                    self.add("actions", (element.label, ("low", "inside", "high")[place]), count)
+                for position, count in _occurrences((column > element.low) * (1 + (column >= element.high))):
+                    self.add("actions", (element.label, ("low", "inside", "high")[position]), count)
             else:
                 for offset, count in _occurrences(column - element.low):
                     self.add("actions", (element.label, str(offset + element.low)), count)
+
+
+class _TrainedRange(NamedTuple):
+    """The extremes that training saw in one leaf of the observation."""
+
+    leaf: int
+    path: str
+    low: Array
+    high: Array
 
 
 class _Element(NamedTuple):
@@ -168,7 +180,7 @@ def _elements_of(space: Space) -> list[_Element]:
         name = path.removeprefix(".")
         for i in range(low.size):
             label = str(i) if leaf is space else f"{name}[{i}]" if leaf.shape else name
-            elements.append(_Element(label, isinstance(leaf, Box), low.flat[i], high.flat[i]))
+            elements.append(_Element(label, continuous=isinstance(leaf, Box), low=low.flat[i], high=high.flat[i]))
     return elements
 
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from actserve_policy.errors import ActserveError, InvalidInput, brief
 
-# Connections inherit these, which free the streams of a caller that vanished, after about 80 s. Keepalive probes only a
-# connection with nothing left to acknowledge; the last one covers the others, in milliseconds.
+# These close the connection of a caller that has vanished, after about 80 s. Keepalive covers an idle connection, and
+# TCP_USER_TIMEOUT (in milliseconds) one with unacknowledged data. Accepted connections inherit them.
 _VANISHED_CALLERS = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 80_000}
 _SO_ATTACH_FILTER = 26
 _DROP_SYN = (  # a socket filter, in classic BPF
@@ -76,9 +76,9 @@ def listening(address: Address, *, shared: bool) -> socket.socket:
 
 
 def ignore_new_connections(listener: socket.socket) -> None:
-    """On Linux. Closing a port resets the connections that wait in it, and a proxy dare not send their requests again.
+    """Drops SYN packets, on Linux. Closing a port resets the connections in its backlog, which proxies do not retry.
 
-    A caller that is ignored tries again a second later. It is then refused, which tells it that nothing was sent.
+    A dropped SYN is sent again a second later. It is then refused, so the caller knows that a retry is safe.
     """
     if sys.platform == "linux":
         program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in _DROP_SYN))

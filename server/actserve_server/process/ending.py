@@ -32,7 +32,7 @@ def vital(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 
 
 def exit_now() -> NoReturn:
-    """An ordinary exit would wait for every thread, and so for a load or a batch that nobody wants any more."""
+    """Exits without joining threads, which may be busy with a load or a batch that nobody waits for."""
     logging.shutdown()
     sys.stdout.flush()
     os._exit(1 if _failed.is_set() else 0)

@@ -33,7 +33,7 @@ _FOR_EVER = 10**8
 
 logger = logging.getLogger(__name__)
 
-# Neither has an option, and both would be repeated whenever connections are renewed.
+# h2corn has no option to turn off its banner or its systemd notice, and each renewal would repeat both.
 _lib.emit_banner = lambda config, tls: None
 os.environ.pop("NOTIFY_SOCKET", None)
 
@@ -99,7 +99,10 @@ class Listener:
             if serving.done():
                 serving = await self._reopen(serving)
                 continue
-            changed = bool(tls_files) and tls_files != (tls_files := await asyncio.to_thread(self._tls_files))
+            earlier_files = tls_files
+            if tls_files:
+                tls_files = await asyncio.to_thread(self._tls_files)
+            changed = tls_files != earlier_files
             if changed or time.monotonic() >= due:
                 due = self._next_renewal()
                 try:

@@ -1,4 +1,4 @@
-"""h2corn writes its errors straight to stderr, with no time, and counts a caller that leaves among them."""
+"""Passes h2corn's errors to our log. It writes them to stderr with no timestamp, and reports disconnects as errors."""
 
 import faulthandler
 import json
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def relay_native_errors() -> None:
-    """Puts a pipe in the place of stderr, and a thread at its end. Python, and a crash, write to the real one."""
+    """Redirects file descriptor 2 to a pipe that a thread reads. Python and faulthandler keep the real stderr."""
     real = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     for handler in logging.root.handlers:
         if isinstance(handler, logging.StreamHandler) and handler.stream is sys.stderr:

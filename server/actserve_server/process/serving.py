@@ -9,7 +9,7 @@ import uvloop
 
 from actserve_policy.errors import InvalidInput
 from actserve_policy.store import Store
-from actserve_policy.store.follower import Follower
+from actserve_policy.store.poller import Poller
 from actserve_server.metrics.totals import Totals
 from actserve_server.process.addresses import Address, claimed
 from actserve_server.process.ending import vital, watch_threads
@@ -57,7 +57,7 @@ async def _serve(
     config: WorkerConfig, metrics_address: Address | None, announce: Callable[[], None], set_up_logs: Callable[[], None]
 ) -> None:
     loop = asyncio.get_running_loop()
-    snapshots = polled(Follower(Store(config.settings.models)))
+    snapshots = polled(Poller(Store(config.settings.models)))
     server = Supervisor(config, snapshots, set_up_logs) if config.settings.workers > 1 else Worker(config, snapshots)
     totals = Totals()
     gathering = asyncio.Lock()
@@ -67,7 +67,7 @@ async def _serve(
             totals.update(await server.reports())
 
     async def gather_often() -> None:
-        """Keeps the workers' lists short, and what a killed worker takes with it small."""
+        """So that counts do not pile up in a worker, and few are lost if it is killed."""
         while True:
             await asyncio.sleep(REPORT_SECONDS)
             await gather()

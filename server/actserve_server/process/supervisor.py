@@ -25,7 +25,9 @@ from actserve_server.process.worker import Worker, WorkerConfig
 _RESTART_SECONDS = 1.0  # after a worker that did not even start
 _REPORT_TIMEOUT = 2.0
 _FROZEN_SECONDS = 10  # without a report
-_REPORT, _UNCHANGED = "report", "unchanged"  # what a worker is sent, besides snapshots
+# The messages to a worker, besides snapshots.
+_REPORT = "report"
+_UNCHANGED = "unchanged"
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,8 @@ class _Link:
     """Messages between the supervisor and one worker, over a socket pair that only those two hold."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
 
     @classmethod
     async def over(cls, end: socket.socket) -> "_Link":
@@ -54,7 +57,7 @@ class _Link:
 
 
 class _Slot:
-    """The place of one worker, which outlasts the processes that fill it."""
+    """One of the `--workers`. When its process dies, a new one takes the same slot."""
 
     def __init__(self) -> None:
         self.process: BaseProcess | None = None
@@ -68,12 +71,15 @@ class _Slot:
 
 class Supervisor:
     def __init__(self, config: WorkerConfig, snapshots: Iterator[Snapshot], set_up_logs: Callable[[], None]) -> None:
-        self._config, self._snapshots, self._set_up_logs = config, snapshots, set_up_logs
+        self._config = config
+        self._snapshots = snapshots
+        self._set_up_logs = set_up_logs
         self._snapshot: Snapshot | None = None
         self._slots = [_Slot() for _ in range(config.settings.workers)]
         self._counts: list[dict[Series, float]] = []
         self._stopping = asyncio.Event()
-        self._announced = self._failed = False
+        self._announced = False
+        self._failed = False
 
     async def run(self, on_listening: Callable[[], None]) -> None:
         """Serves until SIGTERM or SIGINT, and then ends the process."""
@@ -105,11 +111,12 @@ class Supervisor:
                     await slot.reported.wait()
         for slot, _ in asked:
             if not slot.reported.is_set():
-                slot.late, slot.gauges = True, slot.gauges | {READY: 0}
-        counts, self._counts = self._counts, []
-        return [MetricsReport(counted, {}) for counted in counts] + [
-            MetricsReport({}, slot.gauges) for slot in self._slots
-        ]
+                slot.late = True
+                slot.gauges = slot.gauges | {READY: 0}
+        counts = self._counts
+        self._counts = []
+        reports = [MetricsReport(counts=counted, gauges={}) for counted in counts]
+        return reports + [MetricsReport(counts={}, gauges=slot.gauges) for slot in self._slots]
 
     def _poll(self, loop: asyncio.AbstractEventLoop) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -117,7 +124,8 @@ class Supervisor:
                 loop.call_soon_threadsafe(self._share, snapshot)
 
     def _share(self, snapshot: Snapshot) -> None:
-        message, self._snapshot = _UNCHANGED if snapshot is self._snapshot else snapshot, snapshot
+        message = _UNCHANGED if snapshot is self._snapshot else snapshot
+        self._snapshot = snapshot
         for slot in self._slots:
             if slot.link:
                 slot.link.send(message)
@@ -136,21 +144,28 @@ class Supervisor:
             ours, theirs = socket.socketpair()
             with theirs:
                 arguments = self._config, self._set_up_logs, theirs
-                process = slot.process = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
+                process = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
                 process.start()
-            link = slot.link = await _Link.over(ours)
+            slot.process = process
+            link = await _Link.over(ours)
+            slot.link = link
             if self._snapshot is not None:
                 link.send(self._snapshot)
             watchdog = vital(self._kill_when_frozen(slot, process))
             async for report in link.messages():
-                slot.listening, slot.late, slot.gauges = True, False, report.gauges
+                slot.listening = True
+                slot.late = False
+                slot.gauges = report.gauges
                 self._counts.append(report.counts)
                 slot.reported.set()
                 if not self._announced and all(other.listening for other in self._slots):
                     self._announced = True
                     on_listening()
             watchdog.cancel()
-            listened, slot.listening, slot.link, slot.gauges = slot.listening, False, None, {}
+            listened = slot.listening
+            slot.listening = False
+            slot.link = None
+            slot.gauges = {}
             slot.reported.set()
             while process.is_alive():
                 await asyncio.sleep(0.01)
@@ -176,7 +191,8 @@ def _work(config: WorkerConfig, set_up_logs: Callable[[], None], end: socket.soc
 
 
 async def _work_and_report(config: WorkerConfig, end: socket.socket) -> None:
-    link, polled = await _Link.over(end), threading.Event()
+    link = await _Link.over(end)
+    polled = threading.Event()
     latest: list[Snapshot] = []
 
     def snapshots() -> Iterator[Snapshot]:

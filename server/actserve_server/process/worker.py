@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from actserve_policy.cores import usable_cores
 from actserve_policy.store import Store
-from actserve_policy.store.follower import Follower
+from actserve_policy.store.poller import Poller
 from actserve_policy.store.snapshot import Snapshot
 from actserve_server.core.registry import Registry
 from actserve_server.metrics.counters import Counters, Series
@@ -29,7 +29,7 @@ from actserve_server.settings import Settings
 
 _TRIM_SECONDS = 1.0
 _HUNG_SECONDS = 60  # without a poll of the store
-_YOUNG_OBJECTS = 20_000  # at Python's 700, the objects of the calls that wait would set off a collection every turn
+_YOUNG_OBJECTS = 20_000  # at Python's default of 700, waiting calls would trigger the GC on every turn of the loop
 _MOST_FILES = 2**16
 _LAST_WRITE_SECONDS = 0.7  # even once the grace period is over; a supervisor waits a second longer than that
 
@@ -44,18 +44,18 @@ class WorkerConfig(NamedTuple):
     http_address: Address | None
 
 
-def polled(follower: Follower) -> Iterator[Snapshot]:
+def polled(poller: Poller) -> Iterator[Snapshot]:
     """What the store holds, poll after poll. Only one process of a server asks it."""
     snapshot = Snapshot()
     while True:
         try:
-            snapshot = follower.poll()
-        except Exception as error:  # stopping would stop every replica at once, where each can answer from memory
+            snapshot = poller.poll()
+        except Exception as error:  # every replica would meet it, so keep answering from memory and do not stop
             if not snapshot.problem:
                 logger.exception("polling the store failed")
                 snapshot = replace(snapshot, problem=repr(error))
         yield snapshot
-        time.sleep(follower.interval)
+        time.sleep(poller.interval)
 
 
 class Worker:
@@ -64,7 +64,8 @@ class Worker:
     def __init__(self, config: WorkerConfig, snapshots: Iterator[Snapshot]) -> None:
         self._config = config
         self._snapshots = snapshots
-        settings = self._settings = config.settings
+        settings = config.settings
+        self._settings = settings
         threads = settings.threads or max(1, int(usable_cores() / settings.workers))
         self._counters = Counters()
         self._registry = Registry(Store(settings.models), settings, threads, self._counters)
@@ -112,8 +113,10 @@ class Worker:
         closing = [task for tasks in closed for task in tasks]
         self.app.end_streams()
         end = time.monotonic() + self._settings.grace
-        if closing and (await asyncio.wait(closing, timeout=self._settings.grace))[1]:
-            logger.warning("the grace period is over, and the calls that are left are dropped")
+        if closing:
+            _, unfinished = await asyncio.wait(closing, timeout=self._settings.grace)
+            if unfinished:
+                logger.warning("the grace period is over, and the calls that are left are dropped")
         if self._log:  # it blocks the loop, so that no further call is answered
             self._log.close(max(end - time.monotonic(), _LAST_WRITE_SECONDS))
         exit_now()
@@ -153,7 +156,7 @@ class Worker:
 
     def _update_health(self) -> None:
         accepting = all(listener.accepting for listener in self._listeners)
-        self.app.health.update(bool(self._registry.routes) and accepting, self._stopping.is_set())
+        self.app.health.update(can_answer=bool(self._registry.released) and accepting, stopping=self._stopping.is_set())
         self._loaded.set()
 
     def _follow(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -32,7 +32,7 @@ class Intake:
         return Hold(self.memory, CALL_BYTES + 2 * len(b"".join(headers.values())))
 
     def make_room(self, *, urgent: bool) -> None:
-        """For a call that finds the budget spent. It takes the place of the upload that has been silent longest."""
+        """When the memory budget is spent: ends the upload that has been silent longest, or refuses this call."""
         if not self.uploads.end_oldest(self.memory.exhausted()) and not urgent:
             raise self.memory.exhausted()
 
@@ -68,7 +68,7 @@ class Body:
     async def read(self, data: bytes, size: int, deadline: float | None) -> bytes:
         """`data` and what follows it, until there are `size` bytes or more, or the body has ended.
 
-        With a deadline, this is an upload, which may have to make way. Without one, it is a stream between requests.
+        With a deadline, this is an upload, which `make_room` may end. Without one, it is a stream between requests.
         """
         gathered: bytes | bytearray = data
         while len(gathered) < size and not self.ended:

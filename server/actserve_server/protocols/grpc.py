@@ -41,7 +41,7 @@ class Method(NamedTuple):
     """From a request and its `GrpcCall` to the reply. If the method `streams`, it takes only the call."""
     streams: bool = False
     large: bool = False
-    """Its requests are in flight while they arrive, so that an overloaded server refuses them unread."""
+    """Its calls count as in flight while they upload, so an overloaded server refuses them before reading them."""
     public: bool = False
     """It needs no token, and is let in even when the memory budget is spent."""
 
@@ -78,8 +78,8 @@ class GrpcCall:
         self._started = False
         self._backlogged = False
 
-    async def read_only(self) -> bytes:
-        """The one message of a call whose requests are no stream."""
+    async def read_unary(self) -> bytes:
+        """The request of a call that takes exactly one."""
         deadline = min(self.deadline, perf_counter() + UPLOAD_SECONDS)
         data = await self._body.read(b"", _FIRST_READ_BYTES, deadline)
         size = len(data) - _PREFIX.size
@@ -104,7 +104,7 @@ class GrpcCall:
         return message
 
     def framed(self, message: bytes, *, last: bool = False) -> bytes:
-        """What `write` takes. Nothing else of the request or the reply may be kept while that waits for the caller."""
+        """The reply as `write` takes it. This releases the request's memory, so keep no reference to the request."""
         if last and len(message) <= TINY_BYTES and self.hold.size <= 2 * self._idle_bytes:
             return _PREFIX.pack(0, len(message)) + message
         self.hold.release(keep=self._idle_bytes + len(self._data))
@@ -271,7 +271,7 @@ class Grpc:
             if method.large:
                 intake.limits.take()
             try:
-                request = await call.read_only()
+                request = await call.read_unary()
             finally:
                 if method.large:
                     intake.limits.release()
@@ -281,8 +281,8 @@ class Grpc:
         except OSError:
             pass  # the caller has left
         except Exception as error:
-            status, message = self._refuse(scope["path"].rpartition("/")[2], error).args
+            refusal = self._refuse(scope["path"].rpartition("/")[2], error)
             with contextlib.suppress(OSError):
-                await call.end(status, message)
+                await call.end(refusal.status, refusal.message)
         finally:
             call.close()

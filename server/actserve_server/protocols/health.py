@@ -60,7 +60,7 @@ class Health:
 
     async def _watch(self, call: GrpcCall) -> None:
         with self._watches.opened():
-            data = await self._watches.idle.until(call.deadline, call.read_only())
+            data = await self._watches.idle.until(call.deadline, call.read_unary())
             service = parse(pb.HealthCheckRequest, data, call.hold).service
             service = service if service in _SERVICES else "unknown"  # the watch must not keep a long name
             del data
@@ -68,8 +68,8 @@ class Health:
                 changed = self._changed
                 await call.write(call.framed(self._status(service)))
                 await self._changes.until(call.deadline, changed.wait())
-            # Behind a proxy, a watcher takes this server's health for that of all. So the watch ends soon, and the next
-            # one reaches another replica.
+            # Behind a proxy, a client would take this NOT_SERVING to mean every replica. So end the watch soon: the
+            # client's next one reaches another replica.
             await call.write(call.framed(self._status(service)))
             await asyncio.sleep(_LAST_WATCH_SECONDS)
             raise stopping()

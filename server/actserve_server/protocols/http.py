@@ -20,7 +20,7 @@ from actserve_server.core.rewards import Rewards
 from actserve_server.core.statuses import Status, TooLarge
 from actserve_server.protocols.asgi import ENCODINGS, Body, Headers, Intake, Receive, Scope, Send
 from actserve_server.protocols.health import Health
-from actserve_server.protocols.json_messages import VERBS, RewardBody, choice_of, to_json
+from actserve_server.protocols.json_messages import VERBS, RewardBody, target_of, to_json
 from actserve_server.protocols.policy_service import get_policy, list_policies
 from actserve_server.protocols.security import Tokens
 from actserve_server.settings import MIB
@@ -75,10 +75,10 @@ class HttpApi:
         except ConnectionResetError:
             self._dispatcher.count(method, Status.CANCELLED)
         except Exception as failure:
-            status, message = self._dispatcher.refuse(method, failure).args
-            challenge = [(b"www-authenticate", b"Bearer")] if status == Status.UNAUTHENTICATED else []
-            code = {TooLarge: 413, _NotJson: 415}.get(type(failure), _STATUSES[status])
-            await self._respond(send, code, _error(message), *challenge)
+            refusal = self._dispatcher.refuse(method, failure)
+            challenge = [(b"www-authenticate", b"Bearer")] if refusal.status == Status.UNAUTHENTICATED else []
+            code = {TooLarge: 413, _NotJson: 415}.get(type(failure), _STATUSES[refusal.status])
+            await self._respond(send, code, _error(refusal.message), *challenge)
         else:
             hold.release(keep=CALL_BYTES)
             await self._respond(send, 200, reply)
@@ -89,7 +89,7 @@ class HttpApi:
         if name is None:
             return _plain(list_policies(self._dispatcher, method, hold))
         key = dict(parse_qsl(query_string.decode(errors="replace"))).get("episode_key", "")
-        return _plain(await get_policy(self._dispatcher, method, choice_of(name, 0, key), hold, math.inf))
+        return _plain(await get_policy(self._dispatcher, method, target_of(name, 0, key), hold, math.inf))
 
     async def _post(self, method: str, name: str, verb: str, headers: Headers, receive: Receive, hold: Hold) -> bytes:
         if verb == "reward" or (b"origin" in headers and self._dispatcher.keeps_log):
@@ -99,8 +99,8 @@ class HttpApi:
             return await self._reward(method, name, RewardBody.parse(data, hold), hold)
         kind, codec = VERBS[verb]
         body = kind.parse(data, hold)
-        choice = choice_of(name, body.version, body.episode_key, body.evaluation)
-        return await self._dispatcher.answer(method, codec, body, choice, hold, math.inf)
+        target = target_of(name, body.version, body.episode_key, body.evaluation)
+        return await self._dispatcher.answer(method, codec, body, target, hold, math.inf)
 
     async def _read(self, headers: Headers, receive: Receive, hold: Hold) -> bytes:
         body = Body(receive, hold, self._intake.uploads)
@@ -118,9 +118,9 @@ class HttpApi:
         return data
 
     async def _reward(self, method: str, name: str, body: RewardBody, hold: Hold) -> bytes:
-        choice = choice_of(name, body.version)
-        decode = functools.partial(body.rewards, choice.version)
-        await self._rewards.report(method, choice.policy, decode, bool(body.durable), hold, math.inf)
+        target = target_of(name, body.version)
+        decode = functools.partial(body.rewards, target.version)
+        await self._rewards.report(method, target.policy, decode, bool(body.durable), hold, math.inf)
         return to_json({})
 
     def _respond(self, send: Send, status: int, body: bytes, *headers: tuple[bytes, bytes]) -> Awaitable[None]:
@@ -131,7 +131,7 @@ class HttpApi:
 
 
 class _NotJson(InvalidInput):
-    """A web page can POST other types of content to a loopback port, without asking. That must write nothing."""
+    """Any web page can POST plain text to a loopback port, with no CORS preflight. Such a call must write nothing."""
 
 
 def _check_json(headers: Headers) -> None:

@@ -11,15 +11,15 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from actserve_policy.episode_ids import identified
 from actserve_policy.errors import InvalidInput, first_problem
 from actserve_policy.query import Decisions, Query
-from actserve_policy.rewards import Reward
+from actserve_policy.rewards import Reward, RewardColumns
 from actserve_policy.store import parse_reference
 from actserve_server.core.codecs import ONE_ROW, Codec, Extent
 from actserve_server.core.memory import Hold
-from actserve_server.core.routing import Choice
+from actserve_server.core.routing import Target
 from actserve_server.core.served import Served
 
 _UNCOUNTED_BYTES = 2**7
-# What the parser and then Python make of JSON, with the array that the numbers then become.
+# The memory that parsed JSON takes: in the parser, as Python objects, and as the final array.
 _WORST_GROWTH = 112
 _ITEM_BYTES = 96
 _CONTAINER_BYTES = 224
@@ -85,7 +85,7 @@ class RewardBody(_JsonBody):
     durable: bool | None = None
     reward_id: str | None = None
 
-    def rewards(self, version: int, served: Served) -> list[Reward]:
+    def rewards(self, version: int, served: Served) -> RewardColumns:
         reward = Reward.checked(
             served.inputs,
             episode_id=self.episode_id,
@@ -97,17 +97,17 @@ class RewardBody(_JsonBody):
             reward_id=self.reward_id,
             version=version,
         )
-        return [reward]
+        return RewardColumns.of([reward])
 
 
-def choice_of(name: str, version: int | None, key: str | None = None, evaluation: bool | None = None) -> Choice:
+def target_of(name: str, version: int | None, key: str | None = None, evaluation: bool | None = None) -> Target:
     """`name` is from the path, where it may have a version."""
     if "@" in name:
         name, pinned = parse_reference(name)
         if version and version != pinned:
             raise InvalidInput(f"the path asks for version {pinned}, but the body for version {version}")
         version = pinned
-    return Choice(name, version or 0, key or "", bool(evaluation))
+    return Target(name, version or 0, key or "", bool(evaluation))
 
 
 def _single(served: Served, body: PredictBody) -> Query:

@@ -8,7 +8,7 @@ from typing import Any
 from actserve.v1 import open_inference_pb2 as pb
 from actserve_policy.errors import InvalidInput, brief
 from actserve_server.core.dispatch import Dispatcher
-from actserve_server.core.routing import Choice
+from actserve_server.core.routing import Target
 from actserve_server.core.statuses import Refusal, Status
 from actserve_server.protocols import inference_messages
 from actserve_server.protocols.grpc import GrpcCall, Method
@@ -19,10 +19,10 @@ NAME = "inference.GRPCInferenceService"
 METHODS = ("ServerLive", "ServerReady", "ServerMetadata", "ModelReady", "ModelMetadata", "ModelInfer")
 
 
-def _model(name: str, version: str) -> Choice:
+def _model(name: str, version: str) -> Target:
     if version and not re.fullmatch(r"[0-9]{0,9}", version):
         raise InvalidInput(f"the version is {brief(version)}, but a whole number is needed, or none for the live one")
-    return Choice(name, int(version or 0), "")
+    return Target(name, int(version or 0))
 
 
 class InferenceService:
@@ -31,15 +31,14 @@ class InferenceService:
         self._health = health
 
     def methods(self) -> dict[str, Method]:
-        methods = (
-            Method(self._server_live, public=True),
-            Method(self._server_ready, public=True),
-            Method(self._server_metadata),
-            Method(self._model_ready),
-            Method(self._model_metadata),
-            Method(self._model_infer, large=True),
-        )
-        return {f"/{NAME}/{name}": method for name, method in zip(METHODS, methods, strict=True)}
+        return {
+            f"/{NAME}/ServerLive": Method(self._server_live, public=True),
+            f"/{NAME}/ServerReady": Method(self._server_ready, public=True),
+            f"/{NAME}/ServerMetadata": Method(self._server_metadata),
+            f"/{NAME}/ModelReady": Method(self._model_ready),
+            f"/{NAME}/ModelMetadata": Method(self._model_metadata),
+            f"/{NAME}/ModelInfer": Method(self._model_infer, large=True),
+        }
 
     async def _server_live(self, *_: Any) -> bytes:
         return pb.ServerLiveResponse(live=True).SerializeToString()

@@ -13,12 +13,14 @@ from actserve_policy.errors import InvalidInput
 from actserve_server.core.memory import TINY_BYTES, Hold
 
 MAX_FIELDS = 50_000
-_UNCOUNTED_BYTES = 2**12  # the worst case also overstates a call's time, so that fewer are merged
-_UNLIMITED_BYTES = 2**18  # up to this size, a request with many fields is taken for the worst, which is quicker
+# Up to this size, assume the worst case. Above it, that would overstate a call's time, and fewer calls would be merged.
+_UNCOUNTED_BYTES = 2**12
+# Up to this size, stop counting after a few fields and assume the worst case, which is quicker.
+_UNLIMITED_BYTES = 2**18
 _FEW_FIELDS = 64
 _WORST_GROWTH = 40
 _FIELD_BYTES = 160
-# For each byte of a field, with what decoding makes of it. A varint of one byte can become eight, several times over.
+# Bytes of memory for each byte on the wire. A one-byte varint becomes eight bytes, in each of several copies.
 _VARINT_GROWTH = 32
 _GROWTH = {
     FieldDescriptor.TYPE_BYTES: 1,

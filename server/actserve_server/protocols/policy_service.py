@@ -11,7 +11,8 @@ from actserve_server.core.codecs import Codec
 from actserve_server.core.dispatch import Dispatcher
 from actserve_server.core.limits import Streams
 from actserve_server.core.memory import Hold
-from actserve_server.core.routing import Addressed, StreamVersions
+from actserve_server.core.routes import InForce
+from actserve_server.core.routing import StreamVersions, VersionRequest
 from actserve_server.core.statuses import Status
 from actserve_server.metrics.counters import Counters, Series
 from actserve_server.protocols import messages
@@ -32,16 +33,15 @@ class PolicyService:
         self._streams = streams
 
     def methods(self) -> dict[str, Method]:
-        return {
-            f"/{NAME}/{name}": Method(
-                functools.partial(self._act, name, getattr(pb, f"{name}Request"), codec), large="Batch" in name
-            )
-            for name, codec in messages.CODECS.items()
-        } | {
+        methods = {
             f"/{NAME}/ListPolicies": Method(self._list),
             f"/{NAME}/GetPolicy": Method(self._get),
             f"/{NAME}/{_STREAM}": Method(self._stream, streams=True),
         }
+        for name, codec in messages.CODECS.items():
+            act = functools.partial(self._act, name, getattr(pb, f"{name}Request"), codec)
+            methods[f"/{NAME}/{name}"] = Method(act, large="Batch" in name)
+        return methods
 
     def _act(self, method: str, kind: Any, codec: Codec[Any], data: bytes, call: GrpcCall) -> Awaitable[bytes]:
         request = parse(kind, data, call.hold)
@@ -86,13 +86,15 @@ class PolicyService:
             answering = self._dispatcher.answer(_STREAM, _STEPS[kind], asked, asked, call.hold, call.deadline, versions)
             getattr(reply, kind).MergeFromString(await answering)
         except Exception as error:
-            reply.error.code, reply.error.message = self._dispatcher.refuse(_STREAM, error).args
+            refusal = self._dispatcher.refuse(_STREAM, error)
+            reply.error.code = refusal.status
+            reply.error.message = refusal.message
             await asyncio.sleep(0)  # a long run of bad requests must not keep the event loop to itself
         return reply.SerializeToString()
 
 
 def list_policies(dispatcher: Dispatcher, method: str, hold: Hold) -> pb.ListPoliciesResponse:
-    live = [route.live for _, route in sorted(dispatcher.registry.routes.items())]
+    live = [released.live.served for _, released in sorted(dispatcher.registry.released.items())]
     hold.add(_INFO_COPIES * sum(served.info_bytes for served in live))
     dispatcher.count(method, Status.OK)
     return pb.ListPoliciesResponse(policies=[served.info for served in live])
@@ -118,16 +120,16 @@ def _empty(value: pb.Value) -> None:
 
 
 async def get_policy(
-    dispatcher: Dispatcher, method: str, choice: Addressed, hold: Hold, deadline: float
+    dispatcher: Dispatcher, method: str, target: VersionRequest, hold: Hold, deadline: float
 ) -> pb.GetPolicyResponse:
-    served = await dispatcher.version(method, choice, deadline)
+    served = await dispatcher.version(method, target, deadline)
     hold.add(_INFO_COPIES * served.info_bytes)
     registry = dispatcher.registry
-    route = registry.routes.get(choice.policy)
-    share = route and route.share
+    released = registry.released.get(target.policy)
+    in_force = released.live.in_force if released else InForce()
     return pb.GetPolicyResponse(
         policy=served.info,
-        versions=registry.stored_versions(choice.policy),
-        canary_version=share.version if share else 0,
-        canary_percent=share.percent if share else 0,
+        versions=registry.stored_versions(target.policy),
+        canary_version=in_force.canary_version,
+        canary_percent=in_force.canary_percent,
     )

@@ -41,7 +41,7 @@ class RewardService:
 def _decode(request: pb.ReportRewardsRequest, served: Served) -> RewardColumns:
     if not 1 <= len(request.rewards) <= MAX_PER_CALL:
         raise InvalidInput(f"the request has {len(request.rewards)} rewards, but 1 to {MAX_PER_CALL} fit")
-    with contextlib.suppress(InvalidInput):  # one by one, it can be said which is wrong
+    with contextlib.suppress(InvalidInput):  # checked one by one below, the error can name the wrong reward
         return _columns(request.rewards[:], served)
     rewards: list[Reward] = []
     try:
@@ -67,8 +67,16 @@ def _columns(given: list[pb.Reward], served: Served) -> RewardColumns:
     observations: list[list[Array] | None] = [None] * len(given)
     for index in compress(range(len(given)), truncated):
         observations[index] = _reward(given[index], served).observation
-    named = [reward_id or None for reward_id in reward_ids]
-    return RewardColumns(ids, steps, values, terminated, truncated, observations, versions, named)
+    return RewardColumns(
+        episode_ids=ids,
+        steps=steps,
+        values=values,
+        terminated=terminated,
+        truncated=truncated,
+        observations=observations,
+        versions=versions,
+        reward_ids=[reward_id or None for reward_id in reward_ids],
+    )
 
 
 def _are_given(given: list[pb.Reward], field: Literal["step", "reward"], column: Sequence[float]) -> bool:

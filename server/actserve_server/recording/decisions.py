@@ -5,13 +5,12 @@ import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from itertools import chain, repeat
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from actserve_policy.actions import concatenated, unclipped_space
-from actserve_policy.decisions.chosen_by import ChosenBy
 from actserve_policy.decisions.columns import masks_to_column, to_column
 from actserve_policy.decisions.records import decision_schema, table_of
 from actserve_policy.description import PolicyInfo
@@ -20,19 +19,18 @@ from actserve_policy.query import Decisions, Query
 from actserve_policy.spaces import Array, Discrete, flatten
 from actserve_policy.store.blobs import Blobs
 from actserve_server.core.recent import Recent
-from actserve_server.core.registry import InForce
+from actserve_server.core.routes import InForce, Origin
 from actserve_server.metrics.counters import Counters
 from actserve_server.recording.share import is_kept
 from actserve_server.recording.writer import Writer
 from actserve_server.settings import Settings
 
-_RUN_BYTES, _ROW_BYTES = 1500, 60  # what Python needs besides the arrays and texts
+# What Python needs besides the arrays and texts.
+_RUN_BYTES = 1500
+_ROW_BYTES = 60
 _RECENT_EPISODES = 20_000
-_CODED = "policy", "digest", "chosen_by", "episode_key"  # the file is the same, but the text is not copied for each row
-
-Origin: TypeAlias = tuple[str, bool, ChosenBy, InForce]
-"""A call's episode key, whether it is an evaluation, what chose its version, and the release in force."""
-_NO_ORIGIN: Origin = "", False, ChosenBy.LIVE, InForce()
+_CODED = "policy", "digest", "chosen_by", "episode_key"
+"""Built as dictionary arrays, which saves copying their text for each row. The file is the same either way."""
 
 
 class _ModelRun(NamedTuple):
@@ -71,14 +69,24 @@ class DecisionRecorder:
         for leaf in flatten(info.action_space, decisions.actions):
             size += 3 * leaf.nbytes
         size += sum([leaf.nbytes for leaf in query.observations]) + (0 if query.masks is None else query.masks.nbytes)
-        size += sum([len(origin[0]) for origin in origins if origin])
+        size += sum([len(origin.episode_key) for origin in origins if origin])
         if query.episode_ids:
             size += sum(map(len, query.episode_ids))
             self._versions.set(zip(repeat(info.name), query.episode_ids[-_RECENT_EPISODES:]), info.version)
         kept = self._kept(query, origins, rows_of_calls) if self._percent < 100 or None in origins else None
         if count := rows if kept is None else sum(kept):
-            answers = decisions.actions, decisions.log_probs, decisions.unclipped_actions
-            run = _ModelRun(time.time_ns() // 1000, info, policy.digest, query, *answers, origins, rows_of_calls, kept)
+            run = _ModelRun(
+                microseconds=time.time_ns() // 1000,
+                info=info,
+                digest=policy.digest,
+                query=query,
+                actions=decisions.actions,
+                log_probs=decisions.log_probs,
+                unclipped_actions=decisions.unclipped_actions,
+                origins=origins,
+                rows_of_calls=rows_of_calls,
+                kept=kept,
+            )
             if not self.writer.add(info, run, count, size):
                 self.writer.count_dropped(info.name, count)
 
@@ -148,7 +156,7 @@ def _origin_columns(schema: pa.Schema, runs: list[_ModelRun]) -> dict[str, pa.Ar
     index = np.array([distinct.setdefault(origin, len(distinct)) for run in runs for origin in run.origins])
     if runs[0].rows_of_calls:
         index = index.repeat([rows for run in runs for rows in run.rows_of_calls or ()])
-    keys, evaluations, chosen_by, in_force = zip(*[origin or _NO_ORIGIN for origin in distinct], strict=True)
+    keys, evaluations, chosen_by, in_force = zip(*[origin or Origin() for origin in distinct], strict=True)
     values = {"episode_key": [key or None for key in keys], "evaluation": evaluations, "chosen_by": chosen_by}
     values |= dict(zip(InForce._fields, zip(*in_force, strict=True), strict=True))
     return {name: pa.array(column, schema.field(name).type).take(index) for name, column in values.items()}

@@ -86,7 +86,7 @@ class Writer(Generic[Entry]):
     def add(self, info: PolicyInfo, entry: Entry, rows: int, size: int, stored: Future[None] | None = None) -> bool:
         """False if there is no room for `size` bytes. With `stored`, which gets the outcome, it is written at once.
 
-        One entry of over half the queue is taken besides, so that a healthy log loses no call for its size.
+        One entry of over half the queue may exceed the limit, so that a healthy log never drops a call for its size.
         """
         with self._lock:
             extra = size if size > self._max_bytes // 2 and not self._extra else 0
@@ -94,7 +94,8 @@ class Writer(Generic[Entry]):
                 return False
             file = self._open.get(info.name)
             if file is None or (file.info is not info and not _same_spaces(file.info, info)):
-                file = self._open[info.name] = _File(info)
+                file = _File(info)
+                self._open[info.name] = file
                 self._files.append(file)
                 self._stored.clear()
                 self._filled.set()
@@ -104,7 +105,8 @@ class Writer(Generic[Entry]):
             self._rows += rows
             self._bytes += size
             if extra:
-                file.extra = self._extra = extra
+                file.extra = extra
+                self._extra = extra
             if stored:
                 file.waiting.append(stored)
             if full := file.size >= self._file_bytes:
@@ -144,7 +146,7 @@ class Writer(Generic[Entry]):
         with ThreadPoolExecutor(_FILES_AT_ONCE, f"log-{self._kind}") as threads:
             due = 0.0
             while self._filled.wait():
-                # What came during a slow write has waited since that began.
+                # Entries that came during the last write are due one interval after that write began.
                 self._urgent.wait(due - time.monotonic() if due else self._seconds)
                 with self._lock:
                     files = self._files
@@ -178,7 +180,10 @@ class Writer(Generic[Entry]):
             self._extra -= file.extra
         for stored in file.waiting:
             with contextlib.suppress(InvalidStateError):  # its caller has given up
-                stored.set_exception(failure) if failure else stored.set_result(None)
+                if failure:
+                    stored.set_exception(failure)
+                else:
+                    stored.set_result(None)
 
     def _store(self, key: str, data: bytes) -> None:
         """Tries until it works. The key stays the same, in case an attempt that seemed to fail did not."""

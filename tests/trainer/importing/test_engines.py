@@ -284,7 +284,6 @@ def test_the_names_in_a_files_metadata_are_kept(imported, tmp_path):
     policy = imported(model)
     assert (policy.info.action_names, policy.info.observation_names) == (("hip", "knee"), ("a", "b", "c", "d"))
     assert policy.predict(X[0]).action_name is None
-    assert policy.manifest.format == 2
     onnx.helper.set_model_props(model, metadata | {"observation_names": "joint_pos,joint_vel"})
     assert imported(model).manifest.settings["observation_names"] == ["joint_pos", "joint_vel"]
     assert not any(b"private" in file.read_bytes() for file in Store(tmp_path / "models").root.glob("net/[12]/*"))

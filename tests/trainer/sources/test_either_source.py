@@ -46,12 +46,7 @@ def test_the_two_bundles_agree_in_all_that_callers_rely_on(tmp_path):
     first, second = (store.manifest("doors", version) for version in (from_env, from_log))
     assert Signature.of(first) == Signature.of(second)
     assert first.observation_ranges == second.observation_ranges
-    assert (first.env, first.output, first.state, first.format) == (
-        second.env,
-        second.output,
-        second.state,
-        second.format,
-    )
+    assert (first.env, first.output, first.state) == (second.env, second.output, second.state)
     for version in from_env, from_log:
         policy = store.load("doors", version)
         answers = [policy.predict(locked, np.arange(3) != locked, details=True) for locked in range(3)]

@@ -1,6 +1,6 @@
-"""Polls a store, at a cost that does not grow with it.
+"""Polls a store for a server, at a cost that does not grow with the store.
 
-Writers leave a notice of each change. What comes without one, such as a copy made by hand, is found by reading a few
+Writers leave a notice of each change. A change without one, such as a copy made by hand, is found by reading a few
 names in rotation. A folder is read at each poll, and a bucket once a minute or when its `Lookout` sees a change.
 """
 
@@ -21,7 +21,8 @@ from actserve_policy.store.names import names_among
 from actserve_policy.store.snapshot import PolicyState, Snapshot
 from actserve_policy.store.store import Store
 
-# A turn of the rotation lists about this many entries. A name counts as some, and a page of a bucket's as all.
+# The budget of one turn of the rotation, in listed entries. In a folder, a name costs its entries plus a fixed amount.
+# In a bucket, each page of a listing costs a whole turn.
 _ENTRIES_PER_TURN = 200
 _ENTRIES_PER_NAME = 20
 _POLLS_PER_LISTING = 8
@@ -30,9 +31,9 @@ _REQUESTS_AT_ONCE = 16
 logger = logging.getLogger(__name__)
 
 
-class Follower:
+class Poller:
     def __init__(self, store: Store, polls_per_turn: int = 60) -> None:
-        """`polls_per_turn` of the rotation applies to a bucket."""
+        """In a bucket, the rotation takes a turn every `polls_per_turn` polls. In a folder, it does at each poll."""
         self._store = store
         self._blobs = store.blobs
         self._lookout = Lookout(store) if self._blobs.remote else None
@@ -54,9 +55,11 @@ class Follower:
         """The same object for as long as nothing changes. It never raises, but may block while the store hangs."""
         last = self._snapshot
         try:
-            updates, problem = self._read(), ""
+            updates = self._read()
+            problem = ""
         except ActserveError as error:
-            updates, problem = {}, last.problem or str(error)  # the first wording stays, so it is logged once
+            updates = {}
+            problem = last.problem or str(error)  # the first wording stays, so it is logged once
             self._stamps.clear()
         if problem != last.problem:
             if problem:
@@ -103,7 +106,7 @@ class Follower:
         return self._snapshot.policies.get(name) or PolicyState()
 
     def _may_be_outage(self, name: str, state: PolicyState) -> bool:
-        """Whether a policy has just gone, or turned unreadable, which all do when the store does."""
+        """Whether a policy has just vanished or become unreadable. An outage of the whole store looks the same."""
         last = self._last(name)
         return not last.deleted and (state.deleted or bool(state.problem and not last.problem))
 
@@ -154,7 +157,8 @@ class Follower:
 
     def _followed(self, name: str, state: PolicyState) -> PolicyState:
         if not state.deleted:
-            state = self._seen[name] = state.after(self._seen.get(name))
+            state = state.after(self._seen.get(name))
+            self._seen[name] = state
         if state.problem and not self._last(name).problem:
             logger.error("a policy's newest release is unknown", extra={"policy": name, "problem": state.problem})
         return state
