@@ -70,6 +70,19 @@ def test_merged_calls_and_batches_are_logged_as_answered_and_can_be_replayed(log
         np.testing.assert_array_equal(masks_from_column(table["mask"]), masks * 2)
 
 
+def test_seeded_and_unseeded_draws_in_one_file_keep_their_exact_seeds(catalogue_store, tmp_path):
+    local = catalogue_store.load("clipped")
+    observation = local.info.example.observation
+    options = "--decisions", tmp_path, "--decisions-flush", 3600
+    with Server(catalogue_store.root, *options) as server, Client(server.address, timeout=60) as client:
+        policy = client.policy("clipped")
+        drawn = [policy.sample(observation, seed=seed) for seed in (None, 2**62 + 1, None)]
+    seeds = [row["seed"] for row in logged.rows(tmp_path, "clipped")]
+    assert seeds[1] == 2**62 + 1
+    for seed, decision in zip(seeds, drawn, strict=True):
+        assert local.sample(observation, seed=seed).log_prob == pytest.approx(decision.log_prob)
+
+
 def test_a_row_of_a_policy_with_memory_replays_alone(logging_server, logging_client):
     server = logging_server
     local = server.store.load("memory", server.store.publish("memory", Recurrent().bundle()))

@@ -89,7 +89,8 @@ def _answer(served: Served, parts: list[_Decoded], recorder: "DecisionRecorder |
     try:
         query = Query.merged([part.query for part in parts])
         if recorder and query.steps is not None and query.seeds is None:
-            query.seeds = fresh_seeds(len(query))  # `act` would draw its own, which the log would not get
+            seeds = fresh_seeds(len(query))  # `act` would draw its own, which the log would not get
+            query.seeds = seeds.tolist() if query.single else seeds
         decisions = _decide(served, query, calls)
     except CancelledError:
         return  # every caller has left
