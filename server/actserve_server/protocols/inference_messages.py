@@ -44,7 +44,8 @@ def metadata(served: Served, versions: tuple[int, ...]) -> pb.ModelMetadataRespo
     def tensor(name: str, dtype: Any, shape: tuple[int, ...]) -> pb.ModelMetadataResponse.TensorMetadata:
         return pb.ModelMetadataResponse.TensorMetadata(name=name, datatype=_DATATYPES[dtype], shape=[-1, *shape])
 
-    parts, actions = leaves(served.space), served.action_space
+    parts = leaves(served.space)
+    actions = served.action_space
     inputs = [tensor(path, leaf.dtype, leaf.shape) for path, leaf in parts]
     if served.info.needs_mask and not mask_leaves(served.space, actions):
         inputs.append(tensor("mask", _DTYPES["BOOL"], (mask_size(actions),)))
@@ -60,7 +61,7 @@ def metadata(served: Served, versions: tuple[int, ...]) -> pb.ModelMetadataRespo
 
 
 def parameters(request: pb.ModelInferRequest) -> dict[str, Any]:
-    """Those that mean something here."""
+    """The request's parameters, without those that actserve does not use."""
     given = request.parameters
     kinds = {name: given[name].WhichOneof("parameter_choice") for name in _PARAMETERS if name in given}
     return {name: kind and getattr(given[name], kind) for name, kind in kinds.items()}
@@ -149,14 +150,14 @@ def _inputs(requests: list[pb.ModelInferRequest], paths: list[str], max_rows: in
             f"the inputs are {brief(names)}, but {request.model_name} takes {listed(paths)}"
             f" and optionally {listed(_OPTIONAL_INPUTS)}"
         )
-    counts = same([(len(request.raw_input_contents), len(request.inputs)) for request in requests])
-    if counts[0] not in (0, len(tensors)):
-        raise InvalidInput(f"there are {counts[0]} raw_input_contents for {len(tensors)} inputs")
+    raw_count, _ = same([(len(request.raw_input_contents), len(request.inputs)) for request in requests])
+    if raw_count not in (0, len(tensors)):
+        raise InvalidInput(f"there are {raw_count} raw_input_contents for {len(tensors)} inputs")
     inputs: dict[str, Any] = {}
     for i, name in enumerate(names):
         column = [request.inputs[i] for request in requests]
         same([(tensor.name, tensor.datatype, *tensor.shape[: MAX_AXES + 1]) for tensor in column])
-        raws = [request.raw_input_contents[i] for request in requests] if counts[0] else None
+        raws = [request.raw_input_contents[i] for request in requests] if raw_count else None
         if name in _BYTES_INPUTS:
             given = zip_longest(column, raws or ())
             inputs[name] = [element for tensor, raw in given for element in _read_bytes(name, tensor, raw, max_rows)]
@@ -175,9 +176,11 @@ def _read_bytes(
             f" with N from 1 to {max_rows}"
         )
     if raw is None:
-        elements, whole = tensor.contents.bytes_contents[: shape[0] + 1], True
+        elements = tensor.contents.bytes_contents[: shape[0] + 1]
+        whole = True
     else:
-        elements, end = [], 0
+        elements = []
+        end = 0
         while len(elements) < shape[0] and (start := end + _LENGTH.size) <= len(raw):
             end = start + _LENGTH.unpack_from(raw, end)[0]
             elements.append(raw[start:end])
@@ -238,7 +241,7 @@ def _outputs(served: Served, request: pb.ModelInferRequest, decisions: Decisions
 
 
 def _replies(served: Served, requests: list[pb.ModelInferRequest], decisions: Decisions) -> list[bytes]:
-    """The replies differ only in their id and their contents, so the rest is written once."""
+    """The replies differ only in their id and their contents, so one message is filled again for each."""
     first = requests[0]
     outputs = _outputs(served, first, decisions)
     rows = len(outputs[0][1]) // len(requests)
@@ -251,19 +254,15 @@ def _replies(served: Served, requests: list[pb.ModelInferRequest], decisions: De
             reply.outputs.add(name=name, datatype="BYTES", shape=[rows])
         else:
             reply.outputs.add(name=name, datatype=_DATATYPES[array.dtype], shape=[rows, *array.shape[1:]])
-    described = reply.SerializeToString()
-    split = [[array[start : start + rows] for start in range(0, len(array), rows)] for _name, array in outputs]
     replies = []
-    for request, contents in zip(requests, zip(*split, strict=True), strict=True):
-        if raw:  # messages that are laid end to end read as one
-            own = pb.ModelInferResponse(id=request.id, raw_output_contents=map(_packed, contents))
-            replies.append(described + own.SerializeToString())
+    for start, request in zip(range(0, rows * len(requests), rows), requests, strict=True):
+        reply.id = request.id
+        if raw:
+            reply.raw_output_contents[:] = [_packed(array[start : start + rows]) for _, array in outputs]
         else:
-            reply = pb.ModelInferResponse.FromString(described)
-            reply.id = request.id
-            for output, values in zip(reply.outputs, contents, strict=True):
-                _fill(output, values)
-            replies.append(reply.SerializeToString())
+            for output, (_, array) in zip(reply.outputs, outputs, strict=True):
+                _fill(output, array[start : start + rows])
+        replies.append(reply.SerializeToString())
     return replies
 
 
@@ -275,9 +274,9 @@ def _packed(values: Array | list[bytes]) -> bytes:
 
 def _fill(output: pb.ModelInferResponse.InferOutputTensor, values: Array | list[bytes]) -> None:
     if isinstance(values, list):
-        output.contents.bytes_contents.extend(values)
+        output.contents.bytes_contents[:] = values
     else:
-        getattr(output.contents, _FIELDS[output.datatype]).extend(values.ravel().tolist())
+        getattr(output.contents, _FIELDS[output.datatype])[:] = values.ravel().tolist()
 
 
 CODEC: Codec[pb.ModelInferRequest] = Codec(

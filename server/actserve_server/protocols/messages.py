@@ -1,7 +1,6 @@
 """PolicyService's requests as queries, and decisions as its replies."""
 
 import functools
-import struct
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -14,9 +13,6 @@ from actserve_policy.spaces import BRANCHES, Array, Discrete, Space, flatten
 from actserve_policy.wire import count_rows, read_column, read_tensor, read_value, write_tensor, write_value
 from actserve_server.core.codecs import ONE_ROW, Codec, Extent, same
 from actserve_server.core.served import Served
-
-_LOG_PROB = struct.Struct("<Bd")  # a field's tag, and a double
-_LOG_PROB_TAG = pb.SampleActionResponse.LOG_PROB_FIELD_NUMBER << 3 | 1
 
 
 def _single(served: Served, request: Any) -> Query:
@@ -107,52 +103,45 @@ def _tensor(request: Any, field: str) -> Any:
     return read_tensor(getattr(request, field), field) if request.HasField(field) else None
 
 
-def _decisions(served: Served, _: list[Any], decisions: Decisions) -> list[bytes]:
+def _decisions(served: Served, requests: list[Any], decisions: Decisions) -> list[bytes]:
     """For each row a SampleActionResponse, which for a greedy action is also a PredictActionResponse.
 
-    Messages that are laid end to end read as one with the fields of all, so each field is encoded on its own.
+    All rows set the same fields, so one message is filled again for each. A new one would take twice as long.
     """
     space = served.action_space
-    version = decisions.version
-    if type(space) is Discrete:
-        names = decisions.names or {}
-        fields = [[_discrete(action, names.get(action), version) for action in decisions.actions.tolist()]]
-    else:
-        fields = [_values("action", space, decisions.actions, version)]
-    if details := decisions.details:
-        fields.append([_details(details.rows(row)) for row in range(len(fields[0]))])
-    if decisions.log_probs is not None:
-        fields.append([_LOG_PROB.pack(_LOG_PROB_TAG, log_prob) for log_prob in decisions.log_probs.tolist()])
-    if decisions.unclipped_actions is not None:
-        fields.append(_values("unclipped_action", space, decisions.unclipped_actions))
-    if decisions.states:
-        fields.append([pb.SampleActionResponse(state=state).SerializeToString() for state in decisions.states])
-    return fields[0] if len(fields) == 1 else list(map(b"".join, zip(*fields, strict=True)))
+    reply = pb.SampleActionResponse(version=decisions.version)
+    action = reply.action
+    replies = []
+    for row in range(len(requests)):
+        if type(space) is Discrete:
+            action.discrete = decisions.actions.item(row)
+            if decisions.names:
+                reply.action_name = decisions.names[action.discrete]
+        else:
+            _write_row(action, space, decisions.actions, row)
+        if decisions.details:
+            reply.details.CopyFrom(_details(decisions.details.rows(row)))
+        if decisions.log_probs is not None:
+            reply.log_prob = decisions.log_probs.item(row)
+        if decisions.unclipped_actions is not None:
+            _write_row(reply.unclipped_action, space, decisions.unclipped_actions, row)
+        if decisions.states:
+            reply.state = decisions.states[row]
+        replies.append(reply.SerializeToString())
+    return replies
 
 
-def _details(details: Details) -> bytes:
-    message = pb.Details(
+def _details(details: Details) -> pb.Details:
+    return pb.Details(
         q_values=None if details.q_values is None else details.q_values.tolist(),
         probabilities=None if details.probabilities is None else details.probabilities.tolist(),
         value=details.value,
     )
-    return pb.SampleActionResponse(details=message).SerializeToString()
 
 
-@functools.lru_cache(4096)
-def _discrete(action: int, name: str | None, version: int) -> bytes:
-    reply = pb.SampleActionResponse(action=pb.Value(discrete=action), action_name=name or "", version=version)
-    return reply.SerializeToString()
-
-
-def _values(field: str, space: Space, batch: Any, version: int = 0) -> list[bytes]:
-    replies = []
-    parts = flatten(space, batch)
-    for row in range(len(parts[0])):
-        reply = pb.SampleActionResponse(version=version)
-        write_value(getattr(reply, field), space, map(itemgetter((row, ...)), parts))
-        replies.append(reply.SerializeToString())
-    return replies
+def _write_row(message: pb.Value, space: Space, batch: Any, row: int) -> None:
+    message.Clear()
+    write_value(message, space, map(itemgetter((row, ...)), flatten(space, batch)))
 
 
 def _batch_decisions(served: Served, _: list[Any], decisions: Decisions) -> list[bytes]:
