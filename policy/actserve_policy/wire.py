@@ -73,7 +73,7 @@ def write_value(message: pb.Value, space: Space, parts: Iterator[Any], *, batch:
 
 
 def read_numbers(repeated: Sequence[float]) -> Sequence[float] | Array:
-    """A repeated field, in the form that numpy takes soonest."""
+    """A repeated field as a list or an array, whichever is quicker for its length."""
     return repeated[:] if len(repeated) <= _SMALL else np.array(repeated)
 
 
@@ -123,9 +123,8 @@ def read_column(messages: list[pb.Value], space: Space) -> Any:
     if kind == "discrete":
         return np.array([message.discrete for message in messages])
     if kind == "array":
-        return np.array([read_numbers(message.array.values) for message in messages]).reshape(
-            len(messages), *space.shape
-        )
+        rows = np.array([read_numbers(message.array.values) for message in messages])
+        return rows.reshape(len(messages), *space.shape)
     return np.stack([read_tensor(message.tensor, "tensor") for message in messages], casting="no")
 
 
@@ -157,11 +156,11 @@ def encode_info(info: PolicyInfo) -> pb.PolicyInfo:
         action_names=info.action_names,
         observation_names=info.observation_names,
         categories=[pb.Categories(column=column, texts=texts) for column, texts in info.categories.items()],
-        # Clients refuse a name that they do not know, and to a caller the two are alike.
+        # A caller cannot tell the two apart, so the protocol has one name for both.
         output="logits" if info.output == "inverse_gap" else info.output,
         epsilon=info.epsilon,
         sample=info.sample,
-        score=pb.Score(mean_return=info.score.mean_return, episodes=info.score.episodes) if info.score else None,
+        score=_encode_score(info.score) if info.score else None,
         example_mask=info.example.mask,
     )
     if env := info.env:
@@ -174,6 +173,18 @@ def encode_info(info: PolicyInfo) -> pb.PolicyInfo:
     space = info.observation_space
     write_value(message.example_observation, space, _typed(space, info.example.observation))
     return message
+
+
+def _encode_score(score: Score) -> pb.Score:
+    message = pb.Score(mean_return=score.mean_return, episodes=score.episodes)
+    if score.interval:
+        message.low, message.high = score.interval
+    return message
+
+
+def _decode_score(score: pb.Score) -> Score:
+    interval = (score.low, score.high) if score.HasField("low") else None
+    return Score(mean_return=score.mean_return, episodes=score.episodes, interval=interval)
 
 
 def _decode_env(env: pb.Environment) -> EnvSpec:
@@ -206,9 +217,7 @@ def decode_info(message: pb.PolicyInfo) -> PolicyInfo:
             "output": message.output,
             "epsilon": message.epsilon if message.HasField("epsilon") else None,
             "sample": message.sample,
-            "score": Score(mean_return=message.score.mean_return, episodes=message.score.episodes)
-            if message.HasField("score")
-            else None,
+            "score": _decode_score(message.score) if message.HasField("score") else None,
             "state": [
                 StateTensor(name=tensor.name, shape=tuple(tensor.shape), dtype=DTYPES[tensor.dtype].name)
                 for tensor in message.state.tensors

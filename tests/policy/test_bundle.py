@@ -7,7 +7,7 @@ import pytest
 
 from actserve_policy import BrokenBundle, InvalidInput, Store, load, spaces, wire
 from actserve_policy.bundle import NETWORK, Bundle
-from actserve_policy.description import EnvSpec
+from actserve_policy.description import EnvSpec, Score
 from tests.bundles import cartpole_bundle, cliff_bundle, network_bundle, table_bundle
 
 
@@ -91,6 +91,8 @@ def test_damage_is_named(tmp_path, file, change, message):
 def test_a_description_survives_the_wire():
     image = spaces.Box.of(0, 255, [9, 9], np.uint8)
     space = spaces.Dict({"z": image, "a": spaces.Tuple((spaces.Discrete(3, -1), spaces.MultiBinary((2, 2))))})
-    for bundle in (cliff_bundle(), network_bundle(space, spaces.MultiDiscrete.of([2, 3]), needs_mask=True)):
+    estimate = Score(mean_return=0.25, episodes=100, interval=(0, 0.5))
+    masked = network_bundle(space, spaces.MultiDiscrete.of([2, 3]), needs_mask=True, score=estimate)
+    for bundle in (cliff_bundle(), masked):
         info = bundle.open("demo", 3).info
         assert wire.decode_info(wire.encode_info(info)) == info

@@ -1174,23 +1174,38 @@ global___Seating = Seating
 
 @typing.final
 class Score(google.protobuf.message.Message):
-    """The result of greedy play, on seeds that training never saw."""
+    """The result of greedy play, on seeds that training never saw. With `low` and `high`, it is instead an estimate for
+    drawn actions, from logged episodes that training held back.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MEAN_RETURN_FIELD_NUMBER: builtins.int
     EPISODES_FIELD_NUMBER: builtins.int
+    LOW_FIELD_NUMBER: builtins.int
+    HIGH_FIELD_NUMBER: builtins.int
     mean_return: builtins.float
     """The mean of the episodes' undiscounted returns."""
     episodes: builtins.int
-    """How many episodes were played."""
+    """How many episodes were played, or held back."""
+    low: builtins.float
+    """The lower end of an estimate's 95% confidence interval. Absent for a score from play."""
+    high: builtins.float
+    """Its upper end."""
     def __init__(
         self,
         *,
         mean_return: builtins.float = ...,
         episodes: builtins.int = ...,
+        low: builtins.float | None = ...,
+        high: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["episodes", b"episodes", "mean_return", b"mean_return"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_high", b"_high", "_low", b"_low", "high", b"high", "low", b"low"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_high", b"_high", "_low", b"_low", "episodes", b"episodes", "high", b"high", "low", b"low", "mean_return", b"mean_return"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_high", b"_high"]) -> typing.Literal["high"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_low", b"_low"]) -> typing.Literal["low"] | None: ...
 
 global___Score = Score
 
