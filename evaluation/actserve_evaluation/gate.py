@@ -45,7 +45,8 @@ def promote(
 
     Raises `Incompatible` if it would break the live version's callers. `force` overrides both, which is recorded.
     """
-    candidate, digest = store.open(name, version)
+    candidate = store.open(name, version)
+    digest = candidate.digest
     current = store.current(name)
     if current and current.live == version and current.live_digest in (None, digest):
         store.notify(name)
@@ -54,7 +55,7 @@ def promote(
     comparison = None
     try:
         if current:
-            live, _ = store.open(name, current.live, current.live_digest)  # never a fallback, which may be worse
+            live = store.open(name, current.live, current.live_digest)  # never a fallback, which may be worse
             if not force:
                 store.check_compatible(candidate, current)
             comparison = judge(candidate, live) if judge else _play(store, candidate, live)

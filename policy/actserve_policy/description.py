@@ -55,7 +55,7 @@ _GYMNASIUMS_OWN = re.compile(
 
 
 def output_for(space: Space, continuous: Literal["gaussian", "squashed_gaussian", "action"] = "gaussian") -> Output:
-    """That of a network which gives logits for the discrete leaves of these actions."""
+    """The output of a network for these actions: logits for the discrete leaves, and `continuous` for the Boxes."""
     if not boxes(space):
         return "logits"
     return cast(Output, f"logits+{continuous}") if mask_size(space) else continuous
@@ -120,7 +120,7 @@ class Score(Record):
     mean_return: float
     episodes: Uint32
     interval: tuple[float, float] | None = Field(default=None, exclude_if=lambda value: value is None)
-    """It holds the true mean 95 times in 100."""
+    """A 95% confidence interval for the mean."""
 
 
 class StateTensor(Record):

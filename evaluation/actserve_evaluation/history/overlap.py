@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from actserve_evaluation.history.fingerprints import fingerprints, logged_values
 from actserve_policy.decisions.imports import Layout
 from actserve_policy.decisions.reading import DecisionLog, from_microseconds, microseconds
-from actserve_policy.decisions.rows import hashed, places
+from actserve_policy.decisions.rows import hashed, indices_in
 from actserve_policy.noise import splitmix64
 from actserve_policy.spaces import Array
 
@@ -101,6 +101,6 @@ def _logged_rewards(log: DecisionLog, episodes: Array, since: datetime) -> Array
     ascending = episodes[order]
     rewards = np.zeros(len(episodes), np.uint64)
     for table in filter(len, log.batches("rewards", ["time", "episode_id", "reward"], since)):
-        found = places(ascending, hashed(table["episode_id"]))
+        found = indices_in(ascending, hashed(table["episode_id"]))
         rewards[order[found[found >= 0]]] = fingerprints([table["reward"].to_numpy()])[found >= 0]
     return rewards

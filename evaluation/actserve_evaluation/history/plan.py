@@ -18,7 +18,7 @@ from actserve_evaluation.history.rows import Rows, Source
 from actserve_policy.decisions.imports import Import
 from actserve_policy.decisions.keys import KINDS, Kind
 from actserve_policy.decisions.reading import DecisionLog
-from actserve_policy.decisions.rows import hashed, places, run_starts
+from actserve_policy.decisions.rows import hashed, indices_in, run_starts
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.noise import splitmix64
 from actserve_policy.spaces import Array
@@ -162,7 +162,7 @@ class Plan:
         values = {"decisions": ["observation", "action", "log_prob"], "rewards": ["reward", "terminated", "truncated"]}
         for kind in KINDS:
             for table in self._log.batches(kind, ["episode_id", "step", *values[kind]]):
-                found = places(names, hashed(table["episode_id"]) + table["step"].to_numpy().astype(np.uint64))
+                found = indices_in(names, hashed(table["episode_id"]) + table["step"].to_numpy().astype(np.uint64))
                 rows = order[found[found >= 0]]
                 if len(rows):
                     self._check_same(kind, rows, table.filter(found >= 0))

@@ -14,7 +14,7 @@ from actserve_evaluation.traffic.trial import CanaryTrial
 from actserve_policy.decisions.columns import from_column
 from actserve_policy.decisions.episodes import episode_ids
 from actserve_policy.decisions.reading import DecisionLog
-from actserve_policy.decisions.rows import places
+from actserve_policy.decisions.rows import indices_in
 from actserve_policy.errors import BrokenBundle, NotFound
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
@@ -67,7 +67,7 @@ class FirstValues:
         """NaN for an episode whose first step is missing."""
         known = np.concatenate(self._ids)
         order = np.argsort(known)
-        values: Array = np.append(np.concatenate(self._values)[order], np.nan)[places(known[order], ids)]
+        values: Array = np.append(np.concatenate(self._values)[order], np.nan)[indices_in(known[order], ids)]
         return values
 
 

@@ -41,7 +41,7 @@ def list_decisions(log: DecisionLog, store: Store, selection: Selection | None =
         if version == IMPORTED_VERSION:
             return None
         try:
-            return store.open(log.name, version, digest)[0]
+            return store.open(log.name, version, digest)
         except (NotFound, BrokenBundle) as error:
             if not has_warned:
                 logger.warning("probabilities and values need the model that answered, from `models=`: %s", error)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from actserve_policy.decisions.records import IMPORTED_VERSION
-from actserve_policy.decisions.rows import NO_STEP, by_step, places, run_starts, step_names
+from actserve_policy.decisions.rows import NO_STEP, by_step, indices_in, run_starts, step_names
 from actserve_policy.decisions.step_rewards import step_rewards
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
@@ -128,11 +128,11 @@ class _Join:
         self._lengths = np.diff(self._starts, append=len(self._rows))
         self._ids = self._decided["episode"][self._starts]
         self._owners = np.repeat(np.arange(len(self._ids)), self._lengths)
-        self.retried = places(self._ids, self._attempts[0]["episode"])
+        self.retried = indices_in(self._ids, self._attempts[0]["episode"])
         self._last_decided = np.maximum.reduceat(self._decided["time"], self._starts)
 
         earned, self._late = step_rewards(self._decided, rewards, rules)
-        episode_of_reward = places(self._ids, earned.rewards["episode"])
+        episode_of_reward = indices_in(self._ids, earned.rewards["episode"])
         self._earned = earned.where(episode_of_reward >= 0)
         self._episode_of_reward = episode_of_reward[episode_of_reward >= 0]
         self._has_reward = self._by_step(np.ones(len(self._episode_of_reward), bool), False)
@@ -262,7 +262,7 @@ def assemble_returns(decisions: Array, returns: Array, rules: RewardRules, horiz
     backwards = decisions.take(order[::-1])
     last_steps = backwards.take(run_starts(backwards["episode"])[::-1])
     returns = returns.take(np.argsort(returns["episode"]))
-    listed = places(returns["episode"], last_steps["episode"])
+    listed = indices_in(returns["episode"], last_steps["episode"])
     rewards = np.zeros(len(last_steps), returns.dtype)
     for name in "episode", "time", "step":
         rewards[name] = last_steps[name]
@@ -300,7 +300,7 @@ def _with_first_labels(decisions: Array) -> Array:
     if not len(firsts):
         return decisions
     firsts = firsts.take(np.argsort(firsts["episode"]))
-    own = places(firsts["episode"], decisions["episode"][later])
+    own = indices_in(firsts["episode"], decisions["episode"][later])
     alike = (own >= 0) & (firsts["version"][own] == decisions["version"][later])
     decisions = decisions.copy()
     decisions["label"][later[alike]] = firsts["label"][own[alike]]

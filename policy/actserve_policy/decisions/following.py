@@ -16,7 +16,7 @@ from actserve_policy.decisions.fit import Tally
 from actserve_policy.decisions.following_fit import RecentFit
 from actserve_policy.decisions.keys import KINDS, Kind
 from actserve_policy.decisions.reading import CLOCK_SKEW, DecisionLog, microseconds
-from actserve_policy.decisions.rows import decision_rows, places, reward_rows
+from actserve_policy.decisions.rows import decision_rows, indices_in, reward_rows
 from actserve_policy.decisions.settled import SettledEpisodes
 from actserve_policy.decisions.shelf import NEVER, Rows, Shelf
 from actserve_policy.decisions.sparseness import Sparseness
@@ -252,8 +252,8 @@ class EpisodeFollower:
         rewards = self._open["rewards"].take(np.unique(decisions.ids))
         assembly = self._assemble(decisions, rewards, self.rules, self._horizon)
         episodes = assembly.episodes
-        owners = places(episodes.ids, decisions.ids)
-        reward_owners = places(episodes.ids, rewards.ids) if rewards else owners[:0]
+        owners = indices_in(episodes.ids, decisions.ids)
+        reward_owners = indices_in(episodes.ids, rewards.ids) if rewards else owners[:0]
 
         stamps = np.zeros(len(episodes.ids), np.int64)
         np.maximum.at(stamps, owners, decisions.stamps)
@@ -303,7 +303,7 @@ class EpisodeFollower:
             then = self._assemble(read, earned, start.rules, start.horizon)
             states = then.episodes.states
             closed = states != EpisodeState.PENDING if start.rules.window else states == EpisodeState.WHOLE
-            done[places(episodes.ids, read.ids[then.steps.decision_rows[closed[then.steps.owners]]])] = True
+            done[indices_in(episodes.ids, read.ids[then.steps.decision_rows[closed[then.steps.owners]]])] = True
         return done
 
     def _lack_unread_beginning(self, episodes: LoggedEpisodes) -> Array:

@@ -95,7 +95,7 @@ def run_starts(values: Array) -> Array:
     return np.flatnonzero(np.diff(values, prepend=~values[:1]))
 
 
-def places(ascending: Array, wanted: Array) -> Array:
+def indices_in(ascending: Array, wanted: Array) -> Array:
     """The index of each wanted value in `ascending`, or -1."""
     if not len(ascending):
         return np.full(len(wanted), -1)

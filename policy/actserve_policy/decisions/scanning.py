@@ -20,7 +20,7 @@ from actserve_policy.decisions.rows import (
     REWARD_COLUMNS,
     decision_rows,
     hashes,
-    places,
+    indices_in,
     return_rows,
     reward_rows,
 )
@@ -93,7 +93,7 @@ class EpisodeScan:
             if self._returns is WITHOUT_REWARDS:
                 self.horizon = int(rows["time"].max(initial=self.horizon))
             elif len(listed):
-                has_return = (places(listed, rows["episode"]) >= 0) & ~is_imported(table)
+                has_return = (indices_in(listed, rows["episode"]) >= 0) & ~is_imported(table)
                 self.horizon = int(rows["time"].max(where=has_return, initial=self.horizon))
 
     def _read_rewards(self, partitions: "Partitions") -> None:

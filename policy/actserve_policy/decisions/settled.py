@@ -7,7 +7,7 @@ import numpy as np
 
 from actserve_policy.decisions.episodes import LoggedEpisodes, Mark
 from actserve_policy.decisions.fit import Tally
-from actserve_policy.decisions.rows import places
+from actserve_policy.decisions.rows import indices_in
 from actserve_policy.decisions.shelf import Rows, Shelf
 from actserve_policy.spaces import Array
 
@@ -52,7 +52,7 @@ class SettledEpisodes:
         begun_again = np.zeros(len(ids), int)
         if decisions:
             firsts = decisions.ids[decisions.table["step"].to_numpy() == 0]
-            begun_again = np.bincount(places(ids, firsts), minlength=len(ids))
+            begun_again = np.bincount(indices_in(ids, firsts), minlength=len(ids))
         others = np.maximum(begun_again * reused, gained(Mark.REUSED))
         # With no window the episode was given at once, so even a reward that the rules would count came too late.
         missed = np.maximum(after.ignored - before.ignored, 0 if windowed else np.abs(after.returns - before.returns))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actserve_policy.decisions.rows import by_step, places, run_starts, step_names
+from actserve_policy.decisions.rows import by_step, indices_in, run_starts, step_names
 from actserve_policy.reward_rules import RewardRules
 from actserve_policy.spaces import Array
 
@@ -38,7 +38,7 @@ def step_rewards(decisions: Array, rewards: Array, rules: RewardRules) -> tuple[
     """`decisions` has one row for each step, in the order of `step_names`."""
     order, _ = by_step(rewards)
     ordered = rewards.take(order)
-    steps = places(step_names(decisions), step_names(ordered))
+    steps = indices_in(step_names(decisions), step_names(ordered))
     is_late = np.zeros(len(steps), bool)
     if rules.window and len(decisions):
         is_late = (steps >= 0) & (ordered["time"] - decisions["time"][steps] > rules.window * 1e6)

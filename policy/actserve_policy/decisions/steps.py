@@ -23,7 +23,7 @@ from actserve_policy.decisions.rows import (
     DECISION_COLUMNS,
     REWARD_COLUMNS,
     decision_rows,
-    places,
+    indices_in,
     return_rows,
     reward_rows,
 )
@@ -129,7 +129,7 @@ def newest_episodes(
 
     def kept_rows(kind: Kind, rows_of: Callable[[pa.Table], Array], empty: list[pa.Table]) -> pa.Table:
         batches = log.batches(kind, step_columns(columns)[kind], max(start, since or start))
-        tables = [table.filter(places(ids, episode_ids(rows_of(table), naming)) >= 0) for table in batches]
+        tables = [table.filter(indices_in(ids, episode_ids(rows_of(table), naming)) >= 0) for table in batches]
         return pa.concat_tables(tables or empty)
 
     decisions = kept_rows("decisions", decision_rows, [])

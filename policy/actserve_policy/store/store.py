@@ -83,7 +83,7 @@ class Store:
     def bundle(self, name: str, version: int) -> Bundle:
         return self.bundles(name).bundle(version)
 
-    def open(self, name: str, version: int, digest: str | None = None, *, threads: int = 1) -> tuple[LocalPolicy, str]:
+    def open(self, name: str, version: int, digest: str | None = None, *, threads: int = 1) -> LocalPolicy:
         """One version. Given a digest, it must be that model."""
         bundles = self.bundles(name)
         try:
@@ -92,17 +92,17 @@ class Store:
             self.check_exists(name)
             raise
         with bundles.blaming(version):
-            return bundle.open(name, version, threads), bundle.digest
+            return bundle.open(name, version, threads)
 
     def load(self, name: str, version: int | None = None, *, threads: int = 1) -> LocalPolicy:
         """A version, or the live one. If that does not load, the one live before it; never an unreleased one."""
         if version is not None:
-            return self.open(name, version, threads=threads)[0]
+            return self.open(name, version, threads=threads)
         versions = self.check_exists(name)
         failures: list[ActserveError] = []
         for _, release in self.fallbacks(name):
             try:
-                policy, _digest = self.open(name, release.live, release.live_digest, threads=threads)
+                policy = self.open(name, release.live, release.live_digest, threads=threads)
             except (BrokenBundle, NotFound) as error:
                 failures.append(error)
                 continue
@@ -310,7 +310,7 @@ class Store:
 
     def _open_to_release(self, name: str, version: int, digest: str | None = None) -> LocalPolicy:
         """A killed publisher or prune can leave a hidden version with all its files. Servers do not list it."""
-        policy, _ = self.open(name, version, digest)
+        policy = self.open(name, version, digest)
         self.bundles(name).check_whole(version)
         return policy
 

@@ -77,7 +77,7 @@ class LoadedVersions:
             raise BrokenBundle(failed.problem)
         fields: dict[str, object] = {"policy": name, "version": version}
         try:
-            policy, _ = self._store.open(name, version, digest, threads=self._threads)
+            policy = self._store.open(name, version, digest, threads=self._threads)
             max_bytes = self._settings.max_message_mib * MIB
             served = Served(policy, self._counters, max_rows=self._settings.max_batch_rows, max_bytes=max_bytes)
         except Unreachable:
