@@ -81,6 +81,7 @@ def test_the_api(folder):
 
 
 def test_running_a_server(folder):
+    program("curl")
     assert "SERVING" in follow(blocks("docs/operations.md"), folder)
 
 
