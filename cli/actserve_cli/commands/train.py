@@ -114,7 +114,8 @@ def _refuse(options: dict[str, Any], where: str) -> None:
 
 def _flags(algorithm: Entry) -> type:
     """The settings' fields with None for "not given". They are checked together with the preset and the file."""
-    own, fields = algorithm.settings.model_fields, list[Any]()
+    own = algorithm.settings.model_fields
+    fields = list[Any]()
     on_traffic = with_log_settings(algorithm.settings).model_fields if algorithm.log_learner else {}
     for name, field in (own | on_traffic | own).items():
         default = " ".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default

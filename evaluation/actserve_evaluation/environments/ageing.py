@@ -1,7 +1,7 @@
 """Finds an environment whose task changes as an instance is used, as with a curriculum.
 
-Such a change comes too late for a few short episodes to show it. But whatever counts towards it outlives `reset`, and
-shows at once. Many counters only serve a log, so one is blamed only if episodes change when it has gone much further.
+A few short episodes would not show the change. But the counter behind it survives `reset`, and can be found at once.
+Many counters only feed a log, so one is reported only if episodes change when it is set far ahead.
 """
 
 import contextlib
@@ -27,12 +27,12 @@ _MOST_OBJECTS = 1000
 _MOST_ITEMS = 200
 _NOT_SEARCHED = gymnasium.Space, ModuleType, FunctionType, type, str, bytes
 
-# An instance is really used until it reaches one of these.
+# The episodes are replayed until one of these limits is reached. Only then are counters set ahead.
 _MOST_PLAYS = 300
 _MOST_SECONDS = 0.25
 
 _LATER_COUNTS = 60_000, 1_536_000_000
-"""Round in tens and in twos, so that a counter which passes one also sets off what is done every so many steps."""
+"""Multiples of many powers of 2 and 10, so that passing one also triggers whatever runs every N steps."""
 
 
 class _Variable(NamedTuple):
@@ -55,13 +55,13 @@ class _Variable(NamedTuple):
 
 
 def ageing_variables(pool: Pool, slot: int, space: Space, episodes: Sequence[Recording]) -> tuple[str, ...]:
-    """What goes on growing across resets, if in the end these episodes come out differently. Otherwise nothing."""
+    """The variables that keep growing across resets, if that eventually changes these episodes. Otherwise nothing."""
 
     def play() -> list[bytes]:
         return [result for episode in episodes for result in _results(pool, slot, space, episode)]
 
     def has_changed() -> bool:
-        """A rare accident does not happen twice in a row."""
+        """It must differ twice in a row, so that one rare accident does not count."""
         return play() != expected and play() != expected
 
     growth = _growth(pool, slot, space, episodes[0])
@@ -77,7 +77,7 @@ def ageing_variables(pool: Pool, slot: int, space: Space, episodes: Sequence[Rec
     for count in _LATER_COUNTS:
         jumps: dict[str, Array] = pool.call(slot, _advance, (growth, count))
         try:
-            if jumps and play() and has_changed():  # the first play sets off whatever is due
+            if jumps and play() and has_changed():  # the first play triggers whatever the new count makes due
                 return tuple(jumps)
         except EnvFailed:
             break  # that proves nothing: the counter may index a buffer, which real use would have grown
@@ -87,7 +87,7 @@ def ageing_variables(pool: Pool, slot: int, space: Space, episodes: Sequence[Rec
 
 
 def _growth(pool: Pool, slot: int, space: Space, episode: Recording) -> dict[str, Array]:
-    """By path, how far each variable moves when the episode is played once more, if it moved the time before too."""
+    """How much each variable changes with a play of the episode, for those that change in two plays running."""
     pool.call(slot, Instance.reset, episode.seed)
     before: dict[str, Array] = pool.call(slot, _readings)
     growth = before
@@ -127,7 +127,7 @@ def _readings(instance: Instance, _: None) -> dict[str, Array]:
 
 
 def _advance(instance: Instance, order: tuple[dict[str, Array], int]) -> dict[str, Array]:
-    """Puts rising whole numbers just short of the count, and the others where so many more plays would take them."""
+    """Sets rising integers to just below `count`, and other numbers to where `count` more plays would take them."""
     growth, count = order
     jumps = {}
     for variable in _variables(instance.env):
@@ -143,7 +143,7 @@ def _advance(instance: Instance, order: tuple[dict[str, Array], int]) -> dict[st
 
 
 def _shift(instance: Instance, jumps: dict[str, Array]) -> dict[str, Array]:
-    """Gives those that it could make."""
+    """Adds the jumps to their variables. Returns those that could be added."""
     made = {}
     for variable in _variables(instance.env):
         if variable.path in jumps and _is_number(variable.get()):
@@ -160,8 +160,8 @@ def _is_number(value: Any) -> bool:
 
 
 def _variables(env: Env) -> Iterator[_Variable]:
-    """Those within reach of the environment and its wrappers, and of the user's classes and modules that make them."""
-    # gymnasium's own count episodes only to record them.
+    """The variables reachable from the environment, its wrappers, and the user's classes and modules behind them."""
+    # gymnasium's own wrappers count episodes only to record them.
     own = [layer for layer in reversed(layers(env)) if not type(layer).__module__.startswith("gymnasium.")]
     waiting: deque[tuple[str, Any]] = deque((type(layer).__name__, layer) for layer in own)
     for kind in {kind: None for layer in own for kind in type(layer).__mro__}:

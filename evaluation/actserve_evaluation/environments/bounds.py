@@ -23,15 +23,15 @@ _RANDOM_TRIALS = 8
 
 
 def true_action_space(env: Env) -> Space:
-    """An open side is closed where the wrappers only clip and scale an element on its way to a bound.
+    """The action space, with real bounds in place of infinite ones where the wrappers only clip and scale.
 
-    Behind any other change, such as a tanh, every value means something else, and the side stays open.
+    Behind any other change, such as a tanh, every value is a different action, so the bound stays infinite.
     """
     space = action_space_from_gymnasium(env.action_space)
     if not isinstance(env, gymnasium.Wrapper) or not _is_open(space):
         return space
     try:
-        return _seen_through(env, true_action_space(env.env))
+        return _with_inner_bounds(env, true_action_space(env.env))
     except InvalidInput:  # the wrapper is there to turn actions into some other kind
         return space
 
@@ -48,7 +48,7 @@ def true_slot_action_space(batch: VectorEnv[Any, Any, Any]) -> Space:
             return true_action_space(env)
     if isinstance(batch, VectorizeTransformAction):
         with suppress(InvalidInput):
-            return _seen_through(batch.wrapper, true_slot_action_space(batch.env))
+            return _with_inner_bounds(batch.wrapper, true_slot_action_space(batch.env))
     if not isinstance(batch, VectorWrapper) or isinstance(batch, VectorActionWrapper):
         return space
     return true_slot_action_space(batch.env) if batch.single_action_space == batch.env.single_action_space else space
@@ -58,7 +58,7 @@ def _is_open(space: Space) -> bool:
     return any(np.any(open_sides(leaf)) for _, leaf in leaves(space))
 
 
-def _seen_through(env: gymnasium.Wrapper[Any, Any, Any, Any], inner: Space) -> Space:
+def _with_inner_bounds(env: gymnasium.Wrapper[Any, Any, Any, Any], inner: Space) -> Space:
     """The wrapper's action space, with the bounds that follow from the true ones inside it."""
     space = action_space_from_gymnasium(env.action_space)
     if _form(inner) != _form(space):
@@ -78,7 +78,7 @@ def _form(space: Space) -> list[Any]:
 
 
 def _limits(space: Space) -> tuple[Array, Array]:
-    """Of all elements, end to end."""
+    """The lowest and highest value of every element, as flat arrays."""
     low, high = np.hstack([np.reshape(limits(leaf), (2, -1)) for _, leaf in leaves(space)])
     return low, high
 
@@ -89,7 +89,7 @@ def _rows(space: Space, actions: Any) -> Array:
 
 
 def _trial_actions(space: Space) -> Array:
-    """Rows of far below, far above, 0 and 1, and then random ones, all within the space."""
+    """Actions to probe a wrapper with: far below, far above, 0, 1 and random ones, all clipped to the space."""
     low, high = _limits(space)
     largest = np.hstack([np.full(np.prod(leaf.shape, dtype=int), _largest(leaf)) for _, leaf in leaves(space)])
     scattered = 3 * np.random.default_rng(0).normal(size=(_RANDOM_TRIALS, len(low)))
@@ -98,14 +98,14 @@ def _trial_actions(space: Space) -> Array:
 
 
 def _largest(leaf: Leaf) -> float:
-    """With room for a wrapper to scale it."""
+    """A huge value for the leaf's dtype, with room for a wrapper to scale it."""
     if leaf.dtype.kind == "b":
         return 1
     return min(_FAR, float((np.finfo if leaf.dtype.kind == "f" else np.iinfo)(leaf.dtype).max) / 2)
 
 
 class _Received(Exception):
-    """Its argument is the action."""
+    """Carries the action that reached the stand-in."""
 
 
 class _StandIn(Env):
@@ -120,15 +120,15 @@ class _StandIn(Env):
 
 
 def _passed_on(wrapper: gymnasium.Wrapper[Any, Any, Any, Any], space: Space, sent: Array) -> Array | None:
-    """What a copy of the wrapper makes of each action. None if it does not work apart from its environment."""
+    """The actions that a copy of the wrapper passes on. None if it cannot run without its environment."""
     stand_in = _StandIn(wrapper.env)
     rows = []
     try:
-        apart = copy.deepcopy(wrapper, {id(layer): stand_in for layer in layers(wrapper.env)})
+        isolated = copy.deepcopy(wrapper, {id(layer): stand_in for layer in layers(wrapper.env)})
         for row in sent:
             try:
                 with np.errstate(all="ignore"):
-                    copy.copy(apart).step(unpacked_one(space, row))
+                    copy.copy(isolated).step(unpacked_one(space, row))
             except _Received as received:
                 rows.append(np.hstack([np.ravel(part) for part in flatten(space, received.args[0])]))
         return np.array(rows, np.float64).reshape(sent.shape)
@@ -137,7 +137,8 @@ def _passed_on(wrapper: gymnasium.Wrapper[Any, Any, Any, Any], space: Space, sen
 
 
 def _bounds_before(sent: Array, received: Array, inner_low: Array, inner_high: Array) -> tuple[Array, Array]:
-    """For each element with received = clip(slope × sent + offset): where sending more stops making a difference."""
+    """Fits received = clip(slope × sent + offset) to each element, and returns the sent values where clipping
+    begins."""
     low = np.full(sent.shape[1], -np.inf)
     high = np.full(sent.shape[1], np.inf)
     floor = received[:2].min(axis=0)

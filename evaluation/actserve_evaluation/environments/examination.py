@@ -32,7 +32,7 @@ class Repeatability:
     beside: bool | None = None
     """On two instances that stepped alternately."""
     unseeded_generators: tuple[str, ...] = ()
-    """Those that are drawn from, and that the seed does not set."""
+    """The random generators that episodes draw from, and that the seed does not set."""
     stateful_wrapper: str | None = None
     changes_folder: bool = False
     refusal: str | None = None
@@ -50,14 +50,16 @@ class Repeatability:
 
 
 class Examination:
-    """`run` also sets these attributes."""
+    """Replays recorded episodes in several ways. `run` also sets the attributes below."""
 
     facts: EnvFacts
     example: TimeStep
     idle_generators: tuple[str, ...]
 
     def __init__(self, recipe: EnvRecipe, concurrency: int | None) -> None:
-        self._recipe, self._concurrency, self._name = recipe, concurrency, recipe.maker.id
+        self._recipe = recipe
+        self._max_instances = concurrency
+        self._name = recipe.maker.id
         self.timeout = DEFAULT_TIMEOUT
         self._speeds: list[Speed] = []
         self._openings: list[float] = []
@@ -72,22 +74,24 @@ class Examination:
         return min(self._openings)
 
     def run(self) -> tuple[Repeatability, Repeatability | None]:
-        """In this process and, if something is amiss there, with a process for each instance."""
-        own, apart, failure = None, None, None
+        """Examines it in this process and, if that shows a problem, with a process for each instance."""
+        in_process = None
+        in_workers = None
+        failure = None
         try:
-            own = self._examine(workers=0)
+            in_process = self._examine(workers=0)
         except InvalidInput as error:
             if self._openings or self._name not in _opened_before:
                 raise
             failure = error  # an earlier job in this process may have used up its only instance
-        if own is None or not own.clean:
+        if in_process is None or not in_process.clean:
             try:
-                apart = self._examine(workers=2)
+                in_workers = self._examine(workers=2)
             except ActserveError as error:
-                if own is None or own.changes_folder or own.fresh is None:
+                if in_process is None or in_process.changes_folder or in_process.fresh is None:
                     raise (failure or error) from None
                 logger.debug("%s cannot run in a worker process: %s", self._name, error)
-        return own or Repeatability(used=True, refusal=str(failure)), apart
+        return in_process or Repeatability(used=True, refusal=str(failure)), in_workers
 
     def repeats_in_a_worker(self) -> bool:
         """A factory may be impossible to send, or may depend on what this process has set up."""
@@ -105,7 +109,7 @@ class Examination:
             if Path.cwd() != folder:
                 return replace(found, changes_folder=True)
             pool.close()
-            if self._concurrency != 1:
+            if self._max_instances != 1:
                 found = self._beside_another(pool, found)
             if found.beside:
                 return replace(found, fresh=True)
@@ -129,7 +133,7 @@ class Examination:
         played += recordings.record(pool, space, self.facts.action_space, self._check_observation)
         before = pool.call(0, Instance.generator_states)
         used = self._repeats(pool, [*played[-2::-1], played[-1]])  # in another order, which ends with the same one
-        if not used:  # it was left at another step, so compare the generators after two like resets instead
+        if not used:  # The replay stopped early, so compare the generators after two identical resets instead.
             pool.call(0, Instance.reset, seed)
             before = pool.call(0, Instance.generator_states)
             self._repeats(pool, played[1:2])

@@ -18,19 +18,21 @@ from actserve_evaluation.environments.making import Env, layers
 Generator: TypeAlias = np.random.Generator | np.random.RandomState | random.Random
 
 GLOBAL = "numpy.random", "random", "torch"
-_MOST_OBJECTS, _MOST_ITEMS = 1000, 200
+_MOST_OBJECTS = 1000
+_MOST_ITEMS = 200
 _NOT_SEARCHED = gymnasium.Space, ModuleType, FunctionType, type, random.SystemRandom, np.ndarray, str, int, float
 
 
 def find_generators(env: Env) -> dict[str, Generator]:
-    """By the shortest way to each, from the environment's attributes, its class, or the module of its class."""
+    """The generators reachable from the environment, its class or its module, by the shortest path to each."""
     waiting: deque[tuple[str, Any]] = deque()
     for layer in reversed(layers(env)):
         kind = type(layer)
         waiting.append((kind.__name__, layer))
         for scope in (*map(vars, kind.__mro__), getattr(sys.modules.get(kind.__module__), "__dict__", {})):
             waiting += [(name, value) for name, value in scope.items() if isinstance(value, Generator)]
-    found, seen = {}, set[int]()
+    found = {}
+    seen = set[int]()
     while waiting and len(seen) < _MOST_OBJECTS:
         path, value = waiting.popleft()
         if id(value) not in seen and not isinstance(value, _NOT_SEARCHED):
@@ -67,7 +69,7 @@ def generator_states(env: Env) -> dict[str, bytes]:
 
 
 def reseed(generators: Iterable[Generator], seed: int) -> None:
-    """Gives each a stream of its own, apart from that of `np_random` too."""
+    """Seeds each with an independent stream, which also differs from that of `np_random`."""
     for number, generator in enumerate(generators, 1):
         words = np.random.SeedSequence([seed, number]).generate_state(2)
         match generator:

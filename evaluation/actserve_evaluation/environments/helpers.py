@@ -1,4 +1,4 @@
-"""Puts spare cores to work on an environment that could as well run in this process alone."""
+"""Uses spare cores for an environment that would otherwise run in this process alone."""
 
 import logging
 from dataclasses import replace
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def helpers_that_pay(env: CheckedEnv, slots: int, steps: float) -> int:
-    """For a job of so many steps, taken in so many slots at once."""
+    """How many helper processes would speed up a job of `steps` steps, taken `slots` at a time."""
     seconds = env.speed.cpu_seconds
     sending = _SECONDS_PER_SLOT + _SECONDS_PER_BYTE * byte_count(env.facts.observation_space)
     if seconds < sending or seconds * steps < _LEAST_JOB_SECONDS:
@@ -41,8 +41,8 @@ def with_helpers(env: CheckedEnv, helpers: int) -> CheckedEnv:
     with Pool(env.recipe, PoolLayout()) as here:
         episodes = recordings.record(here, space, env.facts.action_space, lambda _: None)
     try:
-        with Pool(env.recipe, PoolLayout(workers=1, timeout=layout.timeout)) as apart:
-            same, _ = recordings.repeats(apart, space, episodes[:2])
+        with Pool(env.recipe, PoolLayout(workers=1, timeout=layout.timeout)) as worker:
+            same, _ = recordings.repeats(worker, space, episodes[:2])
     except ActserveError as error:
         logger.info("%s stays on one core: %s", env.maker.id, error)
         return env

@@ -1,4 +1,4 @@
-"""One open environment behind the rules that hold everywhere: gymnasium's API, the step limit, masks and errors."""
+"""One open environment, wrapped to enforce gymnasium's API, the step limit and masks, and to explain its errors."""
 
 import itertools
 import numbers
@@ -59,7 +59,12 @@ class TimeStep(NamedTuple):
     ended: bool
     """Terminated, or cut off."""
     numbers: dict[str, float] | None = None
-    """Those of the entries of `info` that were asked for."""
+    """The entries of `info` that were asked for."""
+
+    @classmethod
+    def first(cls, observation: Any, mask: Array | None) -> "TimeStep":
+        """What a reset gave."""
+        return cls(observation, mask, reward=0.0, terminated=False, ended=False)
 
 
 @dataclass(frozen=True)
@@ -78,8 +83,9 @@ class EnvRecipe:
     spaces: tuple[Space, Space] | None = None
     """Of observations and actions, once the check has found them."""
     idle_generators: tuple[str, ...] = ()
-    """Those that neither a seed nor the check's episodes touched. They are seeded for each episode, in case one is
-    drawn from later on: otherwise every instance would draw the same numbers."""
+    """Generators that neither a seed nor the check's episodes touched. They are seeded for each episode in case one is
+    used later: otherwise every instance would draw the same numbers.
+    """
 
 
 @dataclass(frozen=True)
@@ -119,7 +125,7 @@ def _action_maker(space: Space, env: Env) -> Callable[[Any], Any] | None:
 
 
 def _all_numbers(info: Mapping[Any, Any], levels: int = 3) -> Iterator[tuple[str, float]]:
-    """The finite ones, with a nested one's name written `outer.inner`."""
+    """The finite numbers in `info`, with nested names written `outer.inner`."""
     for key, value in info.items():
         if isinstance(value, Mapping) and levels > 1:
             yield from ((f"{key}.{name}", number) for name, number in _all_numbers(value, levels - 1))
@@ -129,11 +135,19 @@ def _all_numbers(info: Mapping[Any, Any], levels: int = 3) -> Iterator[tuple[str
             yield str(key), float(value)
 
 
+def entry_of(info: Any, key: str) -> Any:
+    """None if there is none. A nested one is written `outer.inner`."""
+    for part in [key] if isinstance(info, Mapping) and key in info else key.split("."):
+        info = info.get(part) if isinstance(info, Mapping) else None
+    return info
+
+
 class Instance:
     """A pool calls a method with exactly one argument, so those that need none take `_`."""
 
     def __init__(self, recipe: EnvRecipe) -> None:
-        self.name, self._info_keys = recipe.maker.id, recipe.info_keys
+        self.name = recipe.maker.id
+        self._info_keys = recipe.info_keys
         self._final_info = recipe.final_info
         self._made = recipe.maker()
         try:
@@ -163,26 +177,30 @@ class Instance:
         self._idle_generators = [held[path] for path in recipe.idle_generators if path in held]
 
     def open(self, _: None = None) -> None:
-        """Something to call, so that a pool opens the instance."""
+        """Does nothing. A pool opens an instance at its first call."""
 
     def facts(self, _: None = None) -> EnvFacts:
         """Call it after a reset, which tells whether there are masks."""
-        env, metadata = self.env, self.env.metadata
+        env = self.env
+        metadata = self.env.metadata
         timeout = metadata.get("step_timeout")
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise InvalidInput(f"{self.name} has the step_timeout {brief(timeout)}, but seconds above 0 are needed")
+        action_names, observation_names = names_of(env)
+        can_draw = "rgb_array" in (metadata.get("render_modes") or ())
         return EnvFacts(
-            self.observation_space,
-            self.action_space,
-            self._step_limit,
-            bool(self._read_mask and self._read_mask.present),
-            type(env.unwrapped).__name__ if is_plain_builtin(env) else None,
-            file_of_class(env.unwrapped),
-            self._normalizers,
-            *names_of(env),
-            grid_of(env),
-            (metadata.get("render_fps") or 10) if "rgb_array" in (metadata.get("render_modes") or ()) else None,
-            timeout,
+            observation_space=self.observation_space,
+            action_space=self.action_space,
+            step_limit=self._step_limit,
+            masked=bool(self._read_mask and self._read_mask.present),
+            builtin=type(env.unwrapped).__name__ if is_plain_builtin(env) else None,
+            class_file=file_of_class(env.unwrapped),
+            normalizers=self._normalizers,
+            action_names=action_names,
+            observation_names=observation_names,
+            grid=grid_of(env),
+            frames_per_second=(metadata.get("render_fps") or 10) if can_draw else None,
+            step_timeout=timeout,
             declared_actions=action_space_from_gymnasium(env.action_space),
         )
 
@@ -198,9 +216,7 @@ class Instance:
             mask = self._read_mask(observation, info, "reset") if self._read_mask else None
         except (Exception, SystemExit) as error:
             raise self._explained("reset", error) from error
-        return TimeStep(
-            self._conformed(observation, "reset") if self._conform else observation, mask, 0.0, False, False
-        )
+        return TimeStep.first(self._conformed(observation, "reset") if self._conform else observation, mask)
 
     def step(self, action: Any) -> TimeStep:
         """Takes the action as a number or nested lists, `packed` if it has parts. The environment gets its own form."""
@@ -258,10 +274,7 @@ class Instance:
     def _numbers(self, info: Mapping[str, Any]) -> dict[str, float]:
         found = {}
         for key in self._info_keys:
-            value: Any = info
-            for part in [key] if key in info else key.split("."):
-                value = value.get(part) if isinstance(value, Mapping) else None
-            if value is not None:
+            if (value := entry_of(info, key)) is not None:
                 lone = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
                 found[key] = self._number(lone, f"{brief(key)} in info")
         return found

@@ -4,7 +4,7 @@ Their running statistics make an episode depend on all the earlier ones, and a s
 policies get raw observations and normalise those themselves, and scores are in the task's own rewards.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gymnasium
 import numpy as np
@@ -42,33 +42,43 @@ class Normalizers:
 
 def without_normalizers(env: Env) -> tuple[Env, Normalizers]:
     """Also takes off the clipping that follows a normaliser, since that is meant for normalised values."""
-    space, (inner, *outwards) = env.observation_space, reversed(layers(env))
-    names, rewards, observations, frozen = [], False, False, None
+    space = env.observation_space
+    (inner, *outwards) = reversed(layers(env))
+    names = []
+    scales_rewards = False
+    scales_observations = False
+    frozen = None
     for layer in outwards:
         assert isinstance(layer, gymnasium.Wrapper)
         if isinstance(layer, wrappers.NormalizeObservation):
-            frozen = None if layer.update_running_mean or observations else _statistics(layer)
-            observations = True
-        elif isinstance(layer, wrappers.NormalizeReward) or (rewards and isinstance(layer, gymnasium.RewardWrapper)):
-            rewards = True
-        elif observations and isinstance(layer, gymnasium.ObservationWrapper) and not isinstance(layer, _REARRANGING):
+            frozen = None if layer.update_running_mean or scales_observations else _statistics(layer)
+            scales_observations = True
+        elif isinstance(layer, wrappers.NormalizeReward) or (
+            scales_rewards and isinstance(layer, gymnasium.RewardWrapper)
+        ):
+            scales_rewards = True
+        elif (
+            scales_observations
+            and isinstance(layer, gymnasium.ObservationWrapper)
+            and not isinstance(layer, _REARRANGING)
+        ):
             low, high = _clipping(layer)
-            frozen = frozen and Statistics(
-                frozen.mean, frozen.deviation, frozen.low.clip(low), frozen.high.clip(None, high)
-            )
+            frozen = frozen and replace(frozen, low=frozen.low.clip(low), high=frozen.high.clip(None, high))
         else:
             if isinstance(layer, (*_REARRANGING, wrappers.FrameStackObservation)):
                 frozen = None
-            layer.env, inner = inner, layer
+            layer.env = inner
+            inner = layer
             continue
         names.append(type(layer).__name__)
-    if not observations:
+    if not scales_observations:
         return inner, Normalizers(tuple(names))
     return inner, Normalizers(tuple(names), from_gymnasium(space), frozen)
 
 
 def _statistics(layer: wrappers.NormalizeObservation[Array, object, object]) -> Statistics:
-    mean, deviation = np.asarray(layer.obs_rms.mean), np.sqrt(layer.obs_rms.var + layer.epsilon)
+    mean = np.asarray(layer.obs_rms.mean)
+    deviation = np.sqrt(layer.obs_rms.var + layer.epsilon)
     return Statistics(mean, deviation, np.full(mean.shape, -np.inf), np.full(mean.shape, np.inf))
 
 
@@ -78,7 +88,8 @@ def _clipping(layer: gymnasium.ObservationWrapper[Array, object, Array]) -> tupl
     values = np.array([-1e30, -7, -2, -0.5, 0, 0.25, 1, 3, 40, 1e30], np.float32)
     with np.errstate(all="ignore"):
         results = [np.asarray(layer.observation(np.full(shape, value))) for value in values]
-    low, high = results[0], results[-1]
+    low = results[0]
+    high = results[-1]
     if low.shape == shape and all(
         np.array_equal(got, np.full(shape, value).clip(low, high)) for value, got in zip(values, results, strict=True)
     ):

@@ -34,7 +34,7 @@ class PoolLayout:
     timeout: float = DEFAULT_TIMEOUT
     """Seconds after which a worker that has not answered counts as hung."""
     helpers: int = 0
-    """Without `workers`: so many worker processes each take as large a share of the slots as this process does."""
+    """Used if `workers` is 0: worker processes that share the slots equally with this process."""
 
 
 class Pool:
@@ -46,7 +46,8 @@ class Pool:
     """Whether episodes can only begin together, once all earlier ones have ended."""
 
     def __init__(self, recipe: EnvRecipe, layout: PoolLayout) -> None:
-        self.recipe, self.layout = recipe, layout
+        self.recipe = recipe
+        self.layout = layout
         self.should_stop: Callable[[], bool] = lambda: False
         self.held = 0
         """How many slots, from 0, hold training episodes that go on after an evaluation."""
@@ -70,7 +71,7 @@ class Pool:
         return self.run([(slot, function, argument)])[0]
 
     def free_slots(self, width: int) -> range:
-        """Up to `width` slots to play whole episodes in. They are the held ones, if the limit leaves too few others."""
+        """Up to `width` slots to play whole episodes in. It borrows training's if the limit leaves too few others."""
         limit = self.layout.limit
         if limit - self.held >= min(width, self.held):
             return range(self.held, min(self.held + width, limit))

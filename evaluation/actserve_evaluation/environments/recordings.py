@@ -20,13 +20,15 @@ from actserve_policy.spaces import Array, Box, Leaf, Space, choices, flatten
 FIRST_SEED = 1_070_000_000
 """Apart from the seeds of scores and of training."""
 
-_EPISODES, _STEPS, _SECONDS = 32, 100, 0.25
+_EPISODES = 32
+_STEPS = 100
+_SECONDS = 0.25
 """Episodes are recorded until one of these is reached, but there are at least two."""
 _MOST_STEPS = 1000
 _SCHEDULING = Path("/proc/thread-self/schedstat")
 
 SLOW_STEP_SECONDS = 0.0005
-"""From here on, a step gains more from a worker process than the messages cost."""
+"""A step this slow gains more from a worker process than the messages cost."""
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Recording:
 
 
 class Speed(NamedTuple):
-    """For a step, with its share of the resets."""
+    """The time of one step, with its share of the resets."""
 
     seconds: float
     cpu_seconds: float
@@ -48,21 +50,23 @@ class Speed(NamedTuple):
         return self.seconds >= SLOW_STEP_SECONDS
 
 
-def record(pool: Pool, observations: Space, actions: Space, look: Callable[[TimeStep], None]) -> list[Recording]:
-    """Plays in slot 0, to each episode's end if that is quick. `look` gets the start of each."""
+def record(pool: Pool, observations: Space, actions: Space, check_step: Callable[[TimeStep], None]) -> list[Recording]:
+    """Plays in slot 0, to each episode's end if that is quick. `check_step` gets the start of each."""
     recordings: list[Recording] = []
-    began, choose = time.monotonic(), _random_actions(actions)
+    began = time.monotonic()
+    choose = _random_actions(actions)
     while len(recordings) < 2 or (
         len(recordings) < _EPISODES
         and sum(len(recording.actions) for recording in recordings) < _STEPS
         and time.monotonic() < began + _SECONDS
     ):
-        recording, deadline = Recording(FIRST_SEED + len(recordings)), time.monotonic() + _SECONDS / 2
+        recording = Recording(FIRST_SEED + len(recordings))
+        deadline = time.monotonic() + _SECONDS / 2
         step: TimeStep = pool.call(0, Instance.reset, recording.seed)
         while True:
             length = len(recording.actions)
             if length < 2 and not step.terminated:
-                look(step)
+                check_step(step)
             recording.results.append(digest(observations, step))
             if step.ended or length == _MOST_STEPS or (length >= 3 and time.monotonic() > deadline):
                 break
@@ -76,29 +80,41 @@ def repeats(pool: Pool, space: Space, *orders: Sequence[Recording]) -> tuple[boo
     """Whether the recorded results come again, and how fast. Each order of the recordings gets a slot, and the slots
     step alternately. The second starts three calls late, so that it is opened in the middle of an episode.
     """
-    began, cpu_began, steps, same = unhindered_seconds(), time.process_time(), 0, True
+    began = unhindered_seconds()
+    cpu_began = time.process_time()
+    steps = 0
+    same = True
     delayed = (itertools.chain([None] * 3 * slot, _calls(order)) for slot, order in enumerate(orders))
     for calls in itertools.zip_longest(*delayed):
         # One after the other, and only then compared: instances may share even the array that they observe into.
-        results = [(call, pool.call(slot, *call[:2])) for slot, call in enumerate(calls) if call]
-        steps += sum(call[0] is Instance.step for call, _ in results)
-        if not (same := all(digest(space, step) == call[2] for call, step in results)):
+        results = [(call, pool.call(slot, call.method, call.argument)) for slot, call in enumerate(calls) if call]
+        steps += sum(call.method is Instance.step for call, _ in results)
+        if not (same := all(digest(space, step) == call.digest for call, step in results)):
             break
     steps = max(steps, 1)
     return same, Speed((unhindered_seconds() - began) / steps, (time.process_time() - cpu_began) / steps)
 
 
 def unhindered_seconds() -> float:
-    """A clock that stops while this thread waits for a free core, or on a busy machine computing looks like waiting."""
+    """Wall time less the time spent waiting for a core.
+
+    On a busy machine, computing would otherwise look like waiting.
+    """
     queued = int(_SCHEDULING.read_text().split()[1]) if _SCHEDULING.exists() else 0
     return time.perf_counter() - queued / 1e9
 
 
-def _calls(recordings: Sequence[Recording]) -> Iterator[tuple[Callable[[Instance, Any], TimeStep], Any, bytes]]:
+class _RecordedCall(NamedTuple):
+    method: Callable[[Instance, Any], TimeStep]
+    argument: Any
+    digest: bytes
+
+
+def _calls(recordings: Sequence[Recording]) -> Iterator[_RecordedCall]:
     for recording in recordings:
-        yield Instance.reset, recording.seed, recording.results[0]
+        yield _RecordedCall(Instance.reset, recording.seed, recording.results[0])
         for action, expected in zip(recording.actions, recording.results[1:], strict=True):
-            yield Instance.step, action, expected
+            yield _RecordedCall(Instance.step, action, expected)
 
 
 def digest(space: Space, step: TimeStep) -> bytes:
@@ -112,10 +128,10 @@ def digest(space: Space, step: TimeStep) -> bytes:
 
 def _random_actions(space: Space) -> Callable[[Array | None], Any]:
     """In the form that `Instance.step` takes."""
-    chance = random.Random(0)
+    python_rng = random.Random(0)
     rng = np.random.default_rng(0)
     parts = action_parts(space)
-    choosers = [_random_values(part.leaf, chance, rng) for part in parts]
+    choosers = [_random_values(part.leaf, python_rng, rng) for part in parts]
 
     def choose(mask: Array | None) -> Any:
         pairs = zip(parts, choosers, strict=True)
@@ -125,14 +141,18 @@ def _random_actions(space: Space) -> Callable[[Array | None], Any]:
     return choose
 
 
-def _random_values(space: Leaf, chance: random.Random, rng: np.random.Generator) -> Callable[[Array | None], Any]:
+def _random_values(space: Leaf, python_rng: random.Random, rng: np.random.Generator) -> Callable[[Array | None], Any]:
     counts, starts = choices(space)
     offsets = list(itertools.accumulate(counts, initial=0))
 
     def choose(mask: Array | None) -> Any:
         picks = [
             start
-            + (chance.randrange(n) if mask is None else int(chance.choice(mask[at : at + n].nonzero()[0].tolist())))
+            + (
+                python_rng.randrange(n)
+                if mask is None
+                else int(python_rng.choice(mask[at : at + n].nonzero()[0].tolist()))
+            )
             for n, start, at in zip(counts, starts, offsets, strict=False)
         ]
         return np.reshape(picks, space.shape)
@@ -141,7 +161,8 @@ def _random_values(space: Leaf, chance: random.Random, rng: np.random.Generator)
         return choose
     low, high = space.bounds()
     near = np.clip(0, low, high)  # where a side has no real bound, actions stay close to 0
-    low, high = np.where(low > -1e18, low, near - 1), np.where(high < 1e18, high, near + 1)
+    low = np.where(low > -1e18, low, near - 1)
+    high = np.where(high < 1e18, high, near + 1)
     return lambda _: space.fitted(rng.uniform(low, high, space.shape))
 
 
@@ -152,9 +173,9 @@ def _fingerprint(value: Any) -> bytes:
 
 
 def stateful_wrapper(instance: Instance, recording: Recording) -> str | None:
-    """The wrapper that turns the same results of a recording into other ones the second time, if there is one.
+    """The name of a wrapper whose output differs between two plays of a recording, though its input does not.
 
-    This spoils the instance for any other use.
+    This leaves the instance unfit for any other use.
     """
     stack = layers(instance.env)
     seen: list[list[bytes]] = [[] for _ in stack]
@@ -171,7 +192,8 @@ def stateful_wrapper(instance: Instance, recording: Recording) -> str | None:
         vars(layer).update(reset=spy(layer.reset, results), step=spy(layer.step, results))
     plays = []
     for _ in range(2):
-        step, choose = instance.reset(recording.seed), _random_actions(instance.action_space)
+        step = instance.reset(recording.seed)
+        choose = _random_actions(instance.action_space)
         for _ in recording.actions:
             if not step.ended:
                 step = instance.step(choose(step.mask))

@@ -23,25 +23,29 @@ from actserve_evaluation.environments.instance import EnvFailed, EnvRecipe, Inst
 from actserve_evaluation.environments.user_code import running_user_code
 from actserve_policy.errors import ActserveError
 
-_POLL_SECONDS, _CLOSING_SECONDS = 0.1, 3
+_POLL_SECONDS = 0.1
+_CLOSING_SECONDS = 3
 _LARGE_LIBRARIES = "torch", "pandas", "scipy.stats", "matplotlib.pyplot"
 """If the environment may need one, it is imported once for all workers. These are safe to fork after an import."""
 _OPENING_ALLOWANCE = 10
-"""Opening instances may take so many times as long as a step may, since many workers start at once."""
+"""The time-out is multiplied by this while instances open, since many workers start at once."""
 
 
 class Workers:
     """Slot i lives in worker i modulo `count`. A worker starts with the first call for it."""
 
     def __init__(
-        self, recipe: EnvRecipe, count: int, timeout: float, waiting: Callable[[], None], here: Host | None = None
+        self, recipe: EnvRecipe, count: int, timeout: float, on_wait: Callable[[], None], here: Host | None = None
     ) -> None:
-        """`waiting` is called ten times a second while a worker has not answered, and may raise to give up.
+        """`on_wait` is called ten times a second while a worker has not answered, and may raise to give up.
 
         `here` takes the place of worker 0, so that this process works while it waits.
         """
         self._here = here
-        self._name, self._count, self._timeout, self._waiting = recipe.maker.id, count, timeout, waiting
+        self._name = recipe.maker.id
+        self._count = count
+        self._timeout = timeout
+        self._on_wait = on_wait
         # The program may have registered the id itself, and a worker does not run the program.
         source = recipe.maker.source
         spec = gymnasium.registry.get(source) if isinstance(source, str) else None
@@ -61,14 +65,16 @@ class Workers:
             # A worker answers all its calls together, but only one of them is expected to be unusually slow.
             slowest = 1 if self._open.issuperset(call[0] for call in share) else _OPENING_ALLOWANCE
             allowance = slowest + (len(share) - 1) / 20
-            self._workers[number].send(share, self._timeout * allowance, self._waiting)
+            self._workers[number].send(share, self._timeout * allowance, self._on_wait)
         results = {} if self._here is None else {0: iter(self._here.run(own_share))}
-        results |= {number: iter(self._workers[number].receive(self._waiting)) for number in shares}
+        results |= {number: iter(self._workers[number].receive(self._on_wait)) for number in shares}
         self._open.update(call[0] for call in calls)
         return [next(results[call[0] % self._count]) for call in calls]
 
     def close(self) -> None:
-        workers, self._workers, self._open = list(self._workers.values()), {}, set()
+        workers = list(self._workers.values())
+        self._workers = {}
+        self._open = set()
         for worker in workers:
             worker.hang_up()
         began = time.monotonic()
@@ -102,40 +108,41 @@ class _EnvProcess:
             self._process.start()
         self._name = f"{name} (process {self._process.pid})"
         self._calls: Sequence[Call] = ()
-        """Those that it has yet to answer."""
+        """The calls that it has not answered yet."""
 
-    def send(self, calls: Sequence[Call], patience: float, waiting: Callable[[], None]) -> None:
+    def send(self, calls: Sequence[Call], timeout: float, on_wait: Callable[[], None]) -> None:
         if self._calls:  # the caller gave up on these
-            self.receive(waiting)
-        self._calls, self._patience = calls, patience
+            self.receive(on_wait)
+        self._calls = calls
+        self._timeout = timeout
         with contextlib.suppress(OSError):  # `receive` reports a death
             self._connection.send(calls)
 
-    def receive(self, waiting: Callable[[], None]) -> list[Any]:
+    def receive(self, on_wait: Callable[[], None]) -> list[Any]:
         polls = 0  # counted, not timed, so that a machine which slept does not look like a hang
         try:
             while not self._connection.poll(_POLL_SECONDS):
-                waiting()
+                on_wait()
                 if not self._process.is_alive():
                     raise EOFError
-                if (polls := polls + 1) * _POLL_SECONDS > self._patience:
+                if (polls := polls + 1) * _POLL_SECONDS > self._timeout:
                     self.end(0)
                     raise EnvFailed(
-                        f"{self._name} gave no answer to {self._doing()} for {self._patience:.3g} s, and was killed."
-                        ' If a call can take that long, give the seconds in its metadata["step_timeout"]'
+                        f"{self._name} gave no answer to {self._pending_names()} for {self._timeout:.3g} s, and was"
+                        ' killed. If a call can take that long, give the seconds in its metadata["step_timeout"]'
                     )
             answer: list[Any] | ActserveError = self._connection.recv()
         except (EOFError, OSError):
             self.end(time.monotonic() + 1)
             status = self._process.exitcode
             cause = f"by {signal.Signals(-status).name}" if status and status < 0 else f"with status {status}"
-            raise EnvFailed(f"{self._name} died in {self._doing()}, {cause}") from None
+            raise EnvFailed(f"{self._name} died in {self._pending_names()}, {cause}") from None
         self._calls = ()
         if isinstance(answer, ActserveError):
             raise answer
         return answer
 
-    def _doing(self) -> str:
+    def _pending_names(self) -> str:
         return " or ".join(sorted({function.__name__ for _, function, _ in self._calls}))
 
     @property
@@ -156,7 +163,8 @@ class _EnvProcess:
 @contextlib.contextmanager
 def _main_hidden() -> Iterator[None]:
     """Otherwise each worker would run the user's script again, which need not have a `__main__` guard."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         yield
     finally:
@@ -190,7 +198,7 @@ def _serve(connection: Connection, setup: bytes, variables: dict[str, str]) -> N
 
 def _prepare_process(variables: dict[str, str]) -> None:
     os.environ.clear()
-    os.environ.update(variables)  # the fork server has those of the time when it started
+    os.environ.update(variables)  # the fork server's date from when it started
     os.dup2(2, 1)  # what an environment prints stays out of a command's results
     multiprocessing.current_process().daemon = False  # an environment may start processes of its own
     reseed_global_generators(secrets.randbits(63))  # every fork has the same states

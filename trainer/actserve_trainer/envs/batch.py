@@ -10,7 +10,7 @@ from actserve_trainer.run.learner import Arrays
 
 
 class Observed(NamedTuple):
-    """What N slots show. It must stay as it is until the next `mark`."""
+    """The observations and masks of N slots. They must not change until the next `mark`."""
 
     observations: Leaves
     masks: Tensor | None
@@ -23,12 +23,12 @@ class TimeStep(NamedTuple):
     terminated: Tensor
     truncated: Tensor
     final_observations: Leaves
-    """What it led to, before any reset. They may be anything where it terminated."""
+    """The observations that the step led to, before any reset. They may be anything where it terminated."""
     final_masks: Tensor | None = None
     """Their masks, if it knows them. Only those of truncated slots are read."""
     valid: Tensor | None = None
     lost: Tensor | None = None
-    """As in a `Trajectory`. Each is None at every step of a batch, or at none."""
+    """`valid` and `lost` are as in a `Trajectory`. Each is None either at every step of a batch, or at none."""
 
 
 class EnvBatch(ABC):

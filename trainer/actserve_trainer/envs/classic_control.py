@@ -18,7 +18,8 @@ class _ClassicControl:
     """A task whose state starts uniformly within a box."""
 
     def __init__(self, device: torch.device, low: list[float], high: list[float]) -> None:
-        self._low, self._high = torch.tensor(low, device=device), torch.tensor(high, device=device)
+        self._low = torch.tensor(low, device=device)
+        self._high = torch.tensor(high, device=device)
 
     def _constant(self, value: Any) -> Tensor:
         """torch converts a Python number anew in every call, which doubles the call's cost."""
@@ -42,7 +43,8 @@ class CartPole(_ClassicControl):
 
     def __init__(self, env: Any, device: torch.device) -> None:
         super().__init__(device, [-0.05] * 4, [0.05] * 4)
-        self._dt, self._gravity = env.tau, env.gravity
+        self._dt = env.tau
+        self._gravity = env.gravity
         self._lever = env.polemass_length / env.total_mass
         self._pushes = self._constant([-env.force_mag, env.force_mag]) / env.total_mass
         self._inertia = self._constant(env.length * 4 / 3 / env.gravity)
@@ -52,11 +54,14 @@ class CartPole(_ClassicControl):
 
     def step(self, state: Tensor, action: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         _, velocity, angle, rate = state.unbind(1)
-        sin, cos = angle.sin(), angle.cos()
+        sin = angle.sin()
+        cos = angle.cos()
         push = addcmul(self._pushes.index_select(0, action), rate * rate, sin, value=self._lever)
-        turn = addcmul(sin, cos, push, value=-1 / self._gravity) / addcmul(self._inertia, cos, cos, value=-self._relief)
-        acceleration = addcmul(push, turn, cos, value=-self._lever)
-        state = add(state, torch.stack([velocity, acceleration, rate, turn]).T, alpha=self._dt)
+        angular_acceleration = addcmul(sin, cos, push, value=-1 / self._gravity) / addcmul(
+            self._inertia, cos, cos, value=-self._relief
+        )
+        acceleration = addcmul(push, angular_acceleration, cos, value=-self._lever)
+        state = add(state, torch.stack([velocity, acceleration, rate, angular_acceleration]).T, alpha=self._dt)
         fallen = (state.abs() > self._limits).any(1)
         return state, torch.where(fallen, self._last_reward, self._reward), fallen
 
@@ -66,8 +71,11 @@ class Acrobot(_ClassicControl):
 
     def __init__(self, env: Any, device: torch.device) -> None:
         super().__init__(device, [-0.1] * 4, [0.1] * 4)
-        mass_1, mass_2, length = env.LINK_MASS_1, env.LINK_MASS_2, env.LINK_LENGTH_1
-        center_1, center_2 = env.LINK_COM_POS_1, env.LINK_COM_POS_2
+        mass_1 = env.LINK_MASS_1
+        mass_2 = env.LINK_MASS_2
+        length = env.LINK_LENGTH_1
+        center_1 = env.LINK_COM_POS_1
+        center_2 = env.LINK_COM_POS_2
         outer = mass_2 * center_2**2 + env.LINK_MOI
         self._dt = env.dt
         self._coupling = mass_2 * length * center_2
@@ -79,7 +87,9 @@ class Acrobot(_ClassicControl):
         self._top_rates = self._constant([[env.MAX_VEL_1], [env.MAX_VEL_2]])
 
     def step(self, state: Tensor, action: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        torque, y, dt = self._torques.index_select(0, action), state.T.contiguous(), self._dt
+        torque = self._torques.index_select(0, action)
+        y = state.T.contiguous()
+        dt = self._dt
         k1 = self._derivative(y, torque)  # one Runge-Kutta step
         k2 = self._derivative(add(y, k1, alpha=dt / 2), torque)
         k3 = self._derivative(add(y, k2, alpha=dt / 2), torque)
@@ -91,7 +101,8 @@ class Acrobot(_ClassicControl):
 
     def _derivative(self, y: Tensor, torque: Tensor) -> Tensor:
         angle_1, angle_2, rate_1, rate_2 = y.unbind()
-        sin, cos = angle_2.sin(), angle_2.cos()
+        sin = angle_2.sin()
+        cos = angle_2.cos()
         d1 = add(self._whole_inertia, cos, alpha=2 * self._coupling)
         d2 = add(self._outer_inertia, cos, alpha=self._coupling)
         phi2 = (angle_1 + angle_2).sin_().mul_(self._weight_2)
@@ -99,9 +110,9 @@ class Acrobot(_ClassicControl):
         phi1.addcmul_(sin * rate_2, add(rate_2, rate_1, alpha=2), value=-self._coupling)
         ratio = d2 / d1
         net = addcmul(torque - phi2, ratio, phi1).addcmul_(rate_1 * rate_1, sin, value=-self._coupling)
-        turn_2 = net.div_(addcmul(self._outer_inertia, d2, ratio, value=-1))
-        turn_1 = phi1.addcmul_(d2, turn_2).div_(d1).neg_()
-        return torch.stack([rate_1, rate_2, turn_1, turn_2])
+        acceleration_2 = net.div_(addcmul(self._outer_inertia, d2, ratio, value=-1))
+        acceleration_1 = phi1.addcmul_(d2, acceleration_2).div_(d1).neg_()
+        return torch.stack([rate_1, rate_2, acceleration_1, acceleration_2])
 
     def observe(self, state: Tensor) -> Tensor:
         angle_1, angle_2, rate_1, rate_2 = state.unbind(1)
@@ -113,7 +124,9 @@ class _Car(_ClassicControl):
 
     def __init__(self, env: Any, device: torch.device, gravity: float) -> None:
         super().__init__(device, [-0.6, 0], [-0.4, 0])
-        self._gravity, self._top_speed, self._ends = gravity, env.max_speed, (env.min_position, env.max_position)
+        self._gravity = gravity
+        self._top_speed = env.max_speed
+        self._ends = (env.min_position, env.max_position)
         self._wall, self._zero, self._three = self._constant([env.min_position, 0, 3])
         self._goal = self._constant([env.goal_position, env.goal_velocity])
 
@@ -140,13 +153,13 @@ class MountainCar(_Car):
 class MountainCarContinuous(_Car):
     def __init__(self, env: Any, device: torch.device) -> None:
         super().__init__(env, device, 0.0025)
-        self._power, self._prize = self._constant([env.power, 100])
+        self._power, self._goal_reward = self._constant([env.power, 100])
         self._throttles = env.min_action, env.max_action
 
     def step(self, state: Tensor, action: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         throttle = action[:, 0]
         state, arrived = self._roll(state, throttle.clamp(*self._throttles).mul_(self._power))
-        return state, (self._prize * arrived).addcmul_(throttle, throttle, value=-0.1), arrived
+        return state, (self._goal_reward * arrived).addcmul_(throttle, throttle, value=-0.1), arrived
 
 
 class Pendulum(_ClassicControl):
@@ -154,8 +167,11 @@ class Pendulum(_ClassicControl):
 
     def __init__(self, env: Any, device: torch.device) -> None:
         super().__init__(device, [-math.pi, -1], [math.pi, 1])
-        self._dt, self._top_rate, self._top_torque = env.dt, env.max_speed, env.max_torque
-        self._fall, self._drive = 1.5 * env.g / env.l * env.dt, 3 / (env.m * env.l**2) * env.dt
+        self._dt = env.dt
+        self._top_rate = env.max_speed
+        self._top_torque = env.max_torque
+        self._fall = 1.5 * env.g / env.l * env.dt
+        self._drive = 3 / (env.m * env.l**2) * env.dt
 
     def step(self, state: Tensor, action: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         angle, rate = state.unbind(1)

@@ -63,7 +63,7 @@ class GymnasiumBatch(EnvBatch):
             ended = [slot for slot, step in enumerate(steps) if step.ended]
             truncated = [slot for slot in ended if not steps[slot].terminated]
             # Before the reset, which may overwrite them.
-            cut_off = self._read([steps[slot] for slot in truncated]) if truncated else []
+            last_observations = self._read([steps[slot] for slot in truncated]) if truncated else []
             for slot in ended:
                 self._info.add(steps[slot].numbers)
             if ended:
@@ -71,7 +71,7 @@ class GymnasiumBatch(EnvBatch):
         self._shown = self._read(self._envs.now)
         finals = self._shown
         if truncated:
-            finals = [_with_rows(leaf, truncated, rows) for leaf, rows in zip(finals, cut_off, strict=True)]
+            finals = [_with_rows(leaf, truncated, rows) for leaf, rows in zip(finals, last_observations, strict=True)]
         final_masks = None
         if truncated and self._task.masked:  # a last step need not offer any action
             masks = [own.mask if step.mask is None else step.mask for own, step in zip(before, steps, strict=True)]

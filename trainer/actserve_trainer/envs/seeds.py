@@ -3,7 +3,10 @@
 Users' evaluations count up from 0. Everything here fits 31 bits, which some simulators need.
 """
 
-_SCORING, _SELECTION, _RESCORING, _TRAINING = 1_000_000_000, 1_020_000_000, 1_050_000_000, 2**30
+_SCORING = 1_000_000_000
+_SELECTION = 1_020_000_000
+_RESCORING = 1_050_000_000
+_TRAINING = 2**30
 _STRIDE = 663_608_943  # odd, so its multiples visit all 2^30 training seeds; 2^30 / φ, so runs start far apart
 
 

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class SimulatorBatch(EnvBatch):
-    """Where a simulator spends a step on a reset, that step is an episode of its own, which is not valid."""
+    """A step that only resets a slot is recorded as a one-step episode that is not `valid`."""
 
     _observed: Observed
     _before: Observed
@@ -29,7 +29,7 @@ class SimulatorBatch(EnvBatch):
     _waiting: Tensor
     """The slots whose next step only resets them."""
     _lengths: Tensor
-    """Of the open episodes."""
+    """The length so far of each slot's episode."""
 
     def __init__(self, pool: BatchPool, device: torch.device) -> None:
         simulator = pool.simulator
@@ -43,7 +43,7 @@ class SimulatorBatch(EnvBatch):
             for _, leaf in leaves(simulator.observation_space)
         ]
         self._action_leaves = [leaf for _, leaf in leaves(simulator.action_space)]
-        self._nowhere = torch.zeros(self.size, dtype=torch.bool, device=device)
+        self._all_false = torch.zeros(self.size, dtype=torch.bool, device=device)
         self._cuts_episodes = simulator.step_limit != simulator.own_limit
         self._seed = 0
         self._resets = 0
@@ -67,11 +67,11 @@ class SimulatorBatch(EnvBatch):
         terminated = self._copy(transition.terminated, (self.size,), torch.bool)
         truncated = self._copy(transition.truncated, (self.size,), torch.bool)
         ended = terminated | truncated
-        cut_off = ended ^ terminated
+        only_truncated = ended ^ terminated
         resetting = self._waiting
         reached = self._advance(transition, ended)
         is_lost = reached is None
-        final = self._where(cut_off, self._before if reached is None else reached, self._observed)
+        final = self._where(only_truncated, self._before if reached is None else reached, self._observed)
         step = TimeStep(
             rewards=self._copy(transition.rewards, (self.size,), torch.float32),
             terminated=terminated | resetting if simulator.has_reset_steps else terminated,
@@ -79,7 +79,7 @@ class SimulatorBatch(EnvBatch):
             final_observations=final.observations,
             final_masks=self._final_masks(final.masks),
             valid=~resetting if simulator.has_reset_steps else None,
-            lost=(cut_off if is_lost else self._nowhere) if simulator.may_lose_observations else None,
+            lost=(only_truncated if is_lost else self._all_false) if simulator.may_lose_observations else None,
         )
         self._lengths = (self._lengths + 1).masked_fill_(step.terminated | truncated, 0)
         self._steps_since_mark += 1
@@ -114,12 +114,15 @@ class SimulatorBatch(EnvBatch):
         self._resets += 1
         self._pool.disturbed = False
         self._observed = self._read(shown)
-        self._waiting = self._nowhere
+        self._waiting = self._all_false
         self._lengths = torch.zeros(self.size, dtype=torch.int64, device=self._device)
         self._steps_to_limit = self._simulator.step_limit
 
     def _advance(self, transition: Transition, ended: Tensor) -> Observed | None:
-        """Takes in what the slots show now. Gives what the truncated ones reached, unless that is lost."""
+        """Stores the new observations.
+
+        Returns those that truncated slots reached, or None if the simulator lost them.
+        """
         self._before = self._observed
         shown = self._read(transition.shown)
         if not transition.restarted:
@@ -128,7 +131,7 @@ class SimulatorBatch(EnvBatch):
             self._waiting = ended
             return shown
         self._observed = shown
-        self._waiting = self._nowhere
+        self._waiting = self._all_false
         return self._read(transition.reached) if transition.reached else None
 
     def _final_masks(self, masks: Tensor | None) -> Tensor | None:
@@ -137,7 +140,7 @@ class SimulatorBatch(EnvBatch):
         return None if masks is None or own is None else torch.where(masks.any(1, keepdim=True), masks, own)
 
     def _within_step_limit(self, step: TimeStep) -> TimeStep:
-        """For a limit that the simulator does not keep itself. As only all slots can be reset, all are truncated."""
+        """Enforces a step limit that the simulator does not. Slots can only be reset together, so all are truncated."""
         self._steps_to_limit -= 1
         if self._steps_to_limit == 0:  # only now can any have reached it
             self._steps_to_limit = self._simulator.step_limit - int(self._lengths.max())
@@ -164,7 +167,7 @@ class SimulatorBatch(EnvBatch):
         )
 
     def _copy(self, array: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """The simulator may overwrite its own. Any library but numpy and torch hands its array over by DLPack."""
+        """A copy on the training device, as the simulator may overwrite its array. JAX's arrays cross by DLPack."""
         if isinstance(array, np.ndarray):
             return as_tensor(np.array(array.reshape(shape), order="C"), self._device).to(dtype)
         tensor = array.detach() if isinstance(array, Tensor) else from_dlpack(array)

@@ -109,7 +109,7 @@ class TensorBatch(EnvBatch):
         load(self._tensors(), state)
 
     def greedy_returns(self, policy: PolicyNetwork, episodes: int, graphed: bool) -> Tensor:
-        """Of episodes that start alike in every call, apart from the slots' own. `policy` is the same in each."""
+        """The returns of episodes whose starts are the same in every call. Always pass the same `policy` object."""
         counts = [min(_EPISODES_AT_ONCE, episodes - done) for done in range(0, episodes, _EPISODES_AT_ONCE)]
         for count in set(counts) - self._players.keys():
             self._players[count] = GreedyEpisodes(

@@ -15,7 +15,7 @@ _LONGEST_STRETCH = 32
 
 
 class GreedyEpisodes:
-    """Plays so many side by side, a stretch of steps at a time. On a GPU, a stretch is one CUDA graph."""
+    """Plays `count` episodes side by side, a stretch of steps at a time. On a GPU, a stretch is one CUDA graph."""
 
     def __init__(
         self,

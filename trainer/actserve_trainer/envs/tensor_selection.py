@@ -44,15 +44,18 @@ def find_tensor_env(
     with closing(task.make_env()) as env:
         original: Any = env.unwrapped
         make = partial(VERSIONS[task.builtin], original)
-        if not any(map(callable, vars(original).values())) and _moves_alike(make(_CPU), original):
+        if not any(map(callable, vars(original).values())) and _matches_gymnasium(make(_CPU), original):
             return make
     logger.info("%s differs from gymnasium's usual task, so its tensor version is not used", task.spec.id)
     return None
 
 
-def _moves_alike(version: TensorEnv, env: Any) -> bool:
-    """Catches what constants do not tell, such as another integrator, or noise."""
-    states, actions, observations, rewards = [], [], [], []
+def _matches_gymnasium(version: TensorEnv, env: Any) -> bool:
+    """Compares some steps with gymnasium's. That catches what the constants do not, such as another integrator."""
+    states = []
+    actions = []
+    observations = []
+    rewards = []
     env.action_space.seed(0)
     for seed in range(_TRIAL_STEPS):
         env.reset(seed=seed)
@@ -72,7 +75,8 @@ def _moves_alike(version: TensorEnv, env: Any) -> bool:
 
 def _try_out(env: TensorEnv, task: Task, inputs: Inputs) -> None:
     """Refuses a wrong shape now: in a loss it would broadcast, and train on nonsense without any error."""
-    count, generator = 7, torch.Generator().manual_seed(0)
+    count = 7
+    generator = torch.Generator().manual_seed(0)
     state = env.reset(count, generator)
     _expect("the state from reset", state, (count, *state.shape[1:]))
     observations = inputs.observations(_as_arrays(task.observation_space, env.observe(state)))

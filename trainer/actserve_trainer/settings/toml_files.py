@@ -10,7 +10,8 @@ import webencodings
 from actserve_policy.errors import InvalidInput
 
 MAX_FILE_BYTES = 2**20
-MAX_KEY_PARTS, MAX_DEPTH = 16, 32
+MAX_KEY_PARTS = 16
+MAX_DEPTH = 32
 
 _COMMENTS_AND_STRINGS = re.compile(
     r'#.*|"""(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?'
@@ -49,8 +50,10 @@ def _check_sizes(path: Path, code: str) -> None:
 
 
 def _depth(fields: dict[str, Any]) -> int:
-    depth, level = 0, list[Any]([fields])
+    depth = 0
+    level = list[Any]([fields])
     while level:
         inside = (item for held in level for item in (held.values() if isinstance(held, dict) else held))
-        depth, level = depth + 1, [item for item in inside if isinstance(item, dict | list)]
+        depth += 1
+        level = [item for item in inside if isinstance(item, dict | list)]
     return depth

@@ -27,7 +27,7 @@ def trajectory_of(steps: Steps, length: int, policy: PolicyNetwork) -> Trajector
     is_final = truncated[rows]
     is_final[-1] = True
     final_rows = rows[is_final]
-    # A step led to the next row, or if it ended an episode to that one's last observation. Those follow the rows.
+    # A step leads to the next row, or to its episode's last observation. Those are appended after the rows.
     episodes = torch.searchsorted(torch.tensor(steps.ends), final_rows)
     successors = torch.where(ended[final_rows], len(steps) + episodes, final_rows + 1)
     pairs = zip(observations, steps.last_observations, strict=True)

@@ -29,11 +29,11 @@ class BatchPool(Pool):
     def __init__(self, recipe: EnvRecipe, layout: PoolLayout) -> None:
         super().__init__(recipe, layout)
         self.longest_episode = 1
-        """Of those that have been played or trained on, whether they ended or not."""
+        """The most steps that any episode has run so far, in scoring or in training."""
         self._made: kept.Made | None = None
         self._simulator: Simulator | None = None
         self._wave_length = 0
-        self._places: Array = np.empty(0, np.int64)
+        self._simulator_slots: Array = np.empty(0, np.int64)
         """The simulator's slot for each of the pool's."""
 
     @property
@@ -57,7 +57,7 @@ class BatchPool(Pool):
         if set(functions) == {Instance.reset}:
             return self._begin_wave(list(slots), arguments[0])
         assert set(functions) == {Instance.step}
-        return self._step(self._places[list(slots)], np.array(arguments))
+        return self._step(self._simulator_slots[list(slots)], np.array(arguments))
 
     def close(self) -> None:
         """The batch is kept for the next job, unless it has failed."""
@@ -75,15 +75,15 @@ class BatchPool(Pool):
     def _begin_wave(self, slots: list[int], seed: int) -> list[TimeStep]:
         self.disturbed = True
         self._wave_length = 0
-        # Slots may differ by their number, as Isaac Lab's terrains do, so a few episodes must not take the first few.
-        self._places = np.random.default_rng(seed).permutation(self.simulator.size)
-        shown = self.simulator.reset_for_whole_episodes(seed).rows(self._places[slots])
-        return [TimeStep(observation, mask, 0.0, False, False) for observation, mask in self._by_slot(shown)]
+        # Pick slots at random: they may differ by number, as Isaac Lab's terrains do.
+        self._simulator_slots = np.random.default_rng(seed).permutation(self.simulator.size)
+        shown = self.simulator.reset_for_whole_episodes(seed).rows(self._simulator_slots[slots])
+        return [TimeStep.first(observation, mask) for observation, mask in self._by_slot(shown)]
 
-    def _step(self, places: Array, actions: Array) -> list[TimeStep]:
+    def _step(self, simulator_slots: Array, actions: Array) -> list[TimeStep]:
         simulator = self.simulator
         space = simulator.action_space
-        step = simulator.step_slots(places, flatten(space, unpacked(space, actions)))
+        step = simulator.step_slots(simulator_slots, flatten(space, unpacked(space, actions)))
         self._wave_length += 1
         self.longest_episode = max(self.longest_episode, self._wave_length)
         ended = step.terminated | step.truncated
@@ -95,7 +95,8 @@ class BatchPool(Pool):
         ended |= self._wave_length >= simulator.step_limit
         for row in np.flatnonzero(ended).tolist() if simulator.masked else ():
             observation, mask = seen[row]
-            seen[row] = observation, mask if mask is not None and mask.any() else None  # none need be offered
+            # a last step need not allow any action
+            seen[row] = observation, mask if mask is not None and mask.any() else None
         columns = zip(seen, step.rewards.tolist(), step.terminated.tolist(), ended.tolist(), strict=True)
         return [
             TimeStep(observation, mask, reward, terminated, over, _numbers(step.info, row) if step.info else None)

@@ -19,7 +19,8 @@ from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.inputs import Inputs
 from actserve_policy.spaces import Array, unflatten
 
-# Counts and not seconds, since a simulator that ignores seeds goes on from wherever the check has left it.
+# Limits in steps, not seconds: a simulator that ignores seeds continues from where the check leaves it, and runs must
+# be repeatable.
 _FEWEST_STEPS = 3
 _MOST_STEPS = 24
 _SLOT_STEPS = 1024
@@ -99,7 +100,7 @@ class BatchExamination:
         waiting = np.zeros(simulator.size, bool)
         first = self._checked(simulator.reset(FIRST_SEED), ~waiting)
         observation = unflatten(simulator.observation_space, (leaf[0] for leaf in first.observations))
-        self.example = TimeStep(observation, None if first.masks is None else first.masks[0], 0.0, False, False)
+        self.example = TimeStep.first(observation, None if first.masks is None else first.masks[0])
         digest = hashlib.md5(usedforsecurity=False)
         seconds = 0.0
         cpu_began = time.process_time()

@@ -15,12 +15,13 @@ from actserve_evaluation.environments.user_code import running_user_code
 
 
 def _design(maker: EnvMaker) -> tuple[object, str]:
-    """As it is now: a file may be edited, and an argument changed in place."""
+    """What the batch is made from, as of now: a file may be edited later, or an argument changed in place."""
     return maker.origin(), repr(sorted(maker.arguments.items()))
 
 
 def _variables(function: object, seen: set[object]) -> list[str]:
-    """The variables around a function that it reads, itself or through other functions of its module."""
+    """The reprs of the globals and closure variables that a function reads, directly or through its module's
+    functions."""
     if not inspect.isfunction(function) or function in seen:
         return []
     seen.add(function)
@@ -39,16 +40,16 @@ class Made:
         self.maker = maker
         self._design = _design(maker)
         self.variables: list[str] = []
-        """As its last job left them. In a notebook, changing one is a way to change the task."""
+        """The factory's variables as the last job left them. In a notebook, changing one may change the task."""
 
     @property
     def can_start_afresh(self) -> bool:
-        """If not, a job would depend on those before it, so it is made anew for each."""
+        """Whether a seed resets it fully. If not, it is made again for each job."""
         adapter = adapter_for(self.env)
         return adapter is not None and not adapter.ignores_seeds
 
     def serves(self, maker: EnvMaker) -> bool:
-        """Any size will do, unless one is asked for."""
+        """Whether it is the batch that `maker` would make. Any size will do, unless one is asked for."""
         sizes = None, self.maker.envs, getattr(self.env, "unwrapped", self.env).num_envs
         unchanged = _design(maker) == self._design and _variables(maker.origin(), set()) == self.variables
         return unchanged and maker.envs in sizes
@@ -79,7 +80,7 @@ def keep(made: Made) -> None:
     close()
     made.variables = _variables(made.maker.origin(), set())
     _idle.append(made)
-    # Last, so that it runs before whatever the simulator has registered as it was made.
+    # Register last, so that this runs before any exit handler of the simulator's own.
     atexit.unregister(_close_quietly)
     atexit.register(_close_quietly)
 

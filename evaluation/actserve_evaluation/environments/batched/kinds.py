@@ -1,4 +1,4 @@
-"""Which kind of batched simulator a factory has made, told without importing any of them."""
+"""Recognises the kind of a batched simulator, without importing any simulator."""
 
 import pkgutil
 from typing import TYPE_CHECKING, Any
@@ -11,14 +11,14 @@ if TYPE_CHECKING:
 
 def adapter_for(env: Any) -> "type[Simulator] | None":
     """None if it is no batch."""
-    place = _place(env)
-    if place is None:
+    name = _adapter_name(env)
+    if name is None:
         return None
-    adapter: type[Simulator] = pkgutil.resolve_name(f"actserve_evaluation.environments.batched.{place}")
+    adapter: type[Simulator] = pkgutil.resolve_name(f"actserve_evaluation.environments.batched.{name}")
     return adapter
 
 
-def _place(env: Any) -> str | None:
+def _adapter_name(env: Any) -> str | None:
     if isinstance(env, gymnasium.vector.VectorEnv):
         return "env_pool:EnvPoolSimulator" if hasattr(type(env), "all_env_ids") else "vector_env:VectorEnvSimulator"
     if all(hasattr(env, name) for name in ("num_envs", "step_wait", "env_method")):

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from actserve_evaluation.environments.batched.simulator import Shown, Simulator, Transition, entry_of
+from actserve_evaluation.environments.batched.simulator import Shown, Simulator, Transition
 from actserve_evaluation.environments.batched.slot_envs import SlotEnvs
 from actserve_evaluation.environments.bounds import true_action_space
-from actserve_evaluation.environments.instance import EnvRecipe
+from actserve_evaluation.environments.instance import EnvRecipe, entry_of
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.spaces import MASK_ENTRY, Array
 
@@ -53,7 +53,13 @@ class VecEnvSimulator(Simulator):
         if len(slots) and all(_FINAL in infos[slot] for slot in slots):
             reached = self._gathered([info.get(_FINAL) for info in infos], slots, self._masks_in(infos))
         return Transition(
-            self._shown(observations, masks), rewards, ended & ~truncated, truncated, True, reached, infos
+            shown=self._shown(observations, masks),
+            rewards=rewards,
+            terminated=ended & ~truncated,
+            truncated=truncated,
+            restarted=True,
+            reached=reached,
+            info=infos,
         )
 
     def _masks_in(self, infos: Any) -> list[Any] | None:

@@ -22,7 +22,7 @@ from actserve_policy.spaces import MASK_ENTRY, Array, Box, choices, flatten, lea
 
 
 class Shown(NamedTuple):
-    """What N slots show, in the simulator's own arrays. It may overwrite them in its next call."""
+    """The observations and masks of N slots, in the simulator's own arrays, which its next call may overwrite."""
 
     observations: list[Any]
     """[N, ...] for each leaf of the space."""
@@ -30,7 +30,7 @@ class Shown(NamedTuple):
     """[N, actions], not 0 where an action is allowed."""
 
     def rows(self, slots: Array) -> "Shown":
-        """A copy of some, in numpy."""
+        """A copy of some slots' rows, in numpy."""
         masks = None if self.masks is None else arrays.rows_of(self.masks, slots).astype(bool)
         return Shown([arrays.rows_of(leaf, slots) for leaf in self.observations], masks)
 
@@ -55,9 +55,9 @@ class Simulator(ABC):
     kind: str
     """For a person to read."""
     has_reset_steps = False
-    """Whether a `Transition` may not be `restarted`."""
+    """Whether it may spend a step on resetting a slot, so that a `Transition` is not `restarted`."""
     may_lose_observations = False
-    """Whether one that is may lack `reached`."""
+    """Whether a `restarted` transition may lack `reached`."""
     steps_chosen_slots: ClassVar[bool] = False
     """Whether `step_slots` leaves the others alone, so that they cost nothing."""
     ignores_seeds: ClassVar[bool] = False
@@ -103,7 +103,7 @@ class Simulator(ABC):
         return self._latest
 
     def reset_for_whole_episodes(self, seed: int) -> Shown:
-        """The same, even in a simulator that shortens its first episodes, so that they end at different times."""
+        """Like `reset`, but with full-length episodes even in a simulator that staggers its first ones."""
         return self.reset(seed)
 
     def step(self, actions: Sequence[Any]) -> Transition:
@@ -192,7 +192,7 @@ class Simulator(ABC):
             ) from None
 
     def _flat_masks(self, masks: Any) -> Any:
-        """They may be one array, or one object for each slot. A slot whose episode has ended need not give any."""
+        """The masks as [N, actions]. They may come as one array, or as an object for each slot, which may be None."""
         if isinstance(masks, Mapping) and any(f"_{name}" in masks for name in masks):
             masks = [_given_by(slot, masks) for slot in range(self.size)]
         if isinstance(masks, Mapping | tuple):
@@ -206,7 +206,7 @@ class Simulator(ABC):
         return flat
 
     def _gathered(self, observations: Sequence[Any] | Array, slots: Array, masks: Any) -> Shown:
-        """From an observation for each of these slots. The other rows are 0."""
+        """Stacks the observations of these slots. The other rows are 0."""
         parts = [np.zeros((self.size, *leaf.shape), leaf.dtype) for _, leaf in leaves(self.observation_space)]
         for slot in slots.tolist():
             for part, value in zip(parts, self._leaves(observations[slot]), strict=True):
@@ -221,7 +221,7 @@ class Simulator(ABC):
         )
 
     def _explained(self, method: str, error: BaseException) -> BaseException:
-        if isinstance(error, KeyboardInterrupt) and not _is_a_workers(error):
+        if isinstance(error, KeyboardInterrupt) and not _came_from_a_worker(error):
             return KeyboardInterrupt()
         self.failed = True
         if isinstance(error, ActserveError | Stopped):
@@ -236,13 +236,6 @@ def _given_by(slot: int, info: Any) -> Any:
     return {key: _given_by(slot, value) for key, value in info.items() if f"_{key}" in info and info[f"_{key}"][slot]}
 
 
-def _is_a_workers(error: BaseException) -> bool:
+def _came_from_a_worker(error: BaseException) -> bool:
     """Ctrl-C reaches the workers of an AsyncVectorEnv too, which raises theirs again. That is no second Ctrl-C."""
     return traceback.extract_tb(error.__traceback__)[-1].name == "_raise_if_errors"
-
-
-def entry_of(info: Any, key: str) -> Any:
-    """None if there is none. A nested one is written `outer.inner`."""
-    for part in [key] if isinstance(info, Mapping) and key in info else key.split("."):
-        info = info.get(part) if isinstance(info, Mapping) else None
-    return info

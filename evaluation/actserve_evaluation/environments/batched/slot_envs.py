@@ -1,4 +1,4 @@
-"""What the gymnasium environments inside a batch say of themselves, where a batch is made of such."""
+"""Queries the gymnasium environments inside a SyncVectorEnv, an AsyncVectorEnv or a Stable-Baselines3 VecEnv."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""gymnasium's `VectorEnv` in each of its reset modes. ale-py's and ManiSkill's are such too."""
+"""gymnasium's `VectorEnv` in each of its reset modes. This also covers ale-py and ManiSkill."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,10 +9,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward
 
 from actserve_evaluation.environments.batched import arrays
-from actserve_evaluation.environments.batched.simulator import Shown, Simulator, Transition, entry_of
+from actserve_evaluation.environments.batched.simulator import Shown, Simulator, Transition
 from actserve_evaluation.environments.batched.slot_envs import SlotEnvs
 from actserve_evaluation.environments.bounds import true_slot_action_space
-from actserve_evaluation.environments.instance import EnvRecipe
+from actserve_evaluation.environments.instance import EnvRecipe, entry_of
 from actserve_policy.errors import InvalidInput, brief
 from actserve_policy.spaces import MASK_ENTRY, Array
 
@@ -45,7 +45,7 @@ class VectorEnvSimulator(Simulator):
         self._refuse_misfits()
 
     def _attribute(self, name: str) -> Any:
-        """Of the outermost layer that has it, or None."""
+        """The attribute of the outermost layer that has it, or None."""
         return next((getattr(layer, name) for layer in self._layers if hasattr(layer, name)), None)
 
     def _spaces(self) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
@@ -101,7 +101,7 @@ class VectorEnvSimulator(Simulator):
             )
         observations, rewards, terminated, truncated, info = result
         shown = self._shown(observations, info.get(MASK_ENTRY))
-        step = Transition(shown, rewards, terminated, truncated, False, None, info)
+        step = Transition(shown, rewards, terminated, truncated, restarted=False, reached=None, info=info)
         if self._mode == AutoresetMode.NEXT_STEP:
             return step
         if self._mode == AutoresetMode.DISABLED:
@@ -129,7 +129,7 @@ class VectorEnvSimulator(Simulator):
         shown = self._shown_after_reset(self._reset_slots(ended))
         if masks is not None:  # a reset's info tells only of its own slots
             shown = shown._replace(masks=np.where(ended[:, None], arrays.to_numpy(shown.masks), masks))
-        return Transition(shown, rewards, terminated, truncated, True, reached, step.info)
+        return Transition(shown, rewards, terminated, truncated, restarted=True, reached=reached, info=step.info)
 
     def _reset_slots(self, ended: Array) -> Any:
         return self.env.reset(options={"reset_mask": ended.copy()})
