@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from actserve_evaluation.environments.batched.simulator import entry_of
-from actserve_evaluation.environments.instance import EnvRecipe, TimeStep
+from actserve_evaluation.environments.instance import EnvRecipe, TimeStep, entry_of
 from actserve_evaluation.environments.masks import MaskReader
 from actserve_evaluation.environments.spaces import action_space_from_gymnasium
 from actserve_policy.actions import unpacked_one
