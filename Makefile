@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 TOOLS := .tools
 PROTOS := $(wildcard proto/actserve/*/*.proto)
 export ORT_DISABLE_TELEMETRY := 1
+# Or each process that a test starts would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo setup tools test test-slow test-images test-gpu bench-tools bench bench-gpu lint format docs proto check-proto
