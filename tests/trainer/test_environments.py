@@ -16,8 +16,9 @@ from actserve_policy import ActserveError, InvalidInput, Store, load
 from actserve_trainer import Interrupted, train
 from actserve_trainer.envs.seeds import training_seed
 from actserve_trainer.envs.task import Task
-from tests.commands import ACTSERVE, actserve_process, environment
+from tests.commands import ACTSERVE, actserve, environment
 from tests.evaluation.simulators import FILE, Prices, Walk
+from tests.marks import slow
 
 BRIEF = {"evaluations": 3, "eval_episodes": 4, "score_episodes": 8}
 LEARNERS = [
@@ -44,15 +45,15 @@ def test_the_policy_does_not_depend_on_where_instances_run_or_on_lending_them(
 @pytest.mark.parametrize(
     "budget",
     [
-        pytest.param(["a2c", "--steps=4000", "--learning-rate=0.01"], marks=pytest.mark.slow),
+        slow(["a2c", "--steps=4000", "--learning-rate=0.01"]),
         ["sarsa", "--episodes=300"],
     ],
 )
 def test_one_instance_is_enough_to_train_score_and_promote(tmp_path, budget):
     env = f"{FILE}:Licensed", "--env-kwargs", f'{{"folder": "{tmp_path}", "seats": 2}}'
     command = "train", *budget, *env, "--name=walk", "--evaluations=2", "--concurrency=1", "--promote"
-    actserve_process(*command, cwd=tmp_path)
-    assert "walk@2 is live" in actserve_process(*command, cwd=tmp_path).stdout
+    actserve(*command, cwd=tmp_path)
+    assert "walk@2 is live" in actserve(*command, cwd=tmp_path).stdout
     assert [path.name for path in tmp_path.glob("used-*")] == ["used-0"]
     assert load(tmp_path / "models" / "walk").info.score.mean_return == pytest.approx(-6.25, abs=0.4)
 
@@ -162,11 +163,11 @@ def aim(space, targets):
 @pytest.mark.parametrize(
     ("space", "targets", "error"),
     [
-        (spaces.MultiBinary([2, 2]), [[[1, 0], [0, 1]], [[0, 0], [1, 1]]], 0),
-        pytest.param(spaces.MultiDiscrete([3, 4], np.int32), [[2, 0], [1, 3]], 0, marks=pytest.mark.slow),
+        slow(spaces.MultiBinary([2, 2]), [[[1, 0], [0, 1]], [[0, 0], [1, 1]]], 0),
+        slow(spaces.MultiDiscrete([3, 4], np.int32), [[2, 0], [1, 3]], 0),
         (spaces.Box(0, 9, (2,), np.uint8), [[0, 6], [9, 3]], 0),
-        pytest.param(spaces.Box(0, 10**6, (1,), np.int64), [[200_000], [700_000]], 30_000, marks=pytest.mark.slow),
-        pytest.param(spaces.Box(0, 1e6, (1,)), [[2e5], [7e5]], 3e4, marks=pytest.mark.slow),
+        slow(spaces.Box(0, 10**6, (1,), np.int64), [[200_000], [700_000]], 30_000),
+        slow(spaces.Box(0, 1e6, (1,)), [[2e5], [7e5]], 3e4),
     ],
     ids=str,
 )

@@ -70,7 +70,7 @@ def test_a_version_that_does_not_fit_is_named(store, algorithm, env, settings, c
 
 
 @pytest.mark.parametrize(("algorithm", "env"), [("sarsa", "FrozenLake-v1"), ("a2c", "CartPole-v1")])
-def test_a_time_budget_moves_the_schedules_on_and_counts_across_a_resume(tmp_path, algorithm, env):
+def test_a_time_budget_moves_the_schedules_on_and_counts_across_a_resume(tmp_path, algorithm, env, monkeypatch):
     def stopped():
         """What the checkpoint holds after a moment's training."""
         with pytest.raises(Interrupted):
@@ -81,6 +81,7 @@ def test_a_time_budget_moves_the_schedules_on_and_counts_across_a_resume(tmp_pat
     def as_if_after(seconds, arrays):
         np.savez(next(tmp_path.rglob("checkpoint.npz")), **arrays | {"run/seconds": np.array(seconds)})
 
+    monkeypatch.setattr("actserve_trainer.run.simulator_learner._PAUSE_SECONDS", 0.01)
     settings, seen = {"models": tmp_path, "max_seconds": 10_000, "resume": True}, []
     as_if_after(5000.0, stopped())
     halfway = stopped()

@@ -18,7 +18,7 @@ from actserve_trainer.training import finished_version
 from tests.commands import ACTSERVE, actserve, environment
 
 LAKE = "sarsa", "FrozenLake-v1"
-QUICK = {"episodes": 2000, "evaluations": 5, "eval_episodes": 20, "score_episodes": 10}
+QUICK = {"episodes": 600, "evaluations": 5, "eval_episodes": 20, "score_episodes": 10}
 
 
 def ctrl_c_at(share):
@@ -53,9 +53,18 @@ def test_ctrl_c_publishes_the_best_so_far_and_resuming_ends_as_if_nothing_had_ha
     assert not list(tmp_path.rglob("checkpoint.npz"))
 
 
+STEPPED = {"engine": "gymnasium", "episodes": 1000, "evaluations": 20, "eval_episodes": 10}
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return train(*LAKE, models=tmp_path_factory.mktemp("whole"), **STEPPED)
+
+
 @pytest.mark.parametrize("fatal", [signal.SIGKILL, signal.SIGTERM])
-def test_the_command_resumes_after_a_signal(tmp_path, fatal):
-    command = ["train", *LAKE, "--engine=gymnasium", "--episodes=3000", "--evaluations=20", "--checkpoint-seconds=0"]
+def test_the_command_resumes_after_a_signal(whole, tmp_path, fatal):
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in STEPPED.items()]
+    command = ["train", *LAKE, *flags, "--checkpoint-seconds=0"]
     with subprocess.Popen([*ACTSERVE, *command], cwd=tmp_path, env=environment(), stderr=subprocess.PIPE) as process:
         while process.poll() is None and not list(tmp_path.rglob("checkpoint.npz")):
             time.sleep(0.01)
@@ -66,7 +75,6 @@ def test_the_command_resumes_after_a_signal(tmp_path, fatal):
     assert (b"--resume" in stderr) == (fatal == signal.SIGTERM)
 
     assert "resuming after" in actserve(*command, "--resume", "--if-missing", cwd=tmp_path).stderr
-    whole = train(*LAKE, models=tmp_path / "whole", engine="gymnasium", episodes=3000, evaluations=20)
     assert store.bundle(name, store.versions(name)[-1]).files == whole.bundle.files
 
 

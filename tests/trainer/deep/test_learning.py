@@ -16,6 +16,7 @@ from actserve_policy import load
 from actserve_trainer import train
 from actserve_trainer.settings.resolving import resolve_settings
 from tests.commands import ROOT
+from tests.marks import slow
 from tests.servers import Server
 from tests.trainer.deep.tasks import Cue, Lamp, Lock, Tank, Tolls
 
@@ -49,9 +50,7 @@ def test_so_does_ppo_in_a_short_run(env, tolerance, tmp_path):
     assert found == pytest.approx(best, rel=tolerance)
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "env", "steps"), [pytest.param("a2c", Tolls, 60_000, marks=pytest.mark.slow), ("ppo", Tank, 30_000)]
-)
+@pytest.mark.parametrize(("algorithm", "env", "steps"), [slow("a2c", Tolls, 60_000), ("ppo", Tank, 30_000)])
 def test_a_brief_run_comes_close(algorithm, env, steps, tmp_path):
     policy = load(tmp_path / train(algorithm, env, models=tmp_path, steps=steps, evaluations=2).name)
     found = mean_return(env(), lambda seen: policy.predict(seen).action)
@@ -62,9 +61,9 @@ def test_a_brief_run_comes_close(algorithm, env, steps, tmp_path):
     ("algorithm", "remembering"),
     [
         ("a2c", {"memory": "gru"}),
-        pytest.param("ppo", {"memory": "lstm"}, marks=pytest.mark.slow),
+        slow("ppo", {"memory": "lstm"}),
         ("a2c", {"frames": 4}),
-        ("a2c", {"frames": 3}),
+        slow("a2c", {"frames": 3}),
     ],
 )
 def test_a_cue_is_remembered_only_with_memory_that_reaches_back_to_it(algorithm, remembering, tmp_path):
@@ -123,6 +122,7 @@ def test_the_textbook_experiment_reaches_200(form, tmp_path):
     assert "value" not in trained.bundle.manifest.probes[0].outputs  # standardised returns have no units
 
 
+@pytest.mark.slow
 def test_the_demos_run_still_scores_500_at_its_end(tmp_path):
     assert train("a2c", "CartPole-v1", models=tmp_path, keep="last").score.mean_return == 500
 

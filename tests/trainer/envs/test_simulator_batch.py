@@ -20,6 +20,7 @@ from actserve_trainer.envs.task import Task
 from actserve_trainer.sweeps import sweep
 from tests import batches
 from tests.commands import actserve
+from tests.marks import slow_but
 from tests.servers import Server
 
 BRIEF = {"evaluations": 1, "eval_episodes": 2, "score_episodes": 2}
@@ -33,7 +34,7 @@ def door_at_the_start(kind, tmp_path):
     return policy.predict({"policy": start} if hasattr(policy.info.observation_space, "entries") else start).action
 
 
-@pytest.mark.parametrize("kind", batches.WITH_LAST_OBSERVATIONS)
+@pytest.mark.parametrize("kind", slow_but(batches.WITH_LAST_OBSERVATIONS, batches.next_step, batches.IsaacLab))
 def test_the_true_last_observation_gives_the_right_policy(kind, tmp_path):
     assert door_at_the_start(kind, tmp_path) == 1
 

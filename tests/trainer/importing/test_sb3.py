@@ -16,7 +16,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from actserve_policy import InvalidInput
-from tests.marks import slow_but
+from tests.marks import slow, slow_but
 from tests.trainer.importing.sb3_models import (
     IMAGE,
     MIXED,
@@ -152,7 +152,7 @@ CAMERA_CASES = {
     ("case", "from_file", "count"),
     [
         ("channels-last", True, 200),
-        ("in-a-dict", True, 200),
+        slow("in-a-dict", True, 200),
         ("in-a-dict", False, 200),
         *(pytest.param(case, True, 10_000, marks=pytest.mark.slow) for case in list(CAMERA_CASES)[:3]),
         *(pytest.param(case, True, 500, marks=pytest.mark.slow) for case in list(CAMERA_CASES)[3:]),

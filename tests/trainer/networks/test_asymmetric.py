@@ -95,7 +95,7 @@ def test_the_bundle_lacks_them_and_is_scored_and_continued_without_them(tmp_path
 )
 def test_entries_that_cannot_be_the_critics_are_refused(env, given, cause, tmp_path):
     with pytest.raises(InvalidInput, match=cause):
-        train("ppo", env, models=tmp_path, **given)
+        train("ppo", env, models=tmp_path, steps=100, **given)
 
 
 @pytest.mark.parametrize(("given", "warns"), [({}, True), ({"critic_only": "critic"}, False)])
@@ -105,5 +105,5 @@ def test_a_run_says_so_if_callers_would_have_to_send_a_critics_entry(given, warn
         return TransformObservation(Weather(), lambda seen: {"policy": seen["cue"], "critic": seen["a"]}, space)
 
     monkeypatch.setattr(simulator_run, "logger", MagicMock())
-    simulator_run.SimulatorRun("a2c", make, A2CSettings(**given)).close()
+    simulator_run.SimulatorRun("a2c", make, A2CSettings(steps=100, **given)).close()
     assert simulator_run.logger.warning.called == warns

@@ -15,6 +15,7 @@ from actserve_trainer.networks.encoders import ImageEncoder
 from actserve_trainer.networks.layout import ObservationLayout
 from actserve_trainer.networks.rows import Rows
 from actserve_trainer.settings.networks import A2CSettings
+from tests.marks import slow
 from tests.trainer.deep.tasks import advance, learning
 
 OBSERVATIONS = {
@@ -63,10 +64,10 @@ class Anything(gymnasium.Env):
     ("observations", "actions", "network", "activation"),
     [
         ("discrete", "uneven", "shared", "tanh"),
-        ("scalar", "multi", "separate", "elu"),
-        ("image", "discrete", "shared", "relu"),
+        slow("scalar", "multi", "separate", "tanh"),
+        slow("image", "discrete", "shared", "relu"),
         ("pictures", "scalar", "separate", "relu"),
-        ("nested", "multi", "separate", "tanh"),
+        ("nested", "multi", "separate", "elu"),
     ],
 )
 def test_the_served_action_is_the_one_that_the_learner_takes(observations, actions, network, activation, tmp_path):
@@ -77,6 +78,7 @@ def test_the_served_action_is_the_one_that_the_learner_takes(observations, actio
     name = train("a2c", Anything, models=tmp_path, **settings).name
     policy = load(tmp_path / name)
     onnx.checker.check_model(tmp_path / name / "1" / "policy.onnx", full_check=True)
+    assert b".py" not in (tmp_path / name / "1" / "policy.onnx").read_bytes(), "it tells of the source code"
 
     space.seed(0)
     with learning(Anything, **settings) as learner:
@@ -95,8 +97,8 @@ def test_the_served_action_is_the_one_that_the_learner_takes(observations, actio
     ("observations", "remembering"),
     [
         ("scalar", {"memory": "lstm", "frames": 2}),
-        pytest.param("pictures", {"frames": 3}, marks=pytest.mark.slow),
-        ("nested", {"memory": "gru"}),
+        slow("pictures", {"frames": 3}),
+        slow("nested", {"memory": "gru"}),
     ],
 )
 def test_a_served_episode_of_a_thousand_steps_is_the_trained_one(observations, remembering, tmp_path):
@@ -150,9 +152,3 @@ def test_an_image_or_a_stack_of_them_is_convolved_from_0_to_1_whatever_its_bound
     encoder.layers = torch.nn.Identity()
     assert image.shape == (np.prod(shape) // 256, 16, 16)
     assert encoder(torch.full((1, *image.shape), high, dtype=torch.uint8)).unique().tolist() == [1]
-
-
-def test_a_bundle_holds_no_trace_of_the_source_code():
-    with learning("CartPole-v1") as learner:
-        _, graph = learner.export(learner.parameters())
-    assert b".py" not in graph

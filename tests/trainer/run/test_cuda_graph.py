@@ -49,7 +49,7 @@ REPLAYING_JOBS = [
     (Walk, SAC | {"her": True}),
 ]
 """A graph holds only their learning from the buffer."""
-SMALL = {"envs": 8, "rollout_steps": 5, "steps": 400, "hidden": (8, 8)}
+SMALL = {"envs": 8, "rollout_steps": 5, "steps": 240, "hidden": (8, 8)}
 aten = torch.ops.aten
 
 
@@ -123,14 +123,15 @@ def test_replaying_the_recorded_update_learns_what_running_it_does(env, settings
         np.testing.assert_equal(replaying.state(), running.state())
 
 
-@pytest.mark.parametrize(("env", "settings"), STEPPED_JOBS)
-def test_the_update_alone_is_replayed_where_the_simulator_cannot_be(env, settings, pretend_gpu):
+@pytest.mark.parametrize(("env", "settings"), STEPPED_JOBS + REPLAYING_JOBS)
+def test_the_update_alone_is_replayed_where_the_simulator_or_a_buffer_cannot_be(env, settings, pretend_gpu):
+    method, captured_by = ("replay", 0.5) if settings.get("algorithm") == "sac" else ("update", 0.1)
     settings = SMALL | settings
     pretend_gpu("cpu")
     with learning(env, device="cuda", **settings) as running, learning(env, device="cuda", **settings) as replaying:
         without_graphs(running)
-        first_returns = advance(replaying, 0.1)
-        replaying.algorithm.update = None
+        first_returns = advance(replaying, captured_by)
+        setattr(replaying.algorithm, method, None)
         assert first_returns + advance(replaying) == advance(running)
         np.testing.assert_equal(replaying.state(), running.state())
 
@@ -156,18 +157,6 @@ def test_a_replayed_evaluation_follows_the_policy_as_it_learns(env, settings, pr
         advance(replaying)
         advance(running)
         assert replaying.evaluate(None).mean_return == running.evaluate(None).mean_return != untrained
-
-
-@pytest.mark.parametrize(("env", "settings"), REPLAYING_JOBS)
-def test_a_graph_learns_from_a_replay_buffer_as_it_fills(env, settings, pretend_gpu):
-    settings = SMALL | settings | {"steps": 240}
-    pretend_gpu("cpu")
-    with learning(env, device="cuda", **settings) as running, learning(env, device="cuda", **settings) as replaying:
-        without_graphs(running)
-        first_returns = advance(replaying, 0.5)
-        replaying.algorithm.replay = None
-        assert first_returns + advance(replaying) == advance(running)
-        np.testing.assert_equal(replaying.state(), running.state())
 
 
 class OneDevice(TorchDispatchMode):

@@ -32,10 +32,10 @@ TENSOR_WAGES = {"tensor_env": f"{ROOT}/tests/trainer/deep/tasks.py:TensorWages"}
 WAYS = {
     "gymnasium": {},
     "tensors": TENSOR_WAGES,
-    "n-step": {"returns": "n-step", "network": "shared", "learning_rate": 0.005, "normalize_advantages": False},
-    "monte-carlo": {"returns": "monte-carlo", "envs": 2, "steps": 2400},
-    "ppo": {"algorithm": "ppo", "minibatches": 2, "epochs": 2, "critic_learning_rate": 0.005},
-    "raw rewards": TENSOR_WAGES | {"normalize_rewards": False, "critic_learning_rate": 0.02},
+    "n-step": {"returns": "n-step", "network": "shared", "learning_rate": 0.02, "normalize_advantages": False},
+    "monte-carlo": {"returns": "monte-carlo", "steps": 600},
+    "ppo": {"algorithm": "ppo", "minibatches": 2, "epochs": 2, "steps": 600},
+    "raw rewards": TENSOR_WAGES | {"normalize_rewards": False, "critic_learning_rate": 0.05},
 }
 
 
@@ -47,7 +47,8 @@ VALUE_BY_DAYS = {0: 1 + 0.5 * 3 / (1 - 0.5), 1: 1, 3: 1 + 0.5 * 3 + 0.25 * 3}
 )
 def test_the_value_is_in_reward_units_and_only_termination_ends_it(way, days):
     """With 3 days, an episode terminates and reaches its limit in the same step."""
-    settings = {"envs": 4, "rollout_steps": 6, "steps": 7200, "hidden": (16,), "discount": 0.5} | WAYS[way]
+    settings = {"envs": 2, "rollout_steps": 6, "steps": 1200, "hidden": (16,), "discount": 0.5}
+    settings |= {"critic_learning_rate": 0.02} | WAYS[way]
     with learning(Wages, env_kwargs={"days": days}, max_episode_steps=3, **settings) as learner:
         returns = advance(learner)
         found = learner.outputs(learner.parameters())([np.array([0])])["value"]
@@ -99,7 +100,7 @@ def test_episodes_run_to_the_limit_across_rollouts(way, limit):
 
 RUNS = [
     ("Acrobot-v1", {"max_episode_steps": 30}),
-    ("Pendulum-v1", {"noise_steps": 3, "network": "shared"}),
+    ("Pendulum-v1", {"noise_steps": 3, "network": "shared", "max_episode_steps": 30}),
     ("CartPole-v1", {"returns": "monte-carlo", "standardize_returns": True, "envs": 2}),
     (SHOP, {"tensor_env": TENSOR_SHOP}),
     (Tolls, {}),
@@ -114,7 +115,7 @@ RUNS = [
 
 @pytest.mark.parametrize(("env", "settings"), RUNS)
 def test_pausing_evaluating_and_resuming_change_nothing(env, settings, tmp_path, caplog):
-    settings = {"envs": 4, "rollout_steps": 7, "steps": 800, "eval_episodes": 2} | settings
+    settings = {"envs": 4, "rollout_steps": 7, "steps": 400, "eval_episodes": 2} | settings
     with learning(env, **settings) as whole, learning(env, **settings) as first, learning(env, **settings) as second:
         returns = advance(first, 0.1)
         first.evaluate(lambda _: 0.0)

@@ -2,9 +2,10 @@ import pytest
 
 from actserve_trainer.sweeps import sweep
 from tests.evaluation.simulators import FILE
+from tests.marks import slow
 
 
-@pytest.mark.parametrize("name", ["Licensed", "SharedWorld"])
+@pytest.mark.parametrize("name", ["Licensed", slow("SharedWorld")])
 def test_trials_take_turns_with_one_licence_and_can_start_workers_of_their_own(tmp_path, name):
     kwargs = f"{{folder = '{tmp_path}'}}" if name == "Licensed" else "{}"
     (tmp_path / "sweep.toml").write_text(

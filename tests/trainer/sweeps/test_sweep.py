@@ -7,7 +7,8 @@ import pytest
 from actserve_policy import InvalidInput, load
 from actserve_trainer.sweeps.dependencies import needed_files
 from actserve_trainer.sweeps.plan import SweepPlan
-from tests.commands import ACTSERVE, actserve_process, environment
+from tests.commands import ACTSERVE, actserve, environment
+from tests.marks import slow
 from tests.servers import wait_until
 from tests.trainer.sweeps.projects import ENVIRONMENT, outcome, write_project
 
@@ -22,7 +23,7 @@ def plan(tmp_path, text):
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     folder = write_project(tmp_path_factory.mktemp("whole"))
-    return folder, actserve_process("sweep", "sweep.toml", "--workers=2", cwd=folder)
+    return folder, actserve("sweep", "sweep.toml", "--workers=2", cwd=folder)
 
 
 def test_a_sweep_ranks_plots_and_publishes_the_winner_with_a_fresh_score(whole):
@@ -34,7 +35,7 @@ def test_a_sweep_ranks_plots_and_publishes_the_winner_with_a_fresh_score(whole):
     manifest = load(folder / "models" / "lake-q-learning").manifest
     assert ranking[0]["settings"].items() <= manifest.settings.items()
     assert ranking[0]["scores"][str(manifest.seed)] == max(ranking[0]["scores"].values())
-    replayed = actserve_process(
+    replayed = actserve(
         "eval", "--models=models", "--env=lake.py:Lake", "--seed=1050000000", "--episodes=50", "--json", cwd=folder
     )
     assert f'"mean_return": {manifest.score.mean_return}' in replayed.stdout
@@ -42,7 +43,7 @@ def test_a_sweep_ranks_plots_and_publishes_the_winner_with_a_fresh_score(whole):
     assert [path.name for path in sorted(folder.glob("models/*/sweeps/*/*"))] == ["ranking.png", "results.json"]
 
 
-@pytest.mark.parametrize("fatal", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fatal", [signal.SIGINT, slow(signal.SIGKILL)])
 def test_an_interrupted_sweep_goes_on_to_the_same_end(whole, tmp_path, fatal):
     (gate := write_project(tmp_path) / "gate").touch()
     command, env = [*ACTSERVE, "sweep", "sweep.toml", "--workers=1"], environment(LAKE_GATE=str(gate))
@@ -51,9 +52,7 @@ def test_an_interrupted_sweep_goes_on_to_the_same_end(whole, tmp_path, fatal):
         wait_until(gate.with_suffix(".reached").exists, 120)
         process.send_signal(fatal)
         assert "Traceback" not in process.stderr.read()  # which ends only when the workers have gone too
-    assert (
-        "1 of 12 trials are done already" in actserve_process("sweep", "sweep.toml", "--workers=1", cwd=tmp_path).stderr
-    )
+    assert "1 of 12 trials are done already" in actserve("sweep", "sweep.toml", "--workers=1", cwd=tmp_path).stderr
     assert outcome(tmp_path) == outcome(whole[0])
 
 
@@ -65,7 +64,7 @@ def test_trials_that_raise_or_crash_do_not_end_the_sweep(tmp_path):
         "        return super()",
     )
     sweep = 'algorithm = "sarsa"\nenv = "lake.py:Lake"\nseeds = 3\n[search]\nepisodes = [400, 20]'
-    done = actserve_process("sweep", "sweep.toml", "--workers=1", cwd=write_project(tmp_path, sweep, failing))
+    done = actserve("sweep", "sweep.toml", "--workers=1", cwd=write_project(tmp_path, sweep, failing))
     sound, flawed = outcome(tmp_path)[0]["ranking"]
     assert (sound["settings"], sound["failures"]) == ({"episodes": 20}, {})
     assert flawed["failures"] == {

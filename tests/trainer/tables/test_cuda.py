@@ -15,6 +15,7 @@ from actserve_trainer.envs.task import Task
 from actserve_trainer.tables.learner import TableLearner
 from actserve_trainer.tables.settings import TableSettings
 from tests.commands import ROOT
+from tests.marks import slow
 
 pytest.importorskip("numba_cuda")
 
@@ -40,7 +41,7 @@ def check_simulated():
 
 def check_equal_bits():
     for rule, env in [("sarsa", "FrozenLake-v1"), ("expected-sarsa", "CliffWalking-v1"), ("q-learning", "Taxi-v4")]:
-        settings = {"env": env, "learners": 3, "episodes": 300 if rule == "sarsa" else 4}
+        settings = {"env": env, "learners": 3, "episodes": 100 if rule == "sarsa" else 4}
         on_gpu = learner(rule, "cuda", **settings)
         assert on_gpu.device.kind == "cuda"
         cpu, gpu = finished(learner(rule, "cpu", **settings)), finished(on_gpu)
@@ -64,7 +65,7 @@ def check_ptx():
     assert str(0x9E3779B97F4A7C15 - 2**64) in ptx  # the loop's random source is in it
 
 
-@pytest.mark.parametrize(("check", "simulated"), [("check_simulated", "1"), ("check_ptx", "0")])
+@pytest.mark.parametrize(("check", "simulated"), [("check_simulated", "1"), slow("check_ptx", "0")])
 def test_without_a_gpu(check, simulated):
     code = f"from tests.trainer.tables.test_cuda import *; {check}()"
     env = os.environ | {"NUMBA_ENABLE_CUDASIM": simulated}

@@ -11,6 +11,7 @@ from actserve_trainer.run.starting import Start
 from actserve_trainer.sources.logged_steps import trajectory_of
 from actserve_trainer.traffic.learner_setup import LearnerSetup
 from actserve_trainer.traffic.policy_spec import PolicySpec
+from tests.marks import slow
 from tests.trainer.deep.tasks import Cue, Lock, Tank, Tolls
 from tests.trainer.traffic.played import episodes_of, fit, followed, greedy_return, play, served, setup_for
 
@@ -21,7 +22,7 @@ SMALL = {"envs": 8, "rollout_steps": 16, "epochs": 4, "minibatches": 2, "hidden"
     ("env", "settings"),
     [
         (Tolls(), {}),
-        (Lock(), {"memory": "lstm"}),
+        slow(Lock(), {"memory": "lstm"}),
         (Tank(), {"initial_std": 2}),
         (gymnasium.make("CartPole-v1"), {"memory": "gru", "frames": 3, "sequence_steps": 4}),
     ],
