@@ -2,7 +2,7 @@
 
 python -m benchmarks.bandits [penbased] [optdigits] [satimage] [letter] [change]    by default all of them
 
-It needs the `bench` extra. The caller waits for the follower after each 100 decisions, so that the figures do not
+It needs `make bench-tools`. The caller waits for the follower after each 100 decisions, so that the figures do not
 depend on the machine's speed.
 """
 
@@ -29,7 +29,7 @@ DATA_SETS = "penbased", "optdigits", "satimage", "letter"
 DELAY = 100
 BEFORE_CHANGE = 10_000
 AFTER_CHANGE = 10_000
-GAMMA_SCALES = 10, 30, 100, 300
+GAMMA_SCALES = 3, 10, 30, 100, 300, 1000
 
 
 class Stream(NamedTuple):
@@ -126,7 +126,7 @@ def vowpal_wabbit(stream, gamma_scale, cost_of_a_miss):
 
 def compare(what, stream, figure):
     """Ours, and Vowpal Wabbit's with the settings that suit this very stream best."""
-    with ProcessPoolExecutor(len(GAMMA_SCALES), get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         runs = {
             choice: pool.submit(vowpal_wabbit, stream, *choice) for choice in itertools.product(GAMMA_SCALES, (0, 1))
         }

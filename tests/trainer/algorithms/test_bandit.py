@@ -19,6 +19,7 @@ from actserve_policy.spaces import Box, Discrete
 from actserve_policy.wire import encode_info
 from actserve_trainer import Interrupted, train
 from actserve_trainer.data.changes import steps_since_change
+from actserve_trainer.envs.seeds import training_seed
 from actserve_trainer.networks.reward_model import inverse_gap_probabilities
 from actserve_trainer.run.starting import Start
 from actserve_trainer.traffic.learner_setup import LearnerSetup
@@ -124,6 +125,28 @@ def test_it_learns_in_an_environment_and_is_as_sure_of_its_second_choice(tmp_pat
     assert (policy.manifest.format, encode_info(policy.info).output) == (3, "logits")
     # An export is checked against the server's draws.
     assert main(["export", "doors", "--models", str(tmp_path), "--out", str(tmp_path / "doors.onnx")]) == 0
+
+
+class Glitch(gymnasium.Env):
+    """The action that matches the observation pays 1. One step of the whole run pays a billion."""
+
+    observation_space = spaces.Discrete(2)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.is_wild = seed == training_seed(0, 150)
+        self.seen = int(self.np_random.integers(2))
+        return self.seen, {}
+
+    def step(self, action):
+        return self.seen, 1e9 if self.is_wild else float(action == self.seen), True, False, {}
+
+
+def test_one_wild_reward_in_an_environment_does_not_spoil_it(tmp_path):
+    published = train("bandit", Glitch, name="glitch", models=tmp_path, steps=1500, keep="last")
+    assert published.score.mean_return == 1
+    assert Store(tmp_path).load("glitch").predict(0, details=True).details.probabilities[0] > 0.9
 
 
 def test_a_resumed_run_learns_the_same(tmp_path):

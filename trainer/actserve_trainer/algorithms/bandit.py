@@ -17,6 +17,7 @@ from actserve_trainer.algorithms.algorithm import Algorithm, Setup
 from actserve_trainer.algorithms.needs import Needs
 from actserve_trainer.data.changes import steps_since_change
 from actserve_trainer.data.decision_window import DecisionWindow
+from actserve_trainer.data.reward_scale import limited
 from actserve_trainer.data.trajectory import Leaves, Trajectory, flat, selected
 from actserve_trainer.networks.reward_model import RewardModel
 from actserve_trainer.settings.bandit import BanditSettings
@@ -29,9 +30,10 @@ _FULL_EFFORT = 10_000
 _FULL_RATE = 3000
 """With more decisions than these, one more changes little, so it gets fewer gradient steps, and smaller ones."""
 _LINEAR_PULL = 8.0
-_HIDDEN_PULL = 3.0
+_BIAS_PULL = 5.0
+_HIDDEN_PULL = 6.0
 """The strength of the prior on each kind of weight, for a model that explains half of the rewards' variance."""
-_LEAST_SIGNAL = 0.02
+_LEAST_SIGNAL = 0.05
 _RECENT = 1000
 _WATCHED = 100_000
 """A change is looked for among so many of the newest decisions."""
@@ -59,6 +61,8 @@ class Bandit(Algorithm):
         self.window = DecisionWindow(space, capacity)
         self.recent_errors = nn.Buffer(torch.ones(2))
         """The mean squared error on new decisions: the model's, and that of the mean reward."""
+        self.signal = nn.Buffer(torch.zeros(()))
+        """The share of the rewards' variance that can be foreseen."""
         self._is_fixed_log = setup.source == "fixed log"
         self._log_size = 0
 
@@ -81,7 +85,7 @@ class Bandit(Algorithm):
         loss = self._fit(data.rewards.numel(), rate_share)
         return {
             "loss/reward": loss,
-            "bandit/explained_variance": torch.tensor(self._signal),
+            "bandit/explained_variance": self.signal.clone(),
             "bandit/decisions_remembered": self.policy.evidence.clone(),
         }
 
@@ -96,8 +100,9 @@ class Bandit(Algorithm):
         steps = max(_LEAST_STEPS, round(new_decisions * _STEPS_A_DECISION * min(1, _FULL_EFFORT / evidence)))
         rate_share *= min(1, math.sqrt(_FULL_RATE / evidence))
         prior_weight = 1 - len(window) / evidence
+        signal = float(self.signal)
         # A Gaussian prior on the weights, whose variance is in proportion to what the model can explain.
-        pull = self.settings.regularization * (1 - self._signal) / (_LEAST_SIGNAL + self._signal) / evidence
+        pull = self.settings.regularization * (1 - signal) / (_LEAST_SIGNAL + signal) / evidence
         mean_logit = rewards.mean_share.logit()
         logit_unit = rewards.logit_unit
         loss_unit = rewards.deviation * logit_unit / 2  # near the mean, that leaves the squared error in deviations
@@ -124,13 +129,9 @@ class Bandit(Algorithm):
     def _distance_from_prior(self) -> Tensor:
         pairs = zip(self.policy.matrices(), self.prior.matrices(), strict=True)
         linear, *hidden = (nn.functional.mse_loss(weights, centre, reduction="sum") for weights, centre in pairs)
-        return _LINEAR_PULL * linear + _HIDDEN_PULL * torch.stack(hidden).sum()
-
-    @property
-    def _signal(self) -> float:
-        """The share of the recent rewards' variance that the model foresaw."""
-        model_error, mean_error = self.recent_errors.tolist()
-        return 1 - model_error / mean_error if model_error < mean_error else 0.0
+        # The first output is shared by all actions, and stays free to follow the mean reward.
+        biases = (self.policy.linear_output.bias - self.prior.linear_output.bias)[1:].square().sum()
+        return _LINEAR_PULL * linear + _BIAS_PULL * biases + _HIDDEN_PULL * torch.stack(hidden).sum()
 
     @torch.no_grad()
     def _take_in(self, data: Trajectory) -> None:
@@ -138,7 +139,7 @@ class Bandit(Algorithm):
         valid = _valid_steps(data)
         observations = selected(flat(data.observations), valid)
         choices = data.actions[0].flatten()[valid].long() - policy.first_action
-        rewards = data.rewards.flatten()[valid]
+        rewards = self._limited(data.rewards.flatten()[valid])
         shares = policy.shares(observations).gather(1, choices[:, None]).view(-1)
         errors = rewards - (policy.range.lowest + policy.range.width * shares)
         is_first = not policy.evidence
@@ -149,9 +150,23 @@ class Bandit(Algorithm):
         baseline_errors = errors if is_first else rewards - policy.range.mean
         squares = torch.stack([errors, baseline_errors]).square().mean(1)
         self.recent_errors.lerp_(squares, min(1, len(rewards) / min(len(self.window), _RECENT)))
+        self._update_signal(len(rewards))
         policy.evidence.add_(len(rewards)).clamp_(max=self.window.capacity)
         policy.range.observe(rewards, min(1, len(rewards) / float(policy.evidence)))
         policy.observe(data, policy.prepare(data)[0])
+
+    def _update_signal(self, new_decisions: int) -> None:
+        """It falls only slowly: right after a change the model foresees nothing, but there is as much to learn."""
+        model_error, mean_error = self.recent_errors.tolist()
+        foreseen = 1 - model_error / mean_error if model_error < mean_error else 0.0
+        self.signal.mul_(math.exp(-new_decisions / _RECENT)).clamp_(min=foreseen)
+
+    def _limited(self, rewards: Tensor) -> Tensor:
+        """One wild reward would stretch the range until all others looked alike."""
+        known = self.policy.range
+        origin = known.lowest if self.policy.evidence else rewards.median()
+        width = known.highest - known.lowest if self.policy.evidence else torch.zeros(())
+        return origin + limited(rewards - origin, width)
 
     def _forget_before_a_change(self) -> None:
         """A shift that is small beside the differences between the model's predictions is left to ordinary learning."""

@@ -6,7 +6,7 @@ from actserve_policy.spaces import Array
 
 _SHORTEST = 32
 _GROWTH = 1.25
-_LOG_CONFIDENCE = 10.0
+_LOG_CONFIDENCE = 8.0
 """-log of the probability that one comparison is a false alarm."""
 
 

@@ -10,7 +10,7 @@ from actserve_trainer.envs.task import Spaces
 from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.settings.bandit import BanditSettings
 
-_GREED = 7.0
+_GREED = 10.0
 _MOST_EVIDENCE = 100_000  # so that it never stops exploring
 _RAREST = 1e-6
 
