@@ -51,7 +51,8 @@ def train(
             out.print(f"{name}@{version} is trained already")
             fields["trained"] = False
             return _finish_releasing(store, name, version, fields, work, promote=promote, terms=terms)
-        began, stopped = time.monotonic(), False
+        began = time.monotonic()
+        stopped = False
         where: dict[str, Any] = {"name": name, "models": store.blobs.location, "work_dir": work.parent}
         where |= {"decisions": decisions, "since": since}
         try:
@@ -60,7 +61,8 @@ def train(
                     algorithm, env, config=config, resume=resume, on_progress=show, **where, **settings
                 )
         except Interrupted as interruption:
-            published, stopped = interruption.published, True
+            published = interruption.published
+            stopped = True
         _summarise(published, time.monotonic() - began)
         fields |= {"trained": True, "ending": published.ending, "steps": published.steps}
         fields |= {"evaluation_steps": published.evaluation_steps, "warning": published.warning}
@@ -95,7 +97,7 @@ def _finish_releasing(
 
 
 def _noting_refusal(status: int, work: Path, fields: dict[str, Any]) -> int:
-    """So that --if-missing does not put a version through the gate again and again."""
+    """Records a refusal by the gate, so that --if-missing does not try that version again."""
     if status == 3:
         _refusal_note(work, fields).parent.mkdir(parents=True, exist_ok=True)
         _refusal_note(work, fields).touch()
@@ -109,7 +111,8 @@ def _refusal_note(work: Path, fields: dict[str, Any]) -> Path:
 def _summarise(published: Published, seconds: float) -> None:
     from actserve_cli.plots import save_training_curve
 
-    score, findings = published.score, published.findings
+    score = published.score
+    findings = published.findings
     reached = ", and reached its target return" if published.ending == "target" else ""
     out.print(f"{published.name} trained for {published.steps:,} steps in {seconds:.1f} s{reached}")
     if score is None:

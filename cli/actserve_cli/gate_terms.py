@@ -1,4 +1,4 @@
-"""The options of `compare` and `promote`. No variable sets them: one meant for training could switch the gate off."""
+"""The options of `compare` and `promote`. No variable sets them: one meant for training could disable the gate."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -78,7 +78,14 @@ class GateTerms:
                 problem = "is for playing episodes, so it does not go with" if traffic else "needs"
                 raise InvalidInput(f"--{name.replace('_', '-')} {problem} --decisions")
         variant = Variant(self.env, self.env_kwargs, self.agents or (), self.others or (), find_policy)
-        return Terms(variant, self.margin, self.episodes, self.seed, self.sample, self.concurrency)
+        return Terms(
+            variant=variant,
+            margin=self.margin,
+            episodes=self.episodes,
+            seed=self.seed,
+            sample=self.sample,
+            concurrency=self.concurrency,
+        )
 
     def play(self, candidate: "Side", baseline: "Side", source: PolicySource) -> "Comparison":
         from actserve_evaluation.comparison import compare

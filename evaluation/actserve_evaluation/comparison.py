@@ -29,13 +29,15 @@ PASSING: tuple[Verdict, ...] = "better", "within margin"
 Side: TypeAlias = Policy | str
 """A policy, `random`, or a rule as `file.py:function`."""
 
-FIRST_ROUND, MOST_EPISODES = 200, 20_000
+FIRST_ROUND = 200
+MOST_EPISODES = 20_000
 _CLEARANCE = 0.1
-"""How far above 0 "better" needs the interval, as a share of its reach below the difference. The interval's level is
-approximate, and a growing sample is looked at several times. This keeps the two together under 2.5%."""
+"""To be "better", the interval's low end must pass 0 by this share of its distance from the estimate. The interval is
+approximate and is looked at several times, and this keeps false wins under 2.5%.
+"""
 _SEEDS_WITH_A_PREDECESSOR = 1000
 _FEWEST_ALIKE = 6
-"""Equal policies give so many differences in a row the same sign less than 2.5% of the time."""
+"""Equal policies give this many differences of the same sign in a row less than 2.5% of the time."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Comparison:
 
     @property
     def settled(self) -> bool:
-        """Whether more episodes are of no use: the interval is one margin wide, or would decide at twice its width.
+        """Whether to stop playing: the interval is only one margin wide, or would decide even at twice its width.
 
         Stopping at the first interval that passes would give a worse candidate many tries.
         """
@@ -146,7 +148,10 @@ def judge(
 def play_rounds(
     labels: tuple[str, str], play: Callable[[range], Array], terms: Terms, paired: bool = True
 ) -> Comparison:
-    """Asks `play` for both sides' returns, a row each, on half as many seeds again, until the comparison is settled."""
+    """Plays in rounds, each adding half as many seeds again, until the comparison is settled.
+
+    `play` gives the returns of some seeds, with a row for each side.
+    """
     seeds = seed_range(terms.seed, terms.episodes or MOST_EPISODES)
     returns = play(seeds[: terms.episodes or FIRST_ROUND])
     while True:
@@ -184,7 +189,8 @@ def compare(
 
         def play(seeds: range) -> Array:
             returns = np.empty((2, len(seeds)))
-            finished, planned = 2 * (seeds.start - terms.seed), 2 * (seeds.stop - terms.seed)
+            finished = 2 * (seeds.start - terms.seed)
+            planned = 2 * (seeds.stop - terms.seed)
             for side, seed, total in _both_sides(player, actors, seeds, paired):
                 returns[side, seeds.index(seed)] = total
                 on_progress(finished := finished + 1, planned)
@@ -270,9 +276,9 @@ def _by_parity(actors: Sequence[Actor], space: Space) -> Actor:
 
 def _alternating(seeds: range) -> Iterator[tuple[int, Sequence[int]]]:
     """An episode for each side, in random order, so that no drift or cycle in the environment favours one."""
-    chance = random.Random(seeds.start)
+    rng = random.Random(seeds.start)
     for seed in seeds:
-        for side in chance.sample((0, 1), 2):
+        for side in rng.sample((0, 1), 2):
             yield side, [seed]
 
 

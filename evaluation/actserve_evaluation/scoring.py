@@ -23,7 +23,8 @@ from actserve_policy.interface import Policy
 from actserve_policy.spaces import Array
 
 MAX_EPISODES = 10_000_000
-SHOWN_EPISODES, SHORT = 10, 40
+SHOWN_EPISODES = 10
+SHORT = 40
 """The first episodes keep their steps, if they are short enough to be read."""
 
 EPISODE = np.dtype([("seed", np.uint64), ("return", np.float64), ("length", np.int64), ("truncated", np.bool_)])
@@ -47,7 +48,9 @@ class Evaluation:
     """By the name that was asked for, a number from `info` for each episode. NaN where an episode gave none."""
     baseline: str | None = None
     error: ActserveError | None = None
-    """What stopped it early. The episodes that finished by then lean towards short ones, so they give no score."""
+    """What stopped it early. The episodes that had finished by then are biased towards short ones, so there is no
+    score.
+    """
 
     @property
     def label(self) -> str:
@@ -102,7 +105,8 @@ def evaluate(
         baseline: `random`, or a rule as `file.py:name`, to play in the policy's place.
         record: Whether `on_episode` gets every step of each.
     """
-    info, asked = policy.info, {text: Measure.parse(text) for text in measures}
+    info = policy.info
+    asked = {text: Measure.parse(text) for text in measures}
     keys = tuple({measure.key: None for measure in asked.values()})
     sample = info.sample if sample is None else sample
     env = replace(env, seed=seeds.start)
@@ -113,9 +117,12 @@ def evaluate(
     decide: Actor = actor_of(policy, sample=sample)
     if baseline is not None:
         decide = baseline_actor(baseline, facts.observation_space, facts.action_space, facts.declared_actions)
-    episodes, call_seconds = np.zeros(len(seeds), EPISODE), array.array("f")
+    episodes = np.zeros(len(seeds), EPISODE)
+    call_seconds = array.array("f")
     numbers = {text: np.full(len(seeds), math.nan) for text in asked}
-    shown, short, failure = seeds[:SHOWN_EPISODES], {}, None
+    shown = seeds[:SHOWN_EPISODES]
+    short = {}
+    failure = None
 
     def timed(batch: Batch) -> Array:
         start = time.perf_counter()
@@ -143,5 +150,14 @@ def evaluate(
     done = episodes["length"] > 0
     numbers = {text: values[done] for text, values in numbers.items()}
     return Evaluation(
-        info, checked, sample, seeds, episodes[done], np.array(call_seconds), short, numbers, baseline, failure
+        info=info,
+        checked=checked,
+        sample=sample,
+        seeds=seeds,
+        episodes=episodes[done],
+        call_seconds=np.array(call_seconds),
+        short=short,
+        measures=numbers,
+        baseline=baseline,
+        error=failure,
     )

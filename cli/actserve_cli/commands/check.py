@@ -41,7 +41,7 @@ def check(
     concurrency: Concurrency = None,
     json: Json = False,
 ) -> int:
-    """Say whether an environment is fit to train and score on. Exits with 2, the cause and the mend if it is not."""
+    """Say whether an environment is fit to train and score on. Exits with 2, the cause and the fix if it is not."""
     show_logs()
     maker = EnvMaker(
         source=env,
@@ -63,7 +63,8 @@ def check(
 
 
 def _record(checked: CheckedEnv) -> dict[str, Any]:
-    facts, layout = checked.facts, checked.layout
+    facts = checked.facts
+    layout = checked.layout
     return {
         "env": checked.maker.id,
         "observation_space": space_to_json(facts.observation_space),
@@ -96,7 +97,9 @@ def _game_record(game: GameFacts) -> dict[str, Any]:
 
 
 def _in_words(checked: CheckedEnv) -> dict[str, str]:
-    facts, layout, speed = checked.facts, checked.layout, checked.speed
+    facts = checked.facts
+    layout = checked.layout
+    speed = checked.speed
     own_limit = "" if facts.step_limit != DEFAULT_STEP_LIMIT else ", the default: a longer episode is cut off"
     masks = "in every state" if facts.masked else "none" if checked.recipe.masks else "ignored"
     waiting = ", mostly waiting" if speed.cpu_seconds < speed.seconds / 2 and layout.workers else ""

@@ -73,7 +73,8 @@ def pass_gate(
         except Incompatible as error:
             refusal = with_flags(str(error))
         else:
-            comparison, release = promotion.comparison, promotion.release
+            comparison = promotion.comparison
+            release = promotion.release
             refusal = None if promotion.live else f"{policy} was not promoted; --force overrides the verdict"
     if comparison:
         verdicts.print_comparison(comparison)

@@ -28,8 +28,11 @@ if TYPE_CHECKING:
 
 MAX_CONCURRENCY = 4096
 
-_WIDTH, _ISOLATED_WIDTH = 256, 16  # episodes side by side: in this process, and with a process for each
-_WORKERS, _INSTANCES_PER_CORE = 32, 8
+# episodes side by side: in this process, and with a process for each
+_WIDTH = 256
+_ISOLATED_WIDTH = 16
+_WORKERS = 32
+_INSTANCES_PER_CORE = 8
 _OPENING_SECONDS = 2.0  # an environment that is slow to make gets only as many instances as open in this time
 _BATCH_BYTES = 2**21  # large observations get fewer slots, so that a batch fits in one message
 
@@ -45,7 +48,7 @@ class CheckedEnv:
     layout: PoolLayout
     in_process: Repeatability
     in_workers: Repeatability | None
-    """With a process for each instance. Only tried if something was amiss in this process."""
+    """With a process for each instance. Only tried if there was a problem in this process."""
     speed: Speed
     opening_seconds: float
     example: TimeStep
@@ -104,7 +107,9 @@ class CheckedEnv:
             return self.batch.notes(self.maker.envs)
         if self.game:
             return self.game.notes(self.in_process, self.layout.limit)
-        notes, own, apart = [], self.in_process, self.in_workers
+        notes = []
+        in_process = self.in_process
+        in_workers = self.in_workers
         if names := self.facts.normalizers.names:
             notes.append(
                 f"is played without {listed(names)}: scores are in the task's own rewards, and a network takes raw"
@@ -116,7 +121,7 @@ class CheckedEnv:
                 " on a new instance, as at a curriculum's first level"
             )
         if not self.seeded:
-            generators = (apart or own).unseeded_generators
+            generators = (in_workers or in_process).unseeded_generators
             why = f" (the seed does not set {listed(generators)})" if generators else ""
             notes.append(
                 f"does not repeat an episode from its seed{why}, so a score's episodes are played in sequence, and"
@@ -124,15 +129,15 @@ class CheckedEnv:
                 " keeps nothing"
             )
         elif self.only_one:
-            why = (apart or own).refusal or "two of them interfere"
+            why = (in_workers or in_process).refusal or "two of them interfere"
             notes.append(f"is played with one instance at a time: {why}")
-        elif apart:
+        elif in_workers:
             why = "its instances share state"
-            if own.changes_folder:
+            if in_process.changes_folder:
                 why = "it changes the working directory"
-            elif own.unseeded_generators:
-                why = f"it draws from {listed(own.unseeded_generators)}, which is then seeded for each episode"
-            elif own.refusal:
+            elif in_process.unseeded_generators:
+                why = f"it draws from {listed(in_process.unseeded_generators)}, which is then seeded for each episode"
+            elif in_process.refusal:
                 why = "one process cannot hold two"
             notes.append(f"gets a process for each instance, as {why}")
         return notes
@@ -146,7 +151,7 @@ def check_concurrency(concurrency: int | None) -> None:
 def check(recipe: EnvRecipe | EnvMaker, concurrency: int | None = None, *, quiet: bool = False) -> CheckedEnv:
     """Plays a few short episodes several times, with at most `concurrency` instances open.
 
-    Raises `InvalidInput`, with the cause and the mend, if no way of playing would give a right score.
+    Raises `InvalidInput`, with the cause and the fix, if no way of playing would give a right score.
     """
     check_concurrency(concurrency)
     forget_edited_files()
@@ -195,8 +200,8 @@ def _checked_as_made(recipe: EnvRecipe, concurrency: int | None) -> CheckedEnv:
 
 def _checked(recipe: EnvRecipe, concurrency: int | None) -> CheckedEnv:
     exam = Examination(recipe, concurrency)
-    own, apart = exam.run()
-    found = apart or own
+    in_process, in_workers = exam.run()
+    found = in_workers or in_process
     if found.stateful_wrapper and found.fresh:
         raise InvalidInput(
             f"the wrapper {found.stateful_wrapper} of {recipe.maker.id} keeps state from one episode to the next,"
@@ -205,28 +210,46 @@ def _checked(recipe: EnvRecipe, concurrency: int | None) -> CheckedEnv:
         )
     if found.seeded and found.fresh is False:
         raise instances_differ(recipe.maker.id)
-    layout = _layout(exam, own, apart, concurrency)
+    layout = _layout(exam, in_process, in_workers, concurrency)
     spaces = exam.facts.observation_space, exam.facts.action_space
     recipe = replace(recipe, spaces=spaces, idle_generators=exam.idle_generators if found.seeded else ())
-    checked = CheckedEnv(recipe, exam.facts, layout, own, apart, exam.speed, exam.opening_seconds, exam.example)
+    checked = CheckedEnv(
+        recipe=recipe,
+        facts=exam.facts,
+        layout=layout,
+        in_process=in_process,
+        in_workers=in_workers,
+        speed=exam.speed,
+        opening_seconds=exam.opening_seconds,
+        example=exam.example,
+    )
     return replace(checked, layout=replace(layout, width=min(layout.width, checked.widest)))
 
 
-def _layout(exam: Examination, own: Repeatability, apart: Repeatability | None, concurrency: int | None) -> PoolLayout:
-    found, limit, speed, timeout = apart or own, concurrency or MAX_INSTANCES, exam.speed, exam.timeout
-    if found.fresh is None or found.beside is False or not (found.seeded or own.beside):  # one instance only
-        works_here = own.fresh is not None and not own.changes_folder and (own.seeded or not found.seeded)
-        return PoolLayout(int(apart is not None and (speed.slow or not works_here)), 1, 1, timeout)
-    if apart and apart.seeded:  # a process for each instance
-        return PoolLayout(limit, limit, concurrency or _ISOLATED_WIDTH, timeout)
+def _layout(
+    exam: Examination, in_process: Repeatability, in_workers: Repeatability | None, concurrency: int | None
+) -> PoolLayout:
+    found = in_workers or in_process
+    limit = concurrency or MAX_INSTANCES
+    speed = exam.speed
+    timeout = exam.timeout
+    if found.fresh is None or found.beside is False or not (found.seeded or in_process.beside):  # one instance only
+        works_here = (
+            in_process.fresh is not None and not in_process.changes_folder and (in_process.seeded or not found.seeded)
+        )
+        needs_worker = in_workers is not None and (speed.slow or not works_here)
+        return PoolLayout(workers=int(needs_worker), limit=1, width=1, timeout=timeout)
+    if in_workers and in_workers.seeded:  # a process for each instance
+        return PoolLayout(workers=limit, limit=limit, width=concurrency or _ISOLATED_WIDTH, timeout=timeout)
     if speed.slow and exam.repeats_in_a_worker():
         cores = math.ceil(usable_cores())
         # While one instance waits, another can use its core.
         per_core = max(1, int(speed.seconds / max(speed.cpu_seconds, 1e-6) + 0.25))
         workers = min(cores * per_core, concurrency or max(cores, _WORKERS))
-        return PoolLayout(workers, limit, max(workers, _INSTANCES_PER_CORE * cores if per_core == 1 else 0), timeout)
+        width = max(workers, _INSTANCES_PER_CORE * cores) if per_core == 1 else workers
+        return PoolLayout(workers=workers, limit=limit, width=width, timeout=timeout)
     affordable = max(4, int(_OPENING_SECONDS / max(exam.opening_seconds, 1e-6)))
-    return PoolLayout(0, limit, concurrency or min(_WIDTH, affordable), timeout)
+    return PoolLayout(workers=0, limit=limit, width=concurrency or min(_WIDTH, affordable), timeout=timeout)
 
 
 def refuse_ageing(name: str, variables: Sequence[str]) -> None:

@@ -180,7 +180,8 @@ class EnvMaker:
         """The making is watched for imports too: a factory may import, and so does an id's entry point."""
         if source.startswith(_ENV_POOL):
             return _env_pool(source.removeprefix(_ENV_POOL), limit, self.seed, kwargs)
-        place, folder = source.rpartition(":")[0], self.folder or Path.cwd()
+        place = source.rpartition(":")[0]
+        folder = self.folder or Path.cwd()
         if place.endswith(".py"):
             factory = find_function(source, folder)
             file = (folder / place).resolve()

@@ -16,9 +16,12 @@ class MaskReader:
     """Reads one environment's mask from `info["action_mask"]`, `action_masks` or the observation's `action_mask`."""
 
     def __init__(self, name: str, env: Env | None, space: Space) -> None:
-        self._name, self._env, self._space = name, env, space
+        self._name = name
+        self._env = env
+        self._space = space
         counts = choices(space)[0]
-        self._size, self._parts = sum(counts), list(pairwise(accumulate(counts, initial=0)))
+        self._size = sum(counts)
+        self._parts = list(pairwise(accumulate(counts, initial=0)))
         self._in_attribute = False
         self.present: bool | None = None
         """Whether the environment has masks. Its first reset decides, and then every state must agree."""

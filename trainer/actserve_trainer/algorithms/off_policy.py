@@ -25,7 +25,7 @@ class OffPolicy(Algorithm):
     def __init__(self, setup: Setup, settings: OffPolicySettings) -> None:
         super().__init__()
         self.generator = torch.Generator(setup.generator.device).manual_seed(setup.generator.initial_seed() + 1)
-        """Its own, since the run's explores while this learns."""
+        """A generator of its own, since the run's is used for exploring in another thread."""
         self.source = setup.source
         self.is_inherited = settings.start_from is not None
         """Whether the policy began as an earlier version's."""
@@ -58,11 +58,11 @@ class OffPolicy(Algorithm):
 
     @abstractmethod
     def steps_of_a_fixed_log(self, steps: int, passes: float | None) -> int:
-        """How many steps to `replay` in all, for a log of so many."""
+        """How many steps to `replay` in all, for a log of this many."""
 
     @property
     def is_warm(self) -> bool:
-        """From then on, `learn` is `replay`. An inherited policy waits for its critics, which begin from nothing."""
+        """Whether the policy learns too. An inherited policy first waits for its new critics."""
         return self._has_enough and not (self.is_inherited and int(self.critic_steps) < self._critic_warm_up)
 
     def learn(self, steps: int, progress: Tensor) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from actserve_trainer.envs.task import Task
 _ENTRIES = "achieved_goal", "desired_goal"
 
 
-class Verdicts(NamedTuple):
+class GoalRewards(NamedTuple):
     """What steps would have given, had they had other goals."""
 
     rewards: Array
@@ -41,32 +41,32 @@ class Goals:
         self.achieved = list(by_path).index(paths[0])
         """The index of that leaf."""
         self.desired = list(by_path).index(paths[1])
-        if not self._pool.call(0, _can_judge):
+        if not self._pool.call(0, _has_compute_reward):
             raise InvalidInput(
                 f"`her=True` needs the method compute_reward(achieved_goal, desired_goal, info), which {task.spec.id}"
                 " lacks"
             )
 
-    def judge(self, achieved: Array, desired: Array) -> Verdicts:
+    def judge(self, achieved: Array, desired: Array) -> GoalRewards:
         """Asks the environment about each pair. A request to stop waits for this, as the steps have been taken."""
         should_stop = self._pool.should_stop
         self._pool.should_stop = lambda: False
         try:
-            verdicts: Verdicts = self._pool.call(0, _judge, (achieved, desired))
+            result: GoalRewards = self._pool.call(0, _compute_rewards, (achieved, desired))
         finally:
             self._pool.should_stop = should_stop
-        return verdicts
+        return result
 
 
 def _method(instance: Instance, name: str) -> Any:
     return instance.env.get_wrapper_attr(name) if instance.env.has_wrapper_attr(name) else None
 
 
-def _can_judge(instance: Instance, _: None) -> bool:
+def _has_compute_reward(instance: Instance, _: None) -> bool:
     return callable(_method(instance, "compute_reward"))
 
 
-def _judge(instance: Instance, goals: tuple[Array, Array]) -> Verdicts:
+def _compute_rewards(instance: Instance, goals: tuple[Array, Array]) -> GoalRewards:
     """One pair at a time, as many environments' methods take no batches."""
     reward_of = _method(instance, "compute_reward")
     terminates = _method(instance, "compute_terminated") or (lambda *_: False)
@@ -76,4 +76,4 @@ def _judge(instance: Instance, goals: tuple[Array, Array]) -> Verdicts:
         terminated = np.array([terminates(*pair, {}) for pair in pairs], bool).reshape(len(pairs))
     if not np.isfinite(rewards).all():
         raise EnvFailed(f"compute_reward of {instance.name} gave a reward that is not finite")
-    return Verdicts(rewards, terminated)
+    return GoalRewards(rewards, terminated)

@@ -15,7 +15,7 @@ from actserve_policy.spaces import Discrete, Space
 SCORING_WIDTH = 32
 """Enough episodes at once to spread the cost of a forward pass, and few enough instances to be quick to make.
 
-It follows no timing, since the size of a batch changes the rounding, and the same seed must give the same policy.
+It is fixed, not timed: batch size changes the rounding, and the same seed must give the same policy.
 """
 _STATES_AT_ONCE = 2**14
 
@@ -54,11 +54,19 @@ class Task:
     def inspect(cls, make_env: EnvMaker, use_masks: bool = True, concurrency: int | None = None) -> "Task":
         env = check(EnvRecipe(make_env, use_masks, final_info=True), concurrency)
         facts = env.facts
-        return cls(env, env.pool(), env.spec, facts.observation_space, facts.action_space, facts.masked, facts.builtin)
+        return cls(
+            env=env,
+            pool=env.pool(),
+            spec=env.spec,
+            observation_space=facts.observation_space,
+            action_space=facts.action_space,
+            masked=facts.masked,
+            builtin=facts.builtin,
+        )
 
     @property
     def make_env(self) -> EnvMaker:
-        """For a look inside an instance, while the pool has none open."""
+        """Makes an instance to inspect. Use it only while the pool has none open."""
         return self.env.maker
 
     @property

@@ -112,9 +112,20 @@ def import_policy(
     provenance = provenance_of(task.env) if task else None
     observations = _space("observation", observation_space, task.observation_space if task else None)
     actions = _space("action", action_space, task.action_space if task else None)
-    graph = _names(graph_inputs), _names(graph_outputs), _names(graph_state)
     given = ImportOptions(
-        task, observations, actions, output, spread, *graph, entry_sizes, memory, vec_normalize, frames, trust_pickle
+        task=task,
+        observation_space=observations,
+        action_space=actions,
+        output=output,
+        spread=spread,
+        graph_inputs=_names(graph_inputs),
+        graph_outputs=_names(graph_outputs),
+        graph_state=_names(graph_state),
+        entry_sizes=entry_sizes,
+        memory=memory,
+        vec_normalize=vec_normalize,
+        frames=frames,
+        trust_pickle=trust_pickle,
     )
     on_progress("converting the policy")
     converted = convert_for_raw_observations(source, given)
@@ -177,17 +188,17 @@ def _check_masks_are_not_missed(player: Player, description: Description, output
     """A policy that learnt with masks never learnt to avoid what they forbid, and fails without them."""
     free = greedy_actor(description, outputs)
     masked = greedy_actor(description.model_copy(update={"needs_mask": True}), outputs)
-    straying: set[int] = set()
+    forbidden_in: set[int] = set()  # the seeds of episodes in which the best action was a forbidden one
 
     def act(batch: Batch) -> Array:
         actions = masked(batch)
-        straying.update(batch.seeds[(free(batch) != actions).reshape(len(actions), -1).any(axis=1)].tolist())
+        forbidden_in.update(batch.seeds[(free(batch) != actions).reshape(len(actions), -1).any(axis=1)].tolist())
         return actions
 
     player.returns(act, selection_seeds(_MASK_EPISODES))
-    if len(straying) > _MASK_EPISODES // 10:
+    if len(forbidden_in) > _MASK_EPISODES // 10:
         raise Ambiguous(
-            f"in {len(straying)} of {_MASK_EPISODES} episodes the policy's best action was one that the environment's"
+            f"in {len(forbidden_in)} of {_MASK_EPISODES} episodes the policy's best action was one that the environment's"
             " mask forbids",
             {"it was trained with masks": {"masks": True}, "it is to be served without": {"masks": False}},
         )

@@ -72,7 +72,7 @@ class Pupil(NetworkLearner):
 
     @property
     def progress(self) -> float:
-        """Learning follows play, so it is what ends the run."""
+        """By gradient steps, since those come after the play that they learn from."""
         return min(1.0, max(self._gradient_steps / self._all_gradient_steps, self._least_progress))
 
     def catch_up(self, progress: float) -> None:
@@ -83,8 +83,8 @@ class Pupil(NetworkLearner):
         pause = time.monotonic() + _PAUSE_SECONDS
         with self._torch():
             while self.progress < min(until, 1) and time.monotonic() < pause:
-                if self._lessons and self._gradient_steps < self._earned_gradient_steps:
-                    self._study(self._lessons)
+                if self._lessons and self._gradient_steps < self._gradient_steps_due:
+                    self._update_on(self._lessons)
                     continue
                 try:
                     return self._play()
@@ -120,8 +120,8 @@ class Pupil(NetworkLearner):
         self._task.pool.close()
 
     @property
-    def _earned_gradient_steps(self) -> float:
-        """They keep pace with play. Under a time budget there is one for every ten steps."""
+    def _gradient_steps_due(self) -> float:
+        """The gradient steps that are due for the play so far. Under a time budget there is one for every ten steps."""
         budget = self._settings.steps
         if self._settings.max_seconds:
             budget = min(budget, 10 * self._all_gradient_steps)
@@ -154,7 +154,7 @@ class Pupil(NetworkLearner):
         self._reports.append(Report(self.steps, {"return/training": float(ended.returns.mean())}))
         return ended
 
-    def _study(self, lessons: Steps) -> None:
+    def _update_on(self, lessons: Steps) -> None:
         """One update, on episodes drawn from all so far."""
         order = np.random.default_rng([self._settings.seed, self._gradient_steps]).permutation(len(lessons.ends))
         enough = np.searchsorted(lessons.lengths[order].cumsum(), batch_steps(self._settings)) + 1

@@ -13,7 +13,7 @@ from actserve_policy.errors import InvalidInput
 from actserve_trainer.algorithms.off_policy import OffPolicy
 from actserve_trainer.data.snapshots import load, save
 from actserve_trainer.envs.task import Task
-from actserve_trainer.run.cuda_graph import capture
+from actserve_trainer.run.cuda_graph import capture_and_restore
 from actserve_trainer.run.learner import Arrays
 from actserve_trainer.run.network_learner import AlgorithmClass
 from actserve_trainer.run.simulator_learner import SimulatorLearner
@@ -24,8 +24,9 @@ if TYPE_CHECKING:  # a run without a log need not wait for pyarrow's import
 
 
 class ReplayLearner(SimulatorLearner):
-    """The two share no weights and no generator, and wait for each other after each rollout. So which of them is the
-    quicker changes nothing that is learnt.
+    """The actor and the learner share no weights and no generator, and wait for each other after each rollout.
+
+    So their relative speed does not change what is learnt.
     """
 
     algorithm: OffPolicy
@@ -35,10 +36,11 @@ class ReplayLearner(SimulatorLearner):
         self._rollout_size = self.collector.steps
         """Of the rollout before the one that is being played."""
         self._player = copy.deepcopy(self.policy)
-        """The policy as it was before the learning that is going on."""
+        """The actor's copy of the policy, from before the current round of learning."""
         self._copies = list(zip(self._player.state_dict().values(), self.policy.state_dict().values(), strict=True))
         self._is_ahead = False
-        """Whether it has done the learning that goes with the next rollout, which the simulator then broke off."""
+        """Whether the learning for the next rollout is already done, because the simulator failed during that rollout.
+        """
         self._graph_of_replay: Callable[[], dict[str, Tensor]] | None = None
         self._thread = ThreadPoolExecutor(1, "learner")
 
@@ -106,11 +108,7 @@ class ReplayLearner(SimulatorLearner):
             return torch.stack(list(scalars.values()))
 
         changed = {name: held for name, held in self.algorithm.state_dict().items() if not name.startswith("buffer.")}
-        before = save(changed)
-        draws = self.algorithm.generator.get_state()
-        graph = capture(replay, self.algorithm.generator)
-        load(changed, before)
-        self.algorithm.generator.set_state(draws)
+        graph = capture_and_restore(replay, self.algorithm.generator, changed)
         return lambda: dict(zip(names, graph().unbind(), strict=True))
 
     def _draws(self) -> dict[str, Tensor]:

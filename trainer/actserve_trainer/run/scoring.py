@@ -17,12 +17,15 @@ from actserve_policy.inputs import Inputs
 from actserve_policy.spaces import Array, Space, element_count, flatten
 from actserve_trainer.envs.seeds import scoring_seeds
 
-_PROBES, _PROBE_ELEMENTS = 32, 100_000
+_PROBES = 32
+_PROBE_ELEMENTS = 100_000
 
 
 def greedy_actor(description: Description, outputs: Outputs) -> Actor:
     """Chooses by the same checks and the same head as the server will. It draws if the description asks for that."""
-    inputs, head, names = Inputs("the policy", description), head_for(description), OUTPUT_NAMES[description.output]
+    inputs = Inputs("the policy", description)
+    head = head_for(description)
+    names = OUTPUT_NAMES[description.output]
     state = description.state
     memory = SlotStates(tuple(array[0] for array in states.zeros(state, 1)))
 
@@ -86,8 +89,10 @@ def score_and_sample(
 
 
 def without_rounding_noise(probes: list[Probe], space: Space) -> list[Probe]:
-    """A network's mean is scaled to the bounds, and so is its rounding error. Between wide bounds, a mean near 0 is
-    mostly that error, and no export could repeat it.
+    """Drops the probes that no export could repeat.
+
+    A network's mean is scaled to the bounds, and so is its rounding error. Between wide bounds, a mean near 0 is mostly
+    that error.
     """
     if not boxes(space):
         return probes

@@ -38,7 +38,7 @@ from actserve_trainer.sources.collector import Collector
 from actserve_trainer.sources.source import Rollouts
 
 _PAUSE_SECONDS = 0.5
-_TWIN_EPISODES = 128
+_COMPARED_EPISODES = 128
 _WARM_UP_STEPS = 20_000
 _WARM_UP_BYTES = 2**28
 
@@ -57,7 +57,7 @@ class SimulatorLearner(NetworkLearner):
         self.steps = 0
         self._task = task
         self._least_progress = 0.0
-        self._twins_differ = False
+        self._tensor_env_differs = False
         inputs = Inputs("its space", task.describe("network", output_for(task.action_space), None))
         if task.env.batch:
             _check_fits_a_batch(task, settings)
@@ -123,10 +123,10 @@ class SimulatorLearner(NetworkLearner):
         parameters = self.parameters()
         if isinstance(self._envs, TensorBatch) and self._settings.tensor_env == "auto":
             return Candidate(parameters, self._tensor_returns(self._settings.eval_episodes).mean().item())
-        # A user's tensor environment may only be close to the task, so there gymnasium's picks the policy.
+        # A user's tensor environment may only approximate the task, so the gymnasium one chooses the policy.
         mean_return = play(parameters)
-        if isinstance(self._envs, TensorBatch) and math.isfinite(mean_return) and not self._twins_differ:
-            self._compare_twins(mean_return)
+        if isinstance(self._envs, TensorBatch) and math.isfinite(mean_return) and not self._tensor_env_differs:
+            self._compare_tensor_env(mean_return)
         return Candidate(parameters, mean_return)
 
     def start_from(self, bundle: Bundle) -> None:
@@ -178,7 +178,7 @@ class SimulatorLearner(NetworkLearner):
         return GameCollector(self._task, self._settings, inputs)
 
     def _first_rollouts(self) -> Iterator[Trajectory]:
-        """At least one, and up to a tenth of the run."""
+        """Rollouts for the critic's warm-up: at least one, and up to a tenth of the run."""
         fitting = _WARM_UP_BYTES // byte_count(self._task.observation_space)
         end = self.steps + max(1, min(self._settings.steps // 10, _WARM_UP_STEPS, fitting))
         while self.steps < end:
@@ -208,13 +208,13 @@ class SimulatorLearner(NetworkLearner):
         with self._torch(), self._acting():
             return self._envs.greedy_returns(self.policy, episodes, self._graphed)
 
-    def _compare_twins(self, gymnasium_return: float) -> None:
+    def _compare_tensor_env(self, gymnasium_return: float) -> None:
         """Warns once if gymnasium's mean lies beyond nearly all returns in the user's tensor environment."""
-        returns = self._tensor_returns(_TWIN_EPISODES)
+        returns = self._tensor_returns(_COMPARED_EPISODES)
         mean = returns.mean().item()
         slack = returns.std().item() + 0.05 * abs(mean)
         if not returns.min() - slack <= gymnasium_return <= returns.max() + slack:
-            self._twins_differ = True
+            self._tensor_env_differs = True
             logger.warning(
                 "the policy scores %.4g in the tensor environment, but %.4g in %s. So the two differ, and it is"
                 " learning another task: compare their starts, moves, rewards and observations",

@@ -28,13 +28,13 @@ _GPU_BATCH_STEPS = 10_000
 _GPU_RUN_WORK = 10**10
 """A tensor environment is quicker on a GPU at any size. From either of these, a run outlasts the start of CUDA."""
 _GPU_REPLAYED_STEPS = 2000
-"""Each takes a gradient step on hundreds of others, which is quicker on a GPU whatever the simulator."""
+"""Each of these steps replays a batch of hundreds, which is quicker on a GPU whatever the simulator."""
 _WIDE_LAYER = 256
 _LARGE_ROLLOUT = 2**14
 
 
 class _Size(NamedTuple):
-    """Of a network, before it is made. Activations and multiplications are those of one step."""
+    """A network's size, computed before it is made. Activations and multiplications are for one step."""
 
     inputs: int
     parameters: int
@@ -71,7 +71,7 @@ def _size(spaces: Spaces, settings: NetworkSettings) -> _Size:
 
 
 def check_network_size(spaces: Spaces, settings: NetworkSettings, steps: int) -> None:
-    """For updates on so many steps."""
+    """Refuses a network that is too large for updates on this many steps."""
     inputs, parameters, activations, _ = _size(spaces, settings)
     if inputs > _MOST_INPUTS:
         raise InvalidInput(
@@ -102,7 +102,7 @@ def device_for(task: Task, settings: NetworkSettings, on_tensors: bool) -> Devic
 
 
 def uses_bfloat16(settings: NetworkSettings, device: Device) -> bool:
-    """It gains only where multiplying takes longer than launching the casts."""
+    """bfloat16 is faster only where the multiplications take longer than launching the casts."""
     if settings.precision != "auto":
         return settings.precision == "bfloat16"
     is_wide = max(settings.hidden, default=0) >= _WIDE_LAYER
