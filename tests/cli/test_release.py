@@ -15,6 +15,7 @@ from grpc import insecure_channel
 from actserve.v1 import policy_pb2, policy_pb2_grpc
 from actserve_client import Client
 from actserve_policy import Store, spaces
+from actserve_policy.description import Score
 from tests.bundles import cliff_bundle, network_bundle, table_bundle
 from tests.commands import actserve
 from tests.servers import Server, wait_until
@@ -71,6 +72,12 @@ def test_list_and_show_say_the_same_of_a_store_and_its_server(store):
             assert run(store, *command).stdout.startswith(remote)
     record = json.loads(run(store, "list", "--json").stdout)
     assert (record["name"], record["live"], record["versions"]) == ("cliff", 1, [1, 2, 3])
+
+
+def test_show_says_that_a_score_is_an_estimate_through_a_server_too(store):
+    store.publish("shop", table_bundle([[0, 1]], score=Score(mean_return=0.25, episodes=100, interval=(0, 0.5))))
+    with Server(store.root) as server:
+        assert "0.25 estimated from 100 episodes" in run(store, "show", "shop", "--server", server.address).stdout
 
 
 def test_the_example_is_a_request_that_the_server_answers(store):

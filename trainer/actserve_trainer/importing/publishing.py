@@ -198,8 +198,8 @@ def _check_masks_are_not_missed(player: Player, description: Description, output
     player.returns(act, selection_seeds(_MASK_EPISODES))
     if len(forbidden_in) > _MASK_EPISODES // 10:
         raise Ambiguous(
-            f"in {len(forbidden_in)} of {_MASK_EPISODES} episodes the policy's best action was one that the environment's"
-            " mask forbids",
+            f"in {len(forbidden_in)} of {_MASK_EPISODES} episodes the policy's best action was one that the"
+            " environment's mask forbids",
             {"it was trained with masks": {"masks": True}, "it is to be served without": {"masks": False}},
         )
 
