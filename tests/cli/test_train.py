@@ -7,6 +7,7 @@ from PIL import Image
 from actserve_cli.main import main
 from actserve_policy import Store
 from tests.commands import actserve, actserve_process
+from tests.marks import slow
 
 LAKE = "train", "sarsa", "FrozenLake-v1", "--engine=gymnasium", "--evaluations=2"
 
@@ -58,7 +59,7 @@ def test_a_wrong_call_gets_one_line_and_writes_nothing(tmp_path, arguments, mess
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("job", [("sarsa", "Taxi-v4"), ("a2c", "CartPole-v1")])
+@pytest.mark.parametrize("job", [("sarsa", "Taxi-v4"), slow(("a2c", "CartPole-v1"))])
 def test_a_gpu_that_the_process_cannot_see_is_refused(tmp_path, job):
     done = actserve_process("train", *job, "--device=cuda", cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}, status=2)
     (line,) = done.stderr.splitlines()

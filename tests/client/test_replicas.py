@@ -135,6 +135,7 @@ def test_haproxy_carries_hundreds_of_episodes_and_sends_a_large_request_again(re
         assert [call.code() for call in calls] == [grpc.StatusCode.OK] * 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [60], indirect=True)
 def test_new_replicas_can_join_haproxy_and_the_old_ones_then_leave_and_no_call_fails(replicas):
     """The steps of docs/containers.md for a changed setting. Docker's DNS lists a container until it has stopped."""

@@ -33,6 +33,7 @@ def own_code(folder, text):
     return code
 
 
+@pytest.mark.slow
 def test_up_trains_serves_and_evaluates_and_a_second_up_trains_nothing(tmp_path):
     project = Project(config(), tmp_path)
     for first in (True, False):
@@ -41,6 +42,13 @@ def test_up_trains_serves_and_evaluates_and_a_second_up_trains_nothing(tmp_path)
             assert re.search(r"cliffwalking-sarsa@1 +CliffWalking-v1 +100 +-1[35] ", printed["score"])
             assert re.search(r"cartpole-a2c@1 +CartPole-v1 +100 +(500|49[5-9])", printed["score"])
             assert client.policy("cliffwalking-sarsa").predict(36).action_name == "Up"
+
+
+def test_up_trains_serves_and_evaluates_the_algorithm_that_is_named(tmp_path):
+    project = Project(config(ACTSERVE_ALGORITHM="q-learning", ACTSERVE_ENV="CliffWalking-v1"), tmp_path)
+    with project.up() as printed:
+        assert re.search(r"cliffwalking-sarsa@1 +CliffWalking-v1 +100 +-1[35] ", printed["score"])
+        assert re.search(r"cliffwalking-q-learning@1 +CliffWalking-v1 +100 +-13 ", printed["score"])
 
 
 @pytest.mark.slow

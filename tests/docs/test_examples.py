@@ -59,6 +59,7 @@ def changes(folder, name):
     return [log.read(number).change for number in log.numbers()]
 
 
+@pytest.mark.slow
 def test_the_readme(tmp_path):
     program("curl")
     assert '"action":0,' in follow(blocks("README.md", after="## Use it"), tmp_path)

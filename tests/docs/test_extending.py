@@ -1,9 +1,12 @@
 """The changes in extending.md, made to a copy of the trainer, give a new algorithm and a new import format."""
 
+import os
 import shutil
 
+import pytest
+
 from actserve_policy import Store
-from tests.commands import ROOT
+from tests.commands import ROOT, actserve_process
 from tests.docs.pages import blocks, follow
 
 PAGE = "docs/extending.md"
@@ -19,11 +22,22 @@ def apply(diff, package):
     file.write_text(text.replace(old, new))
 
 
-def test_an_algorithm_and_an_import_format(tmp_path):
+def changed_trainer(tmp_path):
     package = shutil.copytree(ROOT / "trainer" / "actserve_trainer", tmp_path / "source" / "actserve_trainer")
     for _, diff in blocks(PAGE, "diff"):
         apply(diff, package)
-    follow(blocks(PAGE), tmp_path, PYTHONPATH=str(package.parent))
+    return os.pathsep.join(filter(None, [str(package.parent), os.environ.get("PYTHONPATH")]))
+
+
+def test_the_changes_fit_and_give_a_command(tmp_path):
+    assert (
+        "awr" in actserve_process("train", "--help", cwd=tmp_path, env={"PYTHONPATH": changed_trainer(tmp_path)}).stdout
+    )
+
+
+@pytest.mark.slow
+def test_an_algorithm_and_an_import_format(tmp_path):
+    follow(blocks(PAGE), tmp_path, PYTHONPATH=changed_trainer(tmp_path))
     store = Store(tmp_path / "models")
     trained = store.manifest("cartpole-awr", 1)
     assert trained.score.mean_return > 100  # random play scores about 22

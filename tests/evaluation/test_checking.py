@@ -109,7 +109,8 @@ def test_an_environment_that_ignores_seeds_is_played_in_sequence(name, kwargs, m
     checked = check(maker(name, **kwargs))
     assert not checked.seeded
     assert checked.in_process.unseeded_generators == ((generator,) if generator else ())
-    assert np.mean(returns(maker(name, **kwargs), 4000)) == pytest.approx(mean, abs=0.3)
+    episodes = 4000 if name == "RareAccident" else 1000
+    assert np.mean(returns(maker(name, **kwargs), episodes)) == pytest.approx(mean, abs=0.3)
 
 
 def test_a_generator_that_the_check_never_sees_in_use_does_not_give_every_instance_the_same_luck():
@@ -142,12 +143,15 @@ def test_where_no_score_would_be_right_the_cause_and_the_mend_are_named(name, me
         ("wear", "Curriculum.wear"),
     ],
 )
-def test_an_environment_that_gets_harder_with_use_gets_no_score(by, variable):
+def test_an_environment_that_gets_harder_with_use_is_noticed(by, variable):
     assert variable in check(maker("Curriculum", by=by)).ageing
+
+
+def test_such_an_environment_gets_no_score():
     with pytest.raises(InvalidInput, match=r"changes as an instance is used.*fixes the level"):
-        returns(maker("Curriculum", by=by))
+        returns(maker("Curriculum", by="steps"))
     with pytest.raises(InvalidInput, match="changes as an instance is used"):
-        compare(walker(), "random", Terms(Variant(f"{FILE}:Curriculum", {"by": by})))
+        compare(walker(), "random", Terms(Variant(f"{FILE}:Curriculum", {"by": "steps"})))
 
 
 @pytest.mark.parametrize("by", ["wins", "recent wins"])

@@ -1,3 +1,5 @@
+import itertools
+
 import gymnasium
 import numpy as np
 import pytest
@@ -13,9 +15,11 @@ from actserve_policy.errors import ActserveError, InvalidInput
 from tests.bundles import cliff_bundle, table_bundle
 from tests.evaluation.simulators import FILE
 from tests.known_tasks import GATE_TASKS, better_rate, failing, pass_rate, returns_of
-from tests.marks import slow_but
+from tests.marks import slow, slow_but
 
 LABELS = "new", "old"
+SELDOM_FAILING = failing(0.005, 1, 0), failing(0.0025, 500, 10, noise=5)
+COIN = failing(0.5, 1, 0)
 
 
 @pytest.mark.parametrize(
@@ -68,8 +72,10 @@ def test_the_gate_notices_rare_falls_of_a_policy_that_is_otherwise_perfect():
 
 
 @pytest.mark.parametrize("paired", [True, False])
-@pytest.mark.parametrize("episodes", [None, 2, 1000])
-@pytest.mark.parametrize("draw", [failing(0.005, 1, 0), failing(0.0025, 500, 10, noise=5), failing(0.5, 1, 0)])
+@pytest.mark.parametrize(
+    ("draw", "episodes"),
+    [*itertools.product(SELDOM_FAILING, [None, 2, 1000]), slow(COIN, None), (COIN, 2), (COIN, 1000)],
+)
 def test_a_policy_is_seldom_better_than_its_equal(draw, episodes, paired):
     assert better_rate(draw, 1000 if episodes else 500, paired, episodes=episodes) <= 0.025
 
@@ -94,7 +100,7 @@ def test_an_unpaired_interval_is_welchs():
         ("normalized_rewards", True),
         ("SharedWorld", True),
         ("OwnGenerator", False),
-        pytest.param("Diary", False, marks=pytest.mark.slow),
+        slow("Diary", False),
     ],
 )
 def test_a_policy_ties_with_itself_and_one_that_dawdles_is_worse(name, paired):

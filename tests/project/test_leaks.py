@@ -14,7 +14,7 @@ from actserve_policy import InvalidInput, Store
 from actserve_policy.description import EnvSpec
 from actserve_policy.tokens import read_tokens
 from tests.bundles import network_bundle, table_bundle
-from tests.commands import actserve_process, environment
+from tests.commands import actserve, environment
 from tests.programs import isolated
 from tests.servers import ANY_PORT, Server, http
 
@@ -47,7 +47,7 @@ def test_callers_get_no_argument_of_a_users_own_environment(tmp_path, env):
         for path in "/v1/policies", "/v1/policies/plant":
             text = json.dumps(http(server, path)[1])
             assert ("password" in text, "secret" in text) == (True, False)
-        done = actserve_process("eval", "plant", "--env", env, "--server", server.address, status=2)
+        done = actserve("eval", "plant", "--env", env, "--server", server.address, status=2)
     assert "give password in --env-kwargs" in done.stderr
 
 

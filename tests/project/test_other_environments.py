@@ -9,15 +9,16 @@ from actserve_evaluation.scoring import evaluate
 from actserve_policy import load
 from actserve_trainer import train
 from tests.commands import actserve
+from tests.marks import slow
 from tests.servers import Server
 
 ENVIRONMENTS = [
-    ("minigrid:MiniGrid-Empty-Random-5x5-v0", {"leave_out": ["mission"]}),
+    slow("minigrid:MiniGrid-Empty-Random-5x5-v0", {"leave_out": ["mission"]}),
     ("Hopper-v5", {}),
-    pytest.param("popgym:popgym-RepeatFirstEasy-v0", {}, marks=pytest.mark.slow),
-    pytest.param("popgym:popgym-BattleshipEasy-v0", {}, marks=pytest.mark.slow),
-    pytest.param("highway_env:highway-fast-v0", {"max_episode_steps": 4}, marks=pytest.mark.slow),
-    pytest.param("highway_env:parking-v0", {"max_episode_steps": 10}, marks=pytest.mark.slow),
+    slow("popgym:popgym-RepeatFirstEasy-v0", {}),
+    slow("popgym:popgym-BattleshipEasy-v0", {}),
+    slow("highway_env:highway-fast-v0", {"max_episode_steps": 4}),
+    slow("highway_env:parking-v0", {"max_episode_steps": 10}),
 ]
 
 

@@ -19,6 +19,7 @@ from actserve_server.core.served import Served
 from actserve_server.metrics.counters import Counters
 from actserve_server.protocols.messages import CODECS
 from tests.bundles import network_bundle, table_bundle
+from tests.marks import slow_but
 from tests.programs import program
 from tests.server import floods
 from tests.server.frames import Caller, framed
@@ -77,7 +78,7 @@ def assert_all_is_given_back(server):
         wait_until(lambda: client.is_ready() and server.metric("held_bytes") < 2**15)
 
 
-@pytest.mark.parametrize("name", SMALL_FLOODS)
+@pytest.mark.parametrize("name", slow_but(SMALL_FLOODS, "large", "unread", "compressed", "half-sent"))
 def test_a_flood_is_refused_while_small_calls_get_through(server, name):
     refused = server.metric("calls_total", status="RESOURCE_EXHAUSTED")
     with (

@@ -47,6 +47,7 @@ def test_http_1_0_reaches_readiness_but_not_the_json_api(tmp_path):
         assert status(server.http_address, b"HEAD /v1/health HTTP/1.1\r\nHost: a\r\n\r\n") == 200
 
 
+@pytest.mark.slow
 def test_an_old_connection_is_asked_to_go_while_its_stream_goes_on_and_no_call_of_a_stock_client_fails(store):
     steps = queue.SimpleQueue()
     with Server(store.root, "--max-connection-age", 4) as server, contextlib.ExitStack() as stack:

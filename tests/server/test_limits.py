@@ -100,10 +100,15 @@ def test_a_flood_of_light_calls_is_answered_and_so_is_health(client, bare):
     assert {call.code() for call in calls} == {grpc.StatusCode.OK}
 
 
-def test_work_whose_deadline_passed_in_the_queue_is_not_done(server, client, bare):
+def test_work_whose_deadline_passes_in_the_queue_is_ended_by_the_server_and_not_done(server, client, bare):
     before = server.metric("observations_total", policy="heavy")
     slow = [bare.PredictActionBatch.future(heavy_request(20_000)) for _ in range(6)]
     wait_until(lambda: server.metric("in_flight") >= 4)
+    with Caller(server.address) as caller:  # which never resets a call itself
+        path = "/actserve.v1.PolicyService/PredictActionBatch"
+        reply = caller.call(path, framed(heavy_request(1001)), headers={"grpc-timeout": "50m"})
+    assert reply.code == grpc.StatusCode.DEADLINE_EXCEEDED
+    assert not all(call.done() for call in slow)
     late = bare.PredictActionBatch.future(heavy_request(1001), timeout=0.05)
     assert late.code() == grpc.StatusCode.DEADLINE_EXCEEDED
     assert {call.code() for call in slow} == {grpc.StatusCode.OK}
@@ -164,18 +169,6 @@ def test_ten_times_the_stream_limit_is_refused_and_not_left_waiting(server, clie
         refused = [reply.code for reply in (caller.wait(stream, 1) for stream in streams) if reply.ended]
         assert refused == [grpc.StatusCode.RESOURCE_EXHAUSTED] * 18
         assert client.is_ready()
-
-
-def test_the_server_itself_ends_a_call_that_waits_until_its_deadline(server, client, bare):
-    """The caller then has no need to reset it."""
-    slow = [bare.PredictActionBatch.future(heavy_request(20_000)) for _ in range(IN_FLIGHT - 1)]
-    wait_until(lambda: server.metric("in_flight") >= 5)
-    with Caller(server.address) as caller:
-        path = "/actserve.v1.PolicyService/PredictActionBatch"
-        reply = caller.call(path, framed(heavy_request(1001)), headers={"grpc-timeout": "50m"})
-    assert reply.code == grpc.StatusCode.DEADLINE_EXCEEDED
-    assert not all(call.done() for call in slow)
-    assert {call.code() for call in slow} == {grpc.StatusCode.OK}
 
 
 def test_a_single_call_that_needs_a_thread_does_not_queue_behind_batches(store):

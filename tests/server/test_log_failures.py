@@ -14,6 +14,7 @@ from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.decisions.steps import newest_episodes
 from actserve_policy.decisions.tidying import merge_log
 from actserve_policy.reward_rules import RewardRules
+from tests.marks import slow
 from tests.programs import program, require
 from tests.server import logged
 from tests.server.load import Load
@@ -151,7 +152,7 @@ def outlast(server, location, mend):
 SMALL_QUEUE = "--decisions-queue-mib", 1, "--decisions-flush", 0.05, "--metrics-address", ANY_PORT
 
 
-@pytest.mark.parametrize("outage", ["silent", "closed"])
+@pytest.mark.parametrize("outage", ["silent", slow("closed")])
 def test_a_bucket_that_is_slow_or_unreachable_fails_no_decision(store, s3, outage):
     url, s3.relay.outage = s3.new_url(), outage
     with Server(store.root, "--decisions", url, *SMALL_QUEUE, env=s3.env | {"AWS_TIMEOUT": "3s"}) as server:

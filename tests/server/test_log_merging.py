@@ -28,8 +28,6 @@ from tests.store.conftest import s3, s3_process
 
 __all__ = ["s3", "s3_process"]
 
-SLOW = pytest.mark.slow, pytest.mark.timeout(900)
-
 
 @pytest.mark.parametrize("merges", [True, False])
 def test_a_server_merges_the_closed_hours_unless_it_is_told_not_to(store, tmp_path, merges):
@@ -76,15 +74,12 @@ class Follower:
             pass
 
 
-@pytest.mark.parametrize(
-    ("place", "seed", "rounds"),
-    [
-        ("folder", 0, 1),
-        *(pytest.param(place, seed, 10, marks=SLOW) for place in ("folder", "s3") for seed in (1, 2)),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("place", ["folder", "s3"])
 def test_with_mergers_and_erasers_killed_at_random_each_row_is_read_once_and_no_erased_one_returns(
-    store, tmp_path, request, place, seed, rounds
+    store, tmp_path, request, place, seed
 ):
     location = request.getfixturevalue("s3").new_url() if place == "s3" else str(tmp_path / "log")
     rng = random.Random(seed)
@@ -131,7 +126,7 @@ def test_with_mergers_and_erasers_killed_at_random_each_row_is_read_once_and_no_
         servers = [stack.enter_context(Server(store.root, *options)) for _ in range(2)]
         clients = [stack.enter_context(Client(server.address, timeout=60)) for server in servers]
         stack.enter_context(Load(lambda: play(clients[0]), lambda: play(clients[1]), pause=0.1))
-        for turn in range(rounds):
+        for turn in range(10):
             allowance.release(40)
             where = "p", "--decisions", location
             commands = [("erase", *where, "--key", f"user-{turn}"), ("merge", *where), ("merge", *where)]

@@ -9,13 +9,14 @@ from actserve.v1.policy_pb2_grpc import PolicyServiceStub
 from actserve_client import Client
 from actserve_server.metrics.counters import Series
 from actserve_server.metrics.totals import KEPT_VERSIONS, MetricsReport, Totals
+from tests.marks import slow
 from tests.programs import program
 from tests.server.load import telltale_bundle
 from tests.server.logged import post
 from tests.servers import ANY_PORT, HTTP, Server, http
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [slow(1), 2])
 def test_counts_are_exact_across_workers(catalogue_store, workers):
     inside, outside, clients = [0.5, -1, 1, 0], [0, 0, -1.5, 0], 10
     local = catalogue_store.load("deep")

@@ -14,11 +14,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from actserve.v1.policy_pb2_grpc import PolicyServiceStub
 from actserve_client import Client
 from tests.bundles import network_bundle
+from tests.marks import slow
 from tests.server.load import Load, checked_version, heavy_bundle, heavy_request, telltale_bundle
 from tests.servers import ANY_PORT, Server, cpu_seconds, frozen, http, wait_until
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, slow(2)])
 def test_sigterm_finishes_started_calls_and_ends_idle_streams(store, workers):
     store.publish("heavy", heavy_bundle())
     options = "--workers", workers, "--metrics-address", ANY_PORT, "--grace", 3600
@@ -72,6 +73,7 @@ def test_a_killed_worker_is_replaced_and_no_call_fails(store):
         assert len(set(worker_ids(server))) == 4
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_replaced_by_one_that_has_the_latest_release(store):
     with Server(store.root, "--workers", 2, "--metrics-address", ANY_PORT) as server:
         worker = worker_ids(server)[0]

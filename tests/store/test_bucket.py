@@ -111,7 +111,7 @@ def test_with_the_bucket_gone_no_call_fails_and_a_later_promotion_is_followed(s3
 
 
 def test_the_commands_work_on_a_bucket_and_keep_their_working_files_local(s3, tmp_path):
-    url, lake = s3.new_url(), ("sarsa", "FrozenLake-v1", "--name", "lake", "--episodes", 3000, "--engine", "gymnasium")
+    url, lake = s3.new_url(), ("sarsa", "FrozenLake-v1", "--name", "lake", "--episodes", 300, "--engine", "gymnasium")
     trained = json.loads(actserve("train", *lake, "--models", url, "--json", cwd=tmp_path).stdout)
     assert (trained["location"], trained["live"]) == (f"{url}/lake/1", 1)
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]

@@ -43,9 +43,7 @@ def test_rounding_does_not_make_one_of_two_equal_sides_better():
     assert difference(np.full(1000, 0.1), SIDES, KEYS).confidence_sequence() == (0, 0)
 
 
-@pytest.mark.parametrize(
-    "name", slow_but(TRAFFIC, "normal returns", "20 episodes to a key", "10, and -1,000 in one of 200")
-)
+@pytest.mark.parametrize("name", slow_but(TRAFFIC, "20 episodes to a key", "10, and -1,000 in one of 200"))
 def test_a_canary_is_seldom_misjudged(name):
     assert ever(TRAFFIC[name].verdicts(0, canaries=60, looks=8), "better") <= 0.05
     assert ever(TRAFFIC[name].verdicts(2 * TRAFFIC[name].tenth, canaries=100, looks=8), *PASSING) <= 0.01

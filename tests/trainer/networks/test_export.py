@@ -65,8 +65,8 @@ class Anything(gymnasium.Env):
     [
         ("discrete", "uneven", "shared", "tanh"),
         slow("scalar", "multi", "separate", "tanh"),
-        slow("image", "discrete", "shared", "relu"),
-        ("pictures", "scalar", "separate", "relu"),
+        ("image", "discrete", "shared", "relu"),
+        slow("pictures", "scalar", "separate", "relu"),
         ("nested", "multi", "separate", "elu"),
     ],
 )

@@ -1,6 +1,7 @@
 """The GPU path: as much of it as a CPU can check, and then the rest, for `make test-gpu`."""
 
 import contextlib
+import gc
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -100,6 +101,8 @@ def torch_with(**changes):
 @pytest.fixture
 def pretend_gpu(monkeypatch):
     """The learner takes its CUDA path, with tensors on the device that is given, and a tape for a graph."""
+    gc.collect()
+    gc.freeze()  # each capture collects garbage, and would look through all that earlier tests imported
 
     def pretend(device):
         cuda = MagicMock(CUDAGraph=Tape, graph=lambda tape, **_: tape, stream=contextlib.nullcontext)

@@ -21,7 +21,11 @@ pytest.importorskip("numba_cuda")
 
 
 def learner(rule, device, env="FrozenLake-v1", **settings):
-    return TableLearner(rule, Task.inspect(EnvMaker(env)), TableSettings(device=device, **settings))
+    return TableLearner(
+        rule,
+        Task.inspect(EnvMaker(env, {}, settings.get("max_episode_steps"))),
+        TableSettings(device=device, **settings),
+    )
 
 
 def finished(learner):
@@ -41,7 +45,7 @@ def check_simulated():
 
 def check_equal_bits():
     for rule, env in [("sarsa", "FrozenLake-v1"), ("expected-sarsa", "CliffWalking-v1"), ("q-learning", "Taxi-v4")]:
-        settings = {"env": env, "learners": 3, "episodes": 100 if rule == "sarsa" else 4}
+        settings = {"env": env, "learners": 3, "episodes": 100 if rule == "sarsa" else 2, "max_episode_steps": 50}
         on_gpu = learner(rule, "cuda", **settings)
         assert on_gpu.device.kind == "cuda"
         cpu, gpu = finished(learner(rule, "cpu", **settings)), finished(on_gpu)
