@@ -157,7 +157,8 @@ def test_what_a_batch_is_charged_covers_the_arrays_that_answering_it_makes(store
     finally:
         tracemalloc.stop()
     protobufs_own = 3 * len(reply)  # the message, and the buffer that it is written to, which grows by doubling
-    assert peak + protobufs_own < served.bytes_for(*codec.extent(served, request))
+    extent = codec.extent(served, request)
+    assert peak + protobufs_own < served.bytes_for(extent.rows, extent.greedy)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from actserve_policy.query import Decisions, Query
 from actserve_server.core.served import Served
@@ -11,7 +11,8 @@ Request = TypeVar("Request")
 Value = TypeVar("Value", bound=Hashable)
 
 
-class Extent(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Extent:
     """How much work a request asks for. It is read before the request is checked, to reserve memory."""
 
     rows: int

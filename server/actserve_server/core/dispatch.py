@@ -100,13 +100,13 @@ class Dispatcher:
     ) -> Awaitable[bytes]:
         """Reserves the memory for the answer, and queues the call by its estimated cost."""
         served = route.served
-        rows, greedy = codec.extent(served, request)
-        seconds = rows * served.row_seconds + (hold.size - CALL_BYTES) * _SECONDS_PER_BYTE
-        hold.add(served.bytes_for(rows, greedy))
+        extent = codec.extent(served, request)
+        seconds = extent.rows * served.row_seconds + (hold.size - CALL_BYTES) * _SECONDS_PER_BYTE
+        hold.add(served.bytes_for(extent.rows, extent.greedy))
         call = PendingCall(codec, request, self._loop.create_future())
         if self.keeps_log:
             call.origin = Origin(target.episode_key, target.evaluation, route.chosen_by, route.in_force)
-        return self._scheduler.submit(served, call, rows, seconds, hold, deadline)
+        return self._scheduler.submit(served, call, extent.rows, seconds, hold, deadline)
 
     def _count_cancelled(self, method: str, deadline: float, served: Served | None = None) -> None:
         in_time = perf_counter() < deadline - _DEADLINE_SLACK

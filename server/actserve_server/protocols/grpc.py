@@ -8,8 +8,9 @@ import struct
 import zlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote
 
 from actserve_server.core.limits import UPLOAD_SECONDS
@@ -36,7 +37,8 @@ _END = {"type": "http.response.body", "body": b""}
 _OK = {"type": "http.response.trailers", "headers": [(b"grpc-status", b"0")]}
 
 
-class Method(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Method:
     answer: Callable[..., Awaitable[Any]]
     """From a request and its `GrpcCall` to the reply. If the method `streams`, it takes only the call."""
     streams: bool = False
@@ -80,7 +82,7 @@ class GrpcCall:
 
     async def read_unary(self) -> bytes:
         """The request of a call that takes exactly one."""
-        deadline = min(self.deadline, perf_counter() + UPLOAD_SECONDS)
+        deadline = self._upload_deadline()
         data = await self._body.read(b"", _FIRST_READ_BYTES, deadline)
         size = len(data) - _PREFIX.size
         if self._body.ended and 0 <= size < _FIRST_READ_BYTES and _PREFIX.unpack_from(data) == (0, size):
@@ -143,6 +145,10 @@ class GrpcCall:
             await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS + trailers})
             await self._send(_END)
 
+    def _upload_deadline(self) -> float:
+        limit = perf_counter() + UPLOAD_SECONDS
+        return limit if limit < self.deadline else self.deadline
+
     def _note_backlog(self, backlogged: bool) -> None:
         if backlogged != self._backlogged:
             self._server.backlogs.change(self._scope["client"], 1 if backlogged else -1)
@@ -177,7 +183,7 @@ class GrpcCall:
             self.hold.check(2 * size)  # with its parsed form
             underway = min(size, STREAM_WINDOW)  # what the ASGI server may hold of it, unread
             self.hold.add(underway)
-        data = await self._body.read(self._data[start:], size, min(self.deadline, perf_counter() + UPLOAD_SECONDS))
+        data = await self._body.read(self._data[start:], size, self._upload_deadline())
         self.hold.release(keep=self.hold.size - underway)
         if len(data) < size:
             raise _malformed("the request ends inside a message")

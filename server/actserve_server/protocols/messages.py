@@ -38,7 +38,8 @@ def _sample(served: Served, request: pb.SampleActionRequest) -> Query:
 def _singles(served: Served, requests: list[Any]) -> Query:
     """Single requests as the batch that they make."""
     observations = read_column([request.observation for request in requests], served.space)
-    masks = [request.mask[:] for request in requests] if any(request.mask for request in requests) else None
+    has_masks = any(map(attrgetter("mask"), requests))
+    masks = [request.mask[:] for request in requests] if has_masks else None
     details = same([request.details for request in requests])
     return served.batch(observations, masks, details, _column(requests, "state"))
 
@@ -111,12 +112,13 @@ def _decisions(served: Served, requests: list[Any], decisions: Decisions) -> lis
     space = served.action_space
     reply = pb.SampleActionResponse(version=decisions.version)
     action = reply.action
+    discrete_actions = decisions.actions.tolist() if type(space) is Discrete else None
     replies = []
     for row in range(len(requests)):
-        if type(space) is Discrete:
-            action.discrete = decisions.actions.item(row)
+        if discrete_actions:
+            action.discrete = discrete_actions[row]
             if decisions.names:
-                reply.action_name = decisions.names[action.discrete]
+                reply.action_name = decisions.names[discrete_actions[row]]
         else:
             _write_row(action, space, decisions.actions, row)
         if decisions.details:
