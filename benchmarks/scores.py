@@ -20,6 +20,8 @@ TASKS = [  # the algorithm, the environment, the settings that are given, and th
     *(("a2c", env, {}, 5) for env in PRESETS),
     ("a2c", "CartPole-v1", {"keep": "last"}, 20),
     *(("ppo", env, {}, 3) for env in ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5", "LunarLander-v3")),
+    ("ppo", "Pendulum-v1", {"steps": 30_000}, 3),
+    ("ppo", "BipedalWalker-v3", {"steps": 5_000_000}, 1),
     ("ppo", "popgym:popgym-RepeatFirstEasy-v0", {"memory": "gru"}, 3),
     ("ppo", POSITION_ONLY, {"frames": 4}, 3),
     ("ppo", POSITION_ONLY, {"memory": "lstm"}, 3),

@@ -6,7 +6,7 @@ import pytest
 
 from actserve_policy.spaces import Box, Discrete
 from actserve_trainer.settings.networks import BatchTraits
-from actserve_trainer.settings.resolving import on_a_batch, resolve_settings
+from actserve_trainer.settings.resolving import on_a_batch, on_an_ordinary_env, resolve_settings
 from tests.trainer.deep.tasks import advance, learning
 
 
@@ -40,6 +40,22 @@ def test_a_resumed_run_keeps_its_settings_whatever_a_batchs_defaults_are_now():
         on_a_batch(type(began).model_validate(began.model_dump()), BatchTraits(4096, True, Discrete(3), Discrete(2)))
         == began
     )
+
+
+@pytest.mark.parametrize(
+    ("given", "initial_std", "rollout_steps"),
+    [
+        ({}, 0.5, 128),
+        ({"steps": 2_000_000}, 1, 256),
+        ({"steps": 50_000_000}, 1, 512),
+        ({"steps": 5_000_000, "initial_std": 0.5, "rollout_steps": 128}, 0.5, 128),
+        ({"steps": 5_000_000, "envs": 256}, 1, 32),
+        ({"max_seconds": 60}, 0.5, 128),
+    ],
+)
+def test_a_long_run_explores_for_longer(given, initial_std, rollout_steps):
+    settings = on_an_ordinary_env(resolve_settings("ppo", "BipedalWalker-v3", given))
+    assert (settings.initial_std, settings.rollout_steps) == (initial_std, rollout_steps)
 
 
 @pytest.mark.parametrize(("low", "high", "scaled"), [(-100, 100, False), (0, 100, True), (-2, 2, True)])

@@ -37,7 +37,7 @@ from actserve_trainer.settings.cloning import CloningSettings
 from actserve_trainer.settings.critic_only import as_served, policy_space
 from actserve_trainer.settings.games import on_a_game
 from actserve_trainer.settings.networks import BatchTraits, NetworkSettings
-from actserve_trainer.settings.resolving import on_a_batch
+from actserve_trainer.settings.resolving import on_a_batch, on_an_ordinary_env
 from actserve_trainer.settings.run import RunSettings
 
 _LOGGED_ROWS = TypeAdapter(tuple[TrainedRows, ...])
@@ -74,8 +74,10 @@ class SimulatorRun(Run):
         elif self.task.env.game:
             settings = on_a_game(settings, self.task.env)
             logger.info("in %s, %s", self.task.spec.id, self.task.env.game.roster.describe())
-        elif isinstance(settings, NetworkSettings) and (alone or settings.helpers):
-            self.task = _on_spare_cores(self.task, settings)
+        else:
+            settings = on_an_ordinary_env(settings)
+            if isinstance(settings, NetworkSettings) and (alone or settings.helpers):
+                self.task = _on_spare_cores(self.task, settings)
         self.policy_space = policy_space(self.task.observation_space, settings.privileged)
         """The observations that the served policy takes."""
         _warn_of_privileged_entries(self.policy_space)

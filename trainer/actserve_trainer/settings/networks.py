@@ -17,6 +17,7 @@ Rate: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 Widths: TypeAlias = Annotated[tuple[Annotated[int, Field(ge=1, le=16_384)], ...], Field(max_length=16)]
 
 _SHORT_RUN = 50_000
+_LONG_RUN = 2_000_000
 _FRAMES_FOR_MEMORY = 8
 _MANY_ENVS = 256
 _FEWEST_UPDATES = 300
@@ -127,6 +128,10 @@ class NetworkSettings(RunSettings):
 
     def for_size(self) -> dict[str, Any]:
         """The settings that replace defaults and presets, for so many `envs`."""
+        return {}
+
+    def for_long_run(self) -> dict[str, Any]:
+        """The settings that replace defaults in an ordinary environment, if `steps` are many."""
         return {}
 
     def for_batch(self, batch: BatchTraits) -> dict[str, Any]:
@@ -287,6 +292,12 @@ class PPOSettings(ActorCriticSettings):
     def for_size(self) -> dict[str, Any]:
         """So many environments fill an update with a short rollout, and its many steps need fewer passes."""
         return {"rollout_steps": 32, "epochs": 5, "minibatches": 8} if self.envs >= _MANY_ENVS else {}
+
+    def for_long_run(self) -> dict[str, Any]:
+        """The noise shrinks with each update. More of it, and fewer updates, keep a long run from settling early."""
+        if self.steps < _LONG_RUN:
+            return {}
+        return {"initial_std": 1, "rollout_steps": 128 * min(4, self.steps // 1_000_000)}
 
     def for_batch(self, batch: BatchTraits) -> dict[str, Any]:
         """Steps are cheap there, so it takes more of them, and learns less from each."""

@@ -82,6 +82,13 @@ def on_a_batch(settings: Settings, batch: BatchTraits) -> Settings:
     return _sized(type(settings), defaults, settings.model_dump(exclude_unset=True) | slots)
 
 
+def on_an_ordinary_env(settings: Settings) -> Settings:
+    """One with one agent and no batch. A run that is timed, or goes on from a version, keeps the usual defaults."""
+    if not isinstance(settings, NetworkSettings) or settings.max_seconds or settings.start_from:
+        return settings
+    return validated(type(settings), settings.for_long_run() | settings.model_dump(exclude_unset=True))
+
+
 def _sized(kind: type[Settings], defaults: dict[str, Any], own: dict[str, Any]) -> Settings:
     """With defaults that fit the number of environments."""
     settings = validated(kind, defaults | own)
