@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from actserve_cli.connection import Connection
@@ -36,21 +36,27 @@ def demo(
         from actserve_cli.commands.evaluate import evaluate
         from actserve_cli.env_training import train
 
-    for name, (algorithm, env) in POLICIES.items():
-        if status := train(
-            algorithm, env, name=name, models=models, if_missing=True, promote=True, concurrency=concurrency
-        ):
-            return status
-    with _server(models) as address:
+    with _server(models) as address_when_ready:
+        for name, (algorithm, env) in POLICIES.items():
+            if status := train(
+                algorithm, env, name=name, models=models, if_missing=True, promote=True, concurrency=concurrency
+            ):
+                return status
+        address = address_when_ready()
         err.print(f"\nserving on {address}, and playing episodes against it\n")
         return evaluate(
-            *POLICIES, connection=Connection(server=address), report=report, concurrency=concurrency, curves_from=models
+            *POLICIES,
+            connection=Connection(server=address),
+            wait_for=models,
+            report=report,
+            concurrency=concurrency,
+            curves_from=models,
         )
 
 
 @contextlib.contextmanager
-def _server(models: str) -> Iterator[str]:
-    """Runs `actserve serve` on a free loopback port.
+def _server(models: str) -> Iterator[Callable[[], str]]:
+    """Starts `actserve serve` on a free loopback port, and yields a function that waits for its address.
 
     ACTSERVE_ variables are dropped: they are meant for a real server.
     """
@@ -69,10 +75,14 @@ def _server(models: str) -> Iterator[str]:
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log, text=True) as process,
     ):
-        try:
+
+        def address_when_ready() -> str:
             if not process.stdout or not (line := process.stdout.readline()):
                 log.seek(0)
                 raise ActserveError(f"the server did not start: {log.read().strip()}")
-            yield line.split()[-1]
+            return line.split()[-1]
+
+        try:
+            yield address_when_ready
         finally:
             process.terminate()
