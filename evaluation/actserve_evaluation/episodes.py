@@ -36,6 +36,8 @@ class Batch(NamedTuple):
     steps: Array
     """0 where the slot starts an episode."""
     slots: Array
+    rewards: Sequence[float] | None = None
+    """In a game: what has followed each agent's last action."""
 
     def rows(self, space: Space, rows: Array) -> "Batch":
         """Some of the episodes. `space` is that of the observations."""

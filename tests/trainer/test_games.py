@@ -55,6 +55,20 @@ def test_a_team_whose_agents_come_and_go_learns_its_task(tmp_path, algorithm):
     assert 0 < run.history.training.returns[-1] <= 8
 
 
+@pytest.mark.parametrize("rule", ["sarsa", "q-learning"])
+def test_a_table_learns_from_rewards_that_come_in_the_others_turn(tmp_path, rule):
+    train(rule, Nim, name="p", models=tmp_path, others=f"{FILE}:best_move", episodes=600, discount=0.5, evaluations=1)
+    details = Store(tmp_path).load("p").predict_batch([3, 2, 7], details=True).details
+    np.testing.assert_allclose(details.q_values[0], [-1, -1])
+    assert details.q_values[1:].argmax(1).tolist() == [1, 0]
+    np.testing.assert_allclose(details.q_values[1:, 1], [1, -0.5])
+
+
+def test_a_team_learns_into_one_table(tmp_path):
+    run = train("q-learning", Shifts, models=tmp_path, episodes=200, discount=0.5, evaluations=1)
+    assert (run.score.mean_return, run.steps) == (8, 8 * 200)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("memory", [{"memory": "gru"}, {"frames": 2}], ids=str)
 def test_each_agent_has_a_memory_of_its_own(tmp_path, memory):

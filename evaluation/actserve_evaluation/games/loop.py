@@ -166,6 +166,7 @@ def _decide(role: Role, places: list[tuple[_Table, int]]) -> None:
         seeds=np.array([episode.seed for episode in episodes], np.uint64),
         steps=np.array([episode.length for episode in episodes], np.uint64),
         slots=np.array([table.slot * len(game.agents) + seat for table, seat in places]),
+        rewards=[turn.reward for turn in turns],
     )
     actions = role.act(batch).tolist()
     for row, ((table, seat), episode) in enumerate(zip(places, episodes, strict=True)):

@@ -9,6 +9,7 @@ from actserve_trainer.settings.cloning import CloningSettings
 from actserve_trainer.settings.networks import A2CSettings, NetworkSettings, PPOSettings
 from actserve_trainer.settings.resolving import Settings, validated
 from actserve_trainer.settings.run import RunSettings
+from actserve_trainer.tables.settings import TableSettings
 
 _PPO = {
     "steps": 2_000_000,
@@ -43,6 +44,8 @@ def on_a_game(settings: Settings, env: CheckedEnv) -> Settings:
     if isinstance(settings, PPOSettings):
         defaults = _PPO | (_SELF_PLAY if settings.self_play else {})
         defaults["cell_bits"] = any(box.bounds()[1].max(initial=0) > 1 for box in boxes(env.facts.observation_space))
+    elif isinstance(settings, TableSettings):
+        defaults = {"envs": 16}
     return validated(type(settings), defaults | settings.model_dump(exclude_unset=True))
 
 
@@ -54,9 +57,9 @@ def _check_fits(settings: RunSettings, env: CheckedEnv) -> None:
             f"what one side wins in {name}, the others lose, so its agents are no team: train ppo with"
             " `self_play=True`, or name an opponent in `others=`"
         )
-    if not isinstance(settings, NetworkSettings):
-        raise InvalidInput(f"{name} has several agents, which a table cannot learn to play: use ppo")
-    if settings.tensor_env not in ("auto", "off"):
+    if isinstance(settings, TableSettings) and settings.learners > 1:
+        raise InvalidInput(f"`learners=` is for one agent, but {name} has several")
+    if isinstance(settings, NetworkSettings) and settings.tensor_env not in ("auto", "off"):
         raise InvalidInput(f"{name} has several agents, which `tensor_env=` cannot stand for")
     if isinstance(settings, A2CSettings) and (settings.whole_episodes or settings.noise_steps > 1):
         raise InvalidInput(f"monte-carlo returns and `noise_steps=` are for one agent, but {name} has several")

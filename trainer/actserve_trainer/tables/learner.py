@@ -17,6 +17,7 @@ from actserve_trainer.run.devices import choose_device
 from actserve_trainer.run.learner import Arrays, Candidate, Diverged, EndedEpisodes, Findings, Report
 from actserve_trainer.tables import exact
 from actserve_trainer.tables.cpu import CpuEngine
+from actserve_trainer.tables.games import GameEngine
 from actserve_trainer.tables.loop import FlatTransitions
 from actserve_trainer.tables.population import Engine, Population
 from actserve_trainer.tables.q_tables import QTableLearner
@@ -57,7 +58,10 @@ class TableLearner(QTableLearner):
         self.device = choose_device(settings.device, few, _cuda_problem if self._table else lambda: stepped)
         self.engine = "the compiled transition table" if self._table else "gymnasium"
         self._engine: Engine
-        if self._table is None:
+        if task.env.game:
+            self.engine = "PettingZoo"
+            self._engine = GameEngine(loop, task, population, settings.seed, settings.envs)
+        elif self._table is None:
             self._engine = SteppedEngine(loop, task, population, settings.seed, settings.envs)
             if settings.envs == 1 and task.env.layout.workers > 1 and task.env.speed.slow:
                 logger.info("%s is slow: `envs=16` would play 16 training episodes at once", task.spec.id)

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +22,10 @@ _SECONDS = 0.25
 _MOST_REMEMBERED = 2**18
 _EPISODES_PER_SLOT = 16  # in a round, at whose end the slots wait for the longest episode
 
+Episode: TypeAlias = Generator[Call, TimeStep, tuple[float, int]]
+"""Asks for each step, learns from what that gives, and ends with its return and length."""
+EpisodeMaker: TypeAlias = Callable[[int, int, int, TimeStep], Episode]
+"""From a slot, a learner, the number of a stream of random numbers, and the first observation."""
 _Worker: TypeAlias = Generator[Call, TimeStep, None]
 
 
@@ -71,45 +75,44 @@ class SteppedEngine(Engine):
         results = [(0.0, 0)] * (episodes * learners)
         undo: list[tuple[int, int, float, int]] = []
 
-        def work(slot: int, jobs: Iterator[int]) -> _Worker:
+        def episode(slot: int, i: int, stream: int, now: TimeStep) -> Episode:
             loop = self._loop
             n = self._loop.actions
             step = Instance.step
-            for job in jobs:
-                number = first * learners + job
-                i = job % learners
-                # Indexing a memoryview gives Python numbers, which are faster than numpy's.
-                q = population.q[i].data
-                updates = population.updates[i].data
-                uniform = random.Random(self._seed << 64 | number).random
-                now = yield slot, Instance.reset, training_seed(self._seed, number)
-                state = self._state(now.observation)
-                allowed = self._allowed(now.mask)
-                action = epsilon_greedy(q, state * n, allowed, 0, n, loop.epsilon_end + excesses[i], uniform())
-                total = 0.0
-                length = 0
-                ended = False
-                while not ended:
-                    entry = state * n + action
-                    observation, mask, reward, terminated, ended, _ = yield slot, step, action + self._first_action
-                    total += reward
-                    length += 1
-                    if observation is None and not terminated:  # lost at a time limit, so there is nothing to learn
-                        break
-                    if not terminated:
-                        state = self._state(observation)
-                        allowed = self._allowed(mask)
-                    excesses[i] *= loop.epsilon_step_factor
-                    undo.append((i, entry, q[entry], updates[entry]))
-                    alpha = step_size(updates, entry, rates[i], loop.average_first)
-                    epsilon = loop.epsilon_end + excesses[i]
-                    action = learn(loop, q, entry, reward, terminated, state * n, allowed, 0, alpha, epsilon, uniform())
-                rates[i], excesses[i] = next_episode(loop, rates[i], excesses[i])
-                results[job] = total, length
+            # Indexing a memoryview gives Python numbers, which are faster than numpy's.
+            q = population.q[i].data
+            updates = population.updates[i].data
+            uniform = random.Random(self._seed << 64 | stream).random
+            state = self._state(now.observation)
+            allowed = self._allowed(now.mask)
+            action = epsilon_greedy(q, state * n, allowed, 0, n, loop.epsilon_end + excesses[i], uniform())
+            total = 0.0
+            length = 0
+            ended = False
+            while not ended:
+                entry = state * n + action
+                observation, mask, reward, terminated, ended, _ = yield slot, step, action + self._first_action
+                total += reward
+                length += 1
+                if observation is None and not terminated:  # lost at a time limit, so there is nothing to learn
+                    break
+                if not terminated:
+                    state = self._state(observation)
+                    allowed = self._allowed(mask)
+                excesses[i] *= loop.epsilon_step_factor
+                undo.append((i, entry, q[entry], updates[entry]))
+                alpha = step_size(updates, entry, rates[i], loop.average_first)
+                epsilon = loop.epsilon_end + excesses[i]
+                action = learn(loop, q, entry, reward, terminated, state * n, allowed, 0, alpha, epsilon, uniform())
+            return total, length
 
-        jobs = iter(range(len(results)))
+        def finish(number: int, total: float, length: int) -> None:
+            i = number % learners
+            rates[i], excesses[i] = next_episode(self._loop, rates[i], excesses[i])
+            results[number - first * learners] = total, length
+
         try:
-            self._drive([work(slot, jobs) for slot in range(min(self._slots, len(results)))])
+            self._play(range(first * learners, (first + episodes) * learners), episode, finish)
         except BaseException:
             for i, entry, value, count in reversed(undo):
                 population.q[i, entry] = value
@@ -120,6 +123,19 @@ class SteppedEngine(Engine):
         for job, (_, length) in enumerate(results):
             population.steps[job % learners] += length
         return [results[at : at + min(learners, RECORDED_LEARNERS)] for at in range(0, len(results), learners)]
+
+    def _play(self, numbers: range, episode: EpisodeMaker, finish: Callable[[int, float, int], None]) -> None:
+        """The run's episodes with these numbers, which go to the learners in turn."""
+        learners = len(self._population.q)
+        waiting = iter(numbers)
+
+        def work(slot: int) -> _Worker:
+            for number in waiting:
+                now = yield slot, Instance.reset, training_seed(self._seed, number)
+                total, length = yield from episode(slot, number % learners, number, now)
+                finish(number, total, length)
+
+        self._drive([work(slot) for slot in range(min(self._slots, len(numbers)))])
 
     def _drive(self, workers: list[_Worker]) -> None:
         """Makes every slot's next call at once, and hands each its result, until all have run out of episodes."""
