@@ -6,6 +6,7 @@ from tests.servers import Server
 
 CASES = Cases()
 command = CASES.command
+TIC_TAC_TOE = "pettingzoo:classic/tictactoe-v3"
 
 
 def policies(count):
@@ -37,6 +38,7 @@ command("train ppo Pendulum-v1 --steps {n}", 10_000, "steps")
 command("train bandit Blackjack-v1 --steps {n}", 5000, "steps")
 command("train ppo envs.py:Sensors --steps 3000", 300, "numbers in an observation", inputs.environments)
 command("train sac Pendulum-v1 --steps {n}", 300, "steps")
+command(f"train ppo {TIC_TAC_TOE} --self-play --steps {{n}}", 30_000, "steps")
 command("sweep sweep.toml", 10, "trials", inputs.sweep_file)
 
 for file in "q.npy", "q.csv", "q.json":
@@ -51,6 +53,7 @@ command("eval p --models models --episodes {n} --report out", 100, "episodes", t
 command("eval p --models models --episodes {n} --trace out", 100, "episodes", two_versions)
 served("eval p --episodes {n}", 100, "episodes", two_versions)
 command("compare p@2 p@1 --episodes {n}", 100, "episodes", two_versions)
+command(f"compare random random --env {TIC_TAC_TOE} --episodes {{n}}", 1000, "episodes")
 command("compare p@2 p@1 --returns returns.csv", 10_000, "rows", inputs.returns_file)
 command("promote p@2 --episodes {n}", 100, "episodes", two_versions)
 

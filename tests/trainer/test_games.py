@@ -61,7 +61,7 @@ def test_a_table_learns_from_rewards_that_come_in_the_others_turn(tmp_path, rule
     details = Store(tmp_path).load("p").predict_batch([3, 2, 7], details=True).details
     np.testing.assert_allclose(details.q_values[0], [-1, -1])
     assert details.q_values[1:].argmax(1).tolist() == [1, 0]
-    np.testing.assert_allclose(details.q_values[1:, 1], [1, -0.5])
+    np.testing.assert_allclose(details.q_values[1:, 1], [1, -0.5], atol=0.02)  # the first targets were still 0
 
 
 def test_a_team_learns_into_one_table(tmp_path):

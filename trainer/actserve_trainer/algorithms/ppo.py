@@ -11,6 +11,7 @@ from torch import Tensor
 
 from actserve_trainer.algorithms.actor_critic import OVERSHOOT_WEIGHT, ActorCritic
 from actserve_trainer.algorithms.algorithm import Setup
+from actserve_trainer.algorithms.anchor import Anchor, divergence
 from actserve_trainer.algorithms.kl_brake import KLBrake
 from actserve_trainer.algorithms.losses import approximate_kl, clipped_objective, explained_variance
 from actserve_trainer.data.trajectory import Trajectory
@@ -26,6 +27,7 @@ class PPO(ActorCritic):
     def __init__(self, setup: Setup, settings: PPOSettings) -> None:
         super().__init__(setup, settings)
         self.brake = KLBrake(settings.target_kl, self.optimizer) if settings.target_kl else None
+        self.anchor = Anchor(self.policy, settings.anchor_rate) if settings.anchor_weight else None
 
     def update(self, data: Trajectory, progress: Tensor) -> dict[str, Tensor]:
         settings = self.settings
@@ -38,18 +40,23 @@ class PPO(ActorCritic):
             # Another policy drew these actions, so each counts by how much likelier it is now. The clip stays about
             # the policy as it was before this update, or older steps would pull it back to them (Hilton et al., 2022).
             advantages = advantages * (old.log_probs - data.log_probs.flatten()).exp().clamp(max=_MOST_WEIGHT)
-        by_step = torch.stack([old.log_probs, advantages, returns])
+        if self.anchor:
+            self.anchor.follow(self.policy)
+        anchor_log_probs = self.anchor.log_probs(batch) if self.anchor else old.log_probs
+        by_step = torch.stack([old.log_probs, anchor_log_probs, advantages, returns])
         entropy_bonus = self.entropy_bonus(progress)
 
         history = []
         for indices in self.minibatches(data):
             minibatch = batch.sequences(indices, old.memories)
-            old_log_probs, advantages, targets = by_step.index_select(1, indices.flatten()).unbind()
+            old_log_probs, anchor_log_probs, advantages, targets = by_step.index_select(1, indices.flatten()).unbind()
             new = self.policy.predict(minibatch)
             errors = targets - new.values
             policy_loss = -minibatch.mean(clipped_objective(new.log_probs, old_log_probs, advantages, settings.clip))
             value_loss = minibatch.mean(errors * errors)
             loss = policy_loss + settings.value_weight * value_loss - entropy_bonus * new.entropy
+            if self.anchor:
+                loss = loss + settings.anchor_weight * minibatch.mean(divergence(new.log_probs, anchor_log_probs))
             gradient_norm = self.descend(loss + OVERSHOOT_WEIGHT * new.overshoot, progress)
             history.append(torch.stack([policy_loss.detach(), value_loss.detach(), gradient_norm]))
 

@@ -30,8 +30,9 @@ _SELF_PLAY = {
     "steps": 3_000_000,
     "epochs": 2,
     "discount": 1,
-    "entropy_bonus": 0.2,
-    "final_entropy_bonus": 0.04,
+    "entropy_bonus": 0.1,
+    "final_entropy_bonus": 0.03,
+    "anchor_weight": 0.2,
     "eval_episodes": 500,
     "score_episodes": 1000,
 }

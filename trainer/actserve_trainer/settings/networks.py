@@ -276,9 +276,13 @@ class PPOSettings(ActorCriticSettings):
     """With memory: how many steps a gradient passes back through. It must divide rollout_steps."""
     final_entropy_bonus: Annotated[float, Field(ge=0, le=1000)] | None = None
     """Move entropy_bonus to this in a straight line over the run."""
+    anchor_weight: Annotated[float, Field(ge=0, le=1000)] = 0
+    """The weight of the KL divergence from a slowly moving copy of the policy, which keeps self-play from cycling."""
+    anchor_rate: Rate = 0.01
+    """How far that copy moves towards the policy in each update."""
     self_play: bool = False
     """For a game with opposed sides: play all of them. Then --others is only what progress is measured against."""
-    pool_share: Share = 0.2
+    pool_share: Share = 0.1
     """With self_play: the share of games against an earlier policy of the run, rather than the current one."""
 
     @classmethod
