@@ -65,6 +65,20 @@ def test_the_critics_agree_with_torchs_own_layers_in_both_modes():
     torch.testing.assert_close(critics.lower_value(rows)[2:], lower, atol=1e-3, rtol=0)
 
 
+def test_critics_in_bfloat16_give_nearly_the_same_values_and_gradients():
+    rows = torch.randn(64, 3, generator=torch.manual_seed(0))
+    found = []
+    for dtype in torch.float32, torch.bfloat16:
+        torch.manual_seed(0)
+        critics = Critics(inputs=3, hidden=[32, 32], dtype=dtype)
+        loss = -critics.logits(rows, slice(None)).log_softmax(1)[:, 0].mean()
+        (gradient,) = torch.autograd.grad(loss, critics.layers[0].weight)
+        found.append((critics.lower_value(rows), gradient.flatten()))
+    (values, gradient), (rounded_values, rounded_gradient) = found
+    assert 0 < (rounded_values - values).abs().max() < 0.01  # atoms lie 0.1 apart
+    assert torch.cosine_similarity(rounded_gradient, gradient, 0) > 0.99
+
+
 def test_the_alternatives_of_a_small_discrete_space_are_all_allowed_actions():
     choices = Choices([Categorical(Discrete(3))])
     log_probs = choices.log_probs(torch.tensor([[1.0, 5, 3]]).log(), torch.tensor([[True, False, True]]))

@@ -21,7 +21,7 @@ from actserve_trainer.data.trajectory import Trajectory
 from actserve_trainer.networks.critics import CRITICS, VALUE_LIMIT, Critics, normalize_units, projected
 from actserve_trainer.networks.soft_policy import Draw, SoftPolicy
 from actserve_trainer.networks.user_encoder import UserEncoder
-from actserve_trainer.run.sizing import check_network_size
+from actserve_trainer.run.sizing import check_network_size, critic_dtype
 from actserve_trainer.settings.sac import SACSettings
 
 _ACTOR_PERIOD = 2
@@ -49,7 +49,8 @@ class SAC(OffPolicy):
         as_critics = settings.model_copy(update={"hidden": self.sizes.critic_hidden})
         check_network_size(setup.spaces, as_critics, 2 * CRITICS * self.sizes.batch_size)
         self.policy = SoftPolicy(setup.spaces, settings)
-        self.critics = Critics(self.policy.encoder.width + self.policy.heads.width, self.sizes.critic_hidden)
+        dtype = critic_dtype(settings.precision, self.sizes.critic_hidden, setup.device)
+        self.critics = Critics(self.policy.encoder.width + self.policy.heads.width, self.sizes.critic_hidden, dtype)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_temperatures = nn.Parameter(torch.full((2,), math.log(settings.initial_temperature)))
         """log α for the Box elements, and for the discrete ones, whose entropy has another scale."""

@@ -37,14 +37,15 @@ class _Layer(nn.Module):
 
     def by_batch(self, x: Tensor) -> Tensor:
         """With the batch's statistics. GroupNorm with a group for each feature is that, in a third of the time."""
-        linear = torch.bmm(self.weight, x)
+        weight, gain, bias = (part.to(x.dtype) for part in (self.weight, self.gain, self.bias))
+        linear = torch.bmm(weight, x)
         features = len(self.gain)
         rows = x.shape[2]
         normalized, mean, inverse_deviation = torch.native_group_norm(
-            linear.view(1, features, rows), self.gain, self.bias, 1, features, rows, features, BATCH_NORM_EPSILON
+            linear.view(1, features, rows), gain, bias, 1, features, rows, features, BATCH_NORM_EPSILON
         )
-        self.mean.lerp_(mean.detach()[0], BATCH_NORM_MOMENTUM)
-        self.variance.lerp_(inverse_deviation.detach()[0].pow(-2), BATCH_NORM_MOMENTUM)
+        self.mean.lerp_(mean.detach()[0].float(), BATCH_NORM_MOMENTUM)
+        self.variance.lerp_(inverse_deviation.detach()[0].float().pow(-2), BATCH_NORM_MOMENTUM)
         return normalized.relu_().view_as(linear)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -53,14 +54,16 @@ class _Layer(nn.Module):
             scale = self.gain * self.variance.rsqrt()
             shift = self.bias.addcmul(self.mean, scale, value=-1)
             weight = self.weight * scale.view(CRITICS, -1, 1)
-        return torch.baddbmm(shift.view(CRITICS, -1, 1), weight, x).relu_()
+        return torch.baddbmm(shift.view(CRITICS, -1, 1).to(x.dtype), weight.to(x.dtype), x).relu_()
 
 
 class Critics(nn.Module):
     """From rows that each hold a state's features and an action, to the distribution of the return."""
 
-    def __init__(self, inputs: int, hidden: Sequence[int]) -> None:
+    def __init__(self, inputs: int, hidden: Sequence[int], dtype: torch.dtype = torch.float32) -> None:
+        """`dtype` is that of the hidden layers' arithmetic. Weights and logits are float32."""
         super().__init__()
+        self.dtype = dtype
         widths = [inputs, *hidden]
         self.layers = [_Layer(*sizes) for sizes in pairwise(widths)]
         for number, layer in enumerate(self.layers):
@@ -71,17 +74,17 @@ class Critics(nn.Module):
 
     def logits(self, rows: Tensor, wanted: slice) -> Tensor:
         """[critics, atoms, wanted rows], in training mode: all of the rows make up the batch's statistics."""
-        x = rows.T.expand(CRITICS, -1, -1)
+        x = rows.T.to(self.dtype).expand(CRITICS, -1, -1)
         for layer in self.layers:
             x = layer.by_batch(x)
-        return torch.baddbmm(self.bias, self.weight, x[:, :, wanted])
+        return torch.baddbmm(self.bias, self.weight, x[:, :, wanted].float())
 
     def lower_value(self, rows: Tensor) -> Tensor:
         """min Q of each row, in evaluation mode."""
-        x = rows.T.expand(CRITICS, -1, -1)
+        x = rows.T.to(self.dtype).expand(CRITICS, -1, -1)
         for layer in self.layers:
             x = layer.forward(x)
-        logits = torch.baddbmm(self.bias.detach(), self.weight.detach(), x)
+        logits = torch.baddbmm(self.bias.detach(), self.weight.detach(), x.float())
         return torch.minimum(*self.means(logits.softmax(1)))
 
     def means(self, probabilities: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What the size of a job decides: whether it is refused, and what `--device auto` and `--precision auto` take."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -108,6 +109,14 @@ def uses_bfloat16(settings: NetworkSettings, device: Device) -> bool:
     is_wide = max(settings.hidden, default=0) >= _WIDE_LAYER
     is_large = settings.envs * settings.rollout_steps >= _LARGE_ROLLOUT
     return device.kind == "cuda" and is_wide and is_large and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def critic_dtype(precision: str, hidden: Sequence[int], device: torch.device) -> torch.dtype:
+    """For SAC's critics, whose multiplications take most of its time on a CPU."""
+    if precision == "auto":
+        is_native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+        precision = "bfloat16" if is_native and max(hidden, default=0) >= _WIDE_LAYER else "float32"
+    return torch.bfloat16 if precision == "bfloat16" else torch.float32
 
 
 def _too_small(task: Task, settings: NetworkSettings, on_tensors: bool) -> str | None:

@@ -1,6 +1,6 @@
 """The settings of soft actor-critic."""
 
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -46,6 +46,7 @@ class OffPolicySettings(NetworkSettings):
 
 
 class SACSettings(OffPolicySettings):
+    SIMULATOR_ONLY = OffPolicySettings.SIMULATOR_ONLY - {"precision"}
     ARCHITECTURE = (*NetworkSettings.ARCHITECTURE, "action_limit")
 
     # These are fixed, so they are no settings.
@@ -56,8 +57,9 @@ class SACSettings(OffPolicySettings):
     initial_std: ClassVar[float] = 1.0  # type: ignore[misc]
     scale_actions: ClassVar[bool] = True  # type: ignore[misc]
     compile: ClassVar[bool] = False  # type: ignore[misc]
-    precision: ClassVar[str] = "float32"  # type: ignore[assignment, misc]
 
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the critics' hidden layers. auto takes bfloat16 for wide ones, on a CPU that has instructions for it."""
     critic_hidden: Widths | None = None
     """The width of each hidden layer of the critics. Default: 256 256, or 512 512 512 on a GPU."""
     batch_size: Annotated[int, Field(ge=2, le=2**20)] | None = None
