@@ -42,6 +42,8 @@ class GameFacts:
     """Whether greedy play would repeat one game, or could be exploited since the game hides something."""
     steps_per_game: float
     """The actions of all agents, in random play."""
+    time_limit: int | None
+    """The most actions of one agent, if every episode that was tried was cut off."""
 
     def notes(self, repeats: Repeatability, most_at_once: int) -> list[str]:
         """What is done differently for it, and why."""
@@ -98,7 +100,14 @@ def examine(recipe: EnvRecipe, concurrency: int | None) -> CheckedEnv:
         speed=trials.speed,
         opening_seconds=opening_seconds,
         example=example,
-        game=GameFacts(game.kind, roster, zero_sum, needs_sampling, trials.steps / len(trials.games)),
+        game=GameFacts(
+            kind=game.kind,
+            roster=roster,
+            zero_sum=zero_sum,
+            needs_sampling=needs_sampling,
+            steps_per_game=trials.steps / len(trials.games),
+            time_limit=_time_limit(trials.games),
+        ),
     )
     return replace(checked, layout=replace(checked.layout, width=min(concurrency or _WIDTH, checked.widest)))
 
@@ -165,6 +174,11 @@ def _is_zero_sum(games: Sequence[GameOutcome]) -> bool:
     returns = [np.array([episode.total for episode in game.episodes]) for game in games]
     cancel = all(abs(totals.sum()) <= 1e-6 * abs(totals).sum() for totals in returns)
     return cancel and any(totals.any() for totals in returns)
+
+
+def _time_limit(games: Sequence[GameOutcome]) -> int | None:
+    episodes = [episode for game in games for episode in game.episodes]
+    return max(episode.length for episode in episodes) if all(episode.truncated for episode in episodes) else None
 
 
 def _example(games: Sequence[GameOutcome], roster: Roster, space: Space, name: str) -> TimeStep:

@@ -12,9 +12,10 @@ from actserve_trainer.settings.run import RunSettings
 from actserve_trainer.tables.settings import TableSettings
 
 _PPO = {
-    "steps": 2_000_000,
+    "steps": 3_000_000,
     "envs": 128,
     "rollout_steps": 32,
+    "gae_lambda": 0.7,
     "hidden": (128, 128),
     "activation": "relu",
     "optimizer": "muon",
@@ -27,27 +28,45 @@ _PPO = {
     "score_episodes": 500,
 }
 _SELF_PLAY = {
-    "steps": 3_000_000,
-    "epochs": 2,
+    "steps": 6_000_000,
+    "hidden": (256, 128),
+    "learning_rate": 0.004,
+    "critic_learning_rate": 0.004,
     "discount": 1,
-    "entropy_bonus": 0.1,
+    "gae_lambda": 0.5,
+    "entropy_bonus": 0.3,  # it spreads play over the positions that other opponents will bring about
     "final_entropy_bonus": 0.03,
     "anchor_weight": 0.2,
     "eval_episodes": 500,
     "score_episodes": 1000,
 }
+_LONG_SELF_PLAY = 2_000_000
+_LARGE_UPDATES = {"rollout_steps": 128, "epochs": 5, "minibatches": 8}
 
 
 def on_a_game(settings: Settings, env: CheckedEnv) -> Settings:
     """What is set stays, so a resumed run keeps all its settings."""
     _check_fits(settings, env)
+    own = settings.model_dump(exclude_unset=True)
     defaults: dict[str, Any] = {}
     if isinstance(settings, PPOSettings):
-        defaults = _PPO | (_SELF_PLAY if settings.self_play else {})
-        defaults["cell_bits"] = any(box.bounds()[1].max(initial=0) > 1 for box in boxes(env.facts.observation_space))
+        defaults = _for_ppo(settings, env, own)
     elif isinstance(settings, TableSettings):
         defaults = {"envs": 16}
-    return validated(type(settings), defaults | settings.model_dump(exclude_unset=True))
+    return validated(type(settings), defaults | own)
+
+
+def _for_ppo(settings: PPOSettings, env: CheckedEnv, own: dict[str, Any]) -> dict[str, Any]:
+    assert env.game
+    has_counts = any(box.bounds()[1].max(initial=0) > 1 for box in boxes(env.facts.observation_space))
+    defaults = _PPO | {"cell_bits": has_counts}
+    if settings.self_play:
+        defaults |= _SELF_PLAY
+        if (defaults | own)["steps"] >= _LONG_SELF_PLAY:
+            defaults |= _LARGE_UPDATES
+    elif env.game.time_limit:  # looking far past the end of every episode only adds noise
+        defaults["discount"] = round(min(0.99, max(0.9, 1 - 2 / env.game.time_limit)), 3)
+    return defaults
 
 
 def _check_fits(settings: RunSettings, env: CheckedEnv) -> None:
