@@ -139,6 +139,20 @@ def test_a_run_goes_on_from_its_state_exactly_with_its_pool():
 
 
 @pytest.mark.parametrize(
+    ("env", "given", "expected"),
+    [
+        (Shifts, {}, {"discount": 0.99}),
+        (Recall, {"max_episode_steps": 1}, {"discount": 0.9}),
+        (Nim, {"self_play": True}, {"discount": 1, "rollout_steps": 128}),
+        (Nim, {"self_play": True, "steps": 300_000}, {"rollout_steps": 32}),
+    ],
+)
+def test_the_defaults_fit_the_games_length_and_the_budget(env, given, expected):
+    run = SimulatorRun("ppo", env, resolve_settings("ppo", "game", given))
+    assert run._settings.model_dump(include=set(expected)) == expected
+
+
+@pytest.mark.parametrize(
     ("algorithm", "env", "given", "message"),
     [
         ("ppo", Nim, {}, "no team: train ppo with `self_play=True`"),

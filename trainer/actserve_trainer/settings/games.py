@@ -59,7 +59,7 @@ def on_a_game(settings: Settings, env: CheckedEnv) -> Settings:
 def _for_ppo(settings: PPOSettings, env: CheckedEnv, own: dict[str, Any]) -> dict[str, Any]:
     assert env.game
     has_counts = any(box.bounds()[1].max(initial=0) > 1 for box in boxes(env.facts.observation_space))
-    defaults = _PPO | {"cell_bits": has_counts}
+    defaults: dict[str, Any] = _PPO | {"cell_bits": has_counts}
     if settings.self_play:
         defaults |= _SELF_PLAY
         if (defaults | own)["steps"] >= _LONG_SELF_PLAY:
