@@ -1,7 +1,9 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from actserve_cli.main import main
 from actserve_evaluation.episodes import OneAtATime
@@ -14,7 +16,7 @@ from tests.bundles import cartpole_bundle, cliff_bundle
 from tests.commands import ROOT
 from tests.logs import LogWriter
 from tests.trainer.deep.tasks import Tolls, advance, learning
-from tests.trainer.traffic.played import episodes_of
+from tests.trainer.traffic.played import episodes_of, fit, served, setup_for
 
 SMALL = {"hidden": (16,), "learning_rate": 0.03, "evaluations": 1}
 RULES = """
@@ -109,6 +111,15 @@ def test_a_log_without_rewards_or_probabilities_is_cloned_whatever_the_size_of_i
     train_on_traffic("bc", tmp_path / "log", name="valve", models=tmp_path, **settings)
     found = load(tmp_path / "valve@1").predict_batch(np.float32([[0.1], [0.8]])).actions
     assert found[:, 0] / unit == pytest.approx([5.1, 5.8], abs=0.03)
+
+
+def test_one_odd_episode_among_those_held_out_does_not_end_the_learning_early():
+    held_out = np.random.default_rng(0).permutation(100)[0]
+    episodes = [[(seen, seen ^ (number == held_out), 1, 0) for seen in (0, 1, 0, 1)] for number in range(100)]
+    switch = SimpleNamespace(observation_space=spaces.Discrete(2), action_space=spaces.Discrete(2))
+    setup = setup_for("bc", switch, hidden=(16,), learning_rate=0.01, gradient_steps=200)
+    fit(setup.learner, episodes_of(episodes))
+    assert served(setup).predict_batch([0, 1], details=True).details.probabilities.diagonal().min() > 0.995
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 
+from actserve_policy.spaces import Array
 from actserve_trainer.data.trajectory import Trajectory
 from actserve_trainer.run.learner import Arrays
 from actserve_trainer.run.log_learner import LogLearner
@@ -21,7 +22,8 @@ class LogPupil(LogLearner):
 
     _held_out: Steps | None = None
     _best: Arrays | None = None
-    _best_fit = -math.inf
+    _best_fits: Array
+    _latest_fits: Array
 
     def take_log(self, steps: Steps, passes: float | None) -> None:
         order = np.random.default_rng(self._settings.seed).permutation(len(steps.ends))
@@ -31,23 +33,35 @@ class LogPupil(LogLearner):
         super().take_log(steps.episodes(np.sort(order[count:])), passes)
 
     def parameters(self) -> Arrays:
-        return self._best or super().parameters()
+        """The latest, unless earlier ones predict clearly better. A single odd episode can favour any."""
+        if self._best and _is_clearly_positive(self._best_fits - self._latest_fits):
+            return self._best
+        return super().parameters()
 
     def _update(self, data: Trajectory, progress: float) -> None:
         super()._update(data, progress)
         if self._held_out:
-            fit = self._fit_to(self._held_out)
-            self._reports[-1].scalars["loss/held_out"] = -fit
-            if fit >= self._best_fit:
-                self._best_fit = fit
+            self._latest_fits = self._fits_to(self._held_out)
+            self._reports[-1].scalars["loss/held_out"] = -self._latest_fits.mean()
+            if not self._best or self._latest_fits.mean() >= self._best_fits.mean():
+                self._best_fits = self._latest_fits
                 self._best = super().parameters()
 
     @torch.no_grad()
-    def _fit_to(self, steps: Steps) -> float:
-        """The mean log-probability, winsorised below. A few confident errors would otherwise reject a sharp rule's
-        clone.
+    def _fits_to(self, steps: Steps) -> Array:
+        """Each episode's mean log-probability, winsorised below. A few confident errors would otherwise reject a sharp
+        rule's clone.
         """
         data = trajectory_of(steps, self._settings.rollout_steps, self.policy)
         batch, _ = self.policy.prepare(data)
-        log_probs = self.policy.predict(batch).log_probs[batch.valid]
-        return log_probs.clamp(min=log_probs.quantile(_WORST_SHARE)).mean().item()
+        by_slot = self.policy.predict(batch).log_probs.view_as(data.rewards).T
+        log_probs = by_slot.flatten()[: len(steps)].numpy()
+        winsorized = log_probs.clip(min=np.quantile(log_probs, _WORST_SHARE))
+        fits: Array = np.add.reduceat(winsorized, steps.starts) / steps.lengths
+        return fits
+
+
+def _is_clearly_positive(gains: Array) -> bool:
+    """Whether their mean is two standard errors above 0."""
+    error = gains.std(ddof=1) / math.sqrt(len(gains)) if len(gains) > 1 else 0
+    return bool(gains.mean() > 2 * error)
