@@ -57,11 +57,12 @@ def test_a_team_whose_agents_come_and_go_learns_its_task(tmp_path, algorithm):
 
 @pytest.mark.parametrize("rule", ["sarsa", "q-learning"])
 def test_a_table_learns_from_rewards_that_come_in_the_others_turn(tmp_path, rule):
-    train(rule, Nim, name="p", models=tmp_path, others=f"{FILE}:best_move", episodes=600, discount=0.5, evaluations=1)
+    given = {"episodes": 600, "discount": 0.5, "learning_rate": 1, "final_learning_rate": 1, "evaluations": 1}
+    train(rule, Nim, name="p", models=tmp_path, others=f"{FILE}:best_move", **given)
     details = Store(tmp_path).load("p").predict_batch([3, 2, 7], details=True).details
     np.testing.assert_allclose(details.q_values[0], [-1, -1])
     assert details.q_values[1:].argmax(1).tolist() == [1, 0]
-    np.testing.assert_allclose(details.q_values[1:, 1], [1, -0.5], atol=0.02)  # the first targets were still 0
+    np.testing.assert_allclose(details.q_values[1:, 1], [1, -0.5])
 
 
 def test_a_team_learns_into_one_table(tmp_path):

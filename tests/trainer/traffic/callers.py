@@ -12,7 +12,7 @@ from actserve_policy.errors import ActserveError
 def play_episode(policy, env, seed, greedy=False, **options):
     """Its number of steps."""
     observation, info = env.reset(seed=seed)
-    with policy.episode() as episode:
+    with policy.episode(seed) as episode:
         for step in itertools.count(1):
             decide = episode.predict if greedy else episode.sample
             observation, reward, terminated, truncated, info = env.step(
