@@ -17,16 +17,18 @@ from benchmarks.figures import report
 PRESETS = "CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Pendulum-v1", "MountainCarContinuous-v0", "LunarLander-v3"
 POSITION_ONLY = "popgym:popgym-PositionOnlyCartPoleEasy-v0"
 TASKS = [  # the algorithm, the environment, the settings that are given, and the number of seeds
-    *(("a2c", env, {}, 5) for env in PRESETS),
+    *(("a2c", env, {}, 3) for env in PRESETS),
     ("a2c", "CartPole-v1", {"keep": "last"}, 20),
-    *(("ppo", env, {}, 3) for env in ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5", "LunarLander-v3")),
+    *(("ppo", env, {}, 3) for env in ("Hopper-v5", "HalfCheetah-v5")),
+    ("ppo", "Walker2d-v5", {}, 5),
+    ("ppo", "LunarLander-v3", {}, 4),
     ("ppo", "Pendulum-v1", {"steps": 30_000}, 3),
     ("ppo", "BipedalWalker-v3", {"steps": 5_000_000}, 1),
-    ("ppo", "popgym:popgym-RepeatFirstEasy-v0", {"memory": "gru"}, 3),
-    ("ppo", POSITION_ONLY, {"frames": 4}, 3),
-    ("ppo", POSITION_ONLY, {"memory": "lstm"}, 3),
-    ("ppo", "minigrid:MiniGrid-MemoryS7-v0", {"memory": "gru", "leave_out": "mission"}, 3),
-    ("ppo", "examples/catch.py:Catch", {"steps": 100_000}, 3),
+    ("ppo", "popgym:popgym-RepeatFirstEasy-v0", {"memory": "gru"}, 1),
+    ("ppo", POSITION_ONLY, {"frames": 4}, 1),
+    ("ppo", POSITION_ONLY, {"memory": "lstm"}, 1),
+    ("ppo", "minigrid:MiniGrid-MemoryS7-v0", {"memory": "gru", "leave_out": "mission"}, 1),
+    ("ppo", "examples/catch.py:Catch", {"steps": 100_000}, 1),
 ]
 
 
