@@ -79,7 +79,8 @@ def lander():
 
 
 def sooner(env, every):
-    threshold, budget = gymnasium.spec(env).reward_threshold, resolve_settings("a2c", env).steps
+    threshold = gymnasium.spec(env).reward_threshold
+    budget = resolve_settings("a2c", env).steps
     with Task.inspect(EnvMaker(env)).player() as player:
         race = partial(seconds_to_threshold, player=player, threshold=threshold, every=every)
         times = [

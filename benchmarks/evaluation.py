@@ -42,13 +42,17 @@ def batched(policy, episodes):
 
 
 def one_call_per_step(policy, episodes):
-    start, returns = time.perf_counter(), []
+    start = time.perf_counter()
+    returns = []
     env = gymnasium.make("CartPole-v1", disable_env_checker=True)
     for seed in range(episodes):
-        observation, total, over = env.reset(seed=seed)[0], 0.0, False
+        observation = env.reset(seed=seed)[0]
+        total = 0.0
+        over = False
         while not over:
             observation, reward, terminated, truncated, _ = env.step(policy.predict(observation).action)
-            total, over = total + reward, terminated or truncated
+            total = total + reward
+            over = terminated or truncated
         returns.append(total)
     return time.perf_counter() - start, returns
 
@@ -85,7 +89,8 @@ def gate():
     """1,000 trials each, on returns drawn from 100,000 of a good policy."""
     for task in GATE_TASKS:
         returns = returns_of(task, 100_000)
-        equal, worse = pass_rate(returns, 0), max(pass_rate(returns, 2), pass_rate(returns, 2, returns.min()))
+        equal = pass_rate(returns, 0)
+        worse = max(pass_rate(returns, 2), pass_rate(returns, 2, returns.min()))
         report(f"{task}: the gate passes an equal policy", f"{equal:.1%}")
         report(f"{task}: and one two margins worse", f"{worse:.1%}")
 

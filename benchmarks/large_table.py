@@ -17,8 +17,11 @@ from actserve_policy import load
 from benchmarks.figures import report
 from tests.servers import Server
 
-STATES, SMALL, ACTIONS = 1_000_000, 48, 4
-CALLS, ROUNDS = 20_000, 15
+STATES = 1_000_000
+SMALL = 48
+ACTIONS = 4
+CALLS = 20_000
+ROUNDS = 15
 
 
 def seconds(work):
@@ -34,7 +37,8 @@ def import_file(file, name, *options):
 
 def longest_stall(work):
     """How long `work`, on another thread, keeps this one from waking."""
-    thread, stalls = threading.Thread(target=work), []
+    thread = threading.Thread(target=work)
+    stalls = []
     last = time.perf_counter()
     thread.start()
     while thread.is_alive():
@@ -87,7 +91,8 @@ def main(folder):
         report(f"{name}: peak memory", f"{peak_bytes(loader) / 1e6:.0f} MB")
     report("the file, and the table in memory", f"{file.stat().st_size / 1e6:.0f} MB, {table.nbytes / 1e6:.0f} MB")
 
-    large, small = load(bundle), load(folder / "models/small")
+    large = load(bundle)
+    small = load(folder / "models/small")
     assert np.array_equal(large.model.q_values, table)
     assert np.array_equal(load(folder / "models/keyed").model.q_values, table)
     compare_answers("in process", large, small, CALLS, rng)

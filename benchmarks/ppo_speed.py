@@ -16,7 +16,8 @@ from stable_baselines3 import PPO
 from benchmarks.figures import report
 from benchmarks.learners import Ours, Theirs, seconds_to_threshold
 
-PATIENCE, EVERY = 5, 32_768
+PATIENCE = 5
+EVERY = 32_768
 # From the Zoo's hyperparams/ppo.yml. It has nothing for POPGym, so that has ppo_lstm.yml's CartPoleNoVel-v1, at its
 # first rates, with an LSTM as wide as ours.
 HOPPER = {"envs": 1, "batch_size": 32, "n_steps": 512, "gamma": 0.999, "learning_rate": 9.80828e-05, "n_epochs": 5}
@@ -53,7 +54,8 @@ RACES = {
 
 def race(env, threshold, given, peer, options):
     """The median of our three seeds sets how long each of the peer's may take."""
-    ours, theirs = [], []
+    ours = []
+    theirs = []
     for seed in range(3):
         side = Ours("ppo", env, seed, **given)
         with side.task.player() as player:

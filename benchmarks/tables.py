@@ -40,9 +40,15 @@ def scores():
 
 def python_loop_speed(episodes=10_000):
     """The peer: Sarsa with the same settings, on lists, over gymnasium with no wrapper."""
-    env, settings = gymnasium.make(CLIFF).unwrapped, resolve_settings("sarsa", CLIFF)
-    alpha, gamma, end = settings.learning_rate, settings.discount, settings.epsilon_end
-    q, step, uniform, steps = [[0.0] * 4 for _ in range(48)], env.step, random.Random(0).random, 0
+    env = gymnasium.make(CLIFF).unwrapped
+    settings = resolve_settings("sarsa", CLIFF)
+    alpha = settings.learning_rate
+    gamma = settings.discount
+    end = settings.epsilon_end
+    q = [[0.0] * 4 for _ in range(48)]
+    step = env.step
+    uniform = random.Random(0).random
+    steps = 0
     began = time.perf_counter()
     for episode in range(episodes):
         epsilon = end + (settings.epsilon_start - end) * math.exp(-episode / (settings.epsilon_decay * episodes))
@@ -57,7 +63,8 @@ def python_loop_speed(episodes=10_000):
             following = q[state]
             choice = int(uniform() * 4) if uniform() < epsilon else following.index(max(following))
             row[action] += alpha * (reward + gamma * following[choice] - row[action])
-            row, action = following, choice
+            row = following
+            action = choice
     return steps / (time.perf_counter() - began)
 
 

@@ -87,11 +87,13 @@ def shops():
 
 def write_log(folder, decisions, length, file_rows):
     """A file of each kind a second, with ids of 32 characters. Episodes run side by side, and some share a key."""
-    writer, rng = LogWriter(folder, spaces=(FOUR_FLOATS, Discrete(2))), np.random.default_rng(0)
+    writer = LogWriter(folder, spaces=(FOUR_FLOATS, Discrete(2)))
+    rng = np.random.default_rng(0)
     side_by_side = 500
     for writer.now, first in enumerate(range(0, decisions, file_rows), 1):
         row = np.arange(first, first + file_rows)
-        episode, step = row // (side_by_side * length) * side_by_side + row % side_by_side, row // side_by_side % length
+        episode = row // (side_by_side * length) * side_by_side + row % side_by_side
+        step = row // side_by_side % length
         key = episode // 3
         canary = (key * 2654435761 % 100) < 30
         times = int(START.timestamp() * 1e6) + row * 10**6 // file_rows
@@ -130,7 +132,8 @@ def measured(program, folder):
 
 
 def compare(shape, folder):
-    (means, ours), (expected, peer) = measured(_OURS, folder), measured(_DUCKDB, folder)
+    means, ours = measured(_OURS, folder)
+    expected, peer = measured(_DUCKDB, folder)
     assert np.allclose(means, expected, rtol=1e-9), (means, expected)
     decisions, length, file_rows = SHAPES[shape]
     files = 2 * decisions // file_rows

@@ -28,7 +28,8 @@ from tests.servers import Server, cpu_seconds, resident_mb, running, wait_until
 from tests.trainer.traffic.callers import make, play_for_ever
 from tests.trainer.traffic.played import greedy_return
 
-SEEDS, CALLERS = range(5), 2
+SEEDS = range(5)
+CALLERS = 2
 
 
 class Case(NamedTuple):
@@ -56,10 +57,13 @@ def follow(case, folder, *options):
 
 def through_a_server(case, seed, flush):
     """The seconds and the steps until a live version reaches the goal, and the return of the one that is left live."""
-    versions, env, context = {}, make(case.env), multiprocessing.get_context("spawn")
+    versions = {}
+    env = make(case.env)
+    context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         server = stack.enter_context(Server(folder, "--decisions", f"{folder}/.log", "--decisions-flush", flush))
-        store, began = Store(folder), time.monotonic()
+        store = Store(folder)
+        began = time.monotonic()
         trainer = stack.enter_context(follow(case, folder, "--seed", seed, "--steps", case.steps))
         wait_until(lambda: store.current("learnt"), 600)
         played = [context.Value("q", 0) for _ in range(CALLERS)]
@@ -72,7 +76,8 @@ def through_a_server(case, seed, flush):
                 versions[live] = store.bundle("learnt", live), time.monotonic() - began, sum(c.value for c in played)
             time.sleep(0.05)
         assert trainer.returncode == 0
-        whole, left_live = time.monotonic() - began, store.load("learnt")
+        whole = time.monotonic() - began
+        left_live = store.load("learnt")
     episodes = 1 if case.algorithm == "sarsa" else 32
     good = (v for v in versions.values() if greedy_return(v[0].open("learnt", 1), env, episodes) >= case.goal)
     _, seconds, steps = next(good, (None, np.inf, np.inf))
@@ -94,7 +99,8 @@ def learning(name, flush):
 
 def write_episodes(log, spaces, version, first, count=200, length=25):
     """Made-up ones, which come far sooner than callers could play them."""
-    rng, rows = np.random.default_rng(first), count * length
+    rng = np.random.default_rng(first)
+    rows = count * length
     named = {"episode_id": np.arange(first, first + count).repeat(length).astype(str).tolist()}
     named |= {"step": np.tile(np.arange(length), count), "time": datetime.now(UTC)}
     observation = rng.normal(size=(rows, 4)) if spaces[0].shape else rng.integers(spaces[0].n, size=rows)
@@ -107,10 +113,13 @@ def write_episodes(log, spaces, version, first, count=200, length=25):
 
 def growth(name, rounds=200):
     """The trainer's memory and CPU time in the second quarter of a long run, and in the last."""
-    case, marks, episodes = CASES[name], [], 0
+    case = CASES[name]
+    marks = []
+    episodes = 0
     spaces = tuple(map(read_space, case.spaces))
     with tempfile.TemporaryDirectory() as folder, follow(case, folder) as trainer:
-        store, log = Store(folder), LogWriter(f"{folder}/.log", "learnt", spaces)
+        store = Store(folder)
+        log = LogWriter(f"{folder}/.log", "learnt", spaces)
         for number in range(1, rounds + 1):
             live = wait_until(lambda: store.current("learnt"), 600).live
             episodes += write_episodes(log, spaces, live, episodes)

@@ -6,7 +6,8 @@ actserve train ppo examples/catch.py:Catch --steps 100000
 import gymnasium
 import numpy as np
 
-CELLS, CELL = 12, 7
+CELLS = 12
+CELL = 7
 
 
 class Catch(gymnasium.Env):
@@ -16,7 +17,8 @@ class Catch(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.row, (self.column, self.paddle) = 0, self.np_random.integers(CELLS, size=2).tolist()
+        self.row = 0
+        self.column, self.paddle = self.np_random.integers(CELLS, size=2).tolist()
         return self.picture(), {}
 
     def step(self, action):
@@ -27,5 +29,6 @@ class Catch(gymnasium.Env):
 
     def picture(self):
         cells = np.zeros((CELLS, CELLS, 1), np.uint8)
-        cells[-1, self.paddle], cells[self.row, self.column] = 160, 255
+        cells[-1, self.paddle] = 160
+        cells[self.row, self.column] = 255
         return cells.repeat(CELL, 0).repeat(CELL, 1)

@@ -32,5 +32,6 @@ class TensorShop:
         stock, day = state.unbind(1)
         order = self.orders[action]
         sold = torch.minimum(stock + order, torch.poisson(self.mean_demand[day], generator).long())
-        stock, day = stock + order - sold, (day + 1) % 7
+        stock = stock + order - sold
+        day = (day + 1) % 7
         return torch.stack([stock, day], 1), self.price * sold - order - 0.2 * stock, day == 0

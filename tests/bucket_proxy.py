@@ -36,10 +36,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             with contextlib.closing(http.client.HTTPConnection(*proxy.target)) as server:
                 server.request(self.command, self.path, body, dict(self.headers))
                 reply = server.getresponse()
-                status, headers, body = reply.status, dict(reply.getheaders()), reply.read()
+                status = reply.status
+                headers = dict(reply.getheaders())
+                body = reply.read()
         if fault in _ERRORS:
             status, code = _ERRORS[fault]
-            headers, body = {}, f"<Error><Code>{code}</Code></Error>".encode()
+            headers = {}
+            body = f"<Error><Code>{code}</Code></Error>".encode()
         elif fault:
             self.close_connection = True
             return

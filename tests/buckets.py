@@ -13,7 +13,8 @@ import obstore.store
 from tests.programs import program
 from tests.servers import HTTP, free_address, running, wait_until
 
-USER, PASSWORD = "made-up-user", "made-up-password"
+USER = "made-up-user"
+PASSWORD = "made-up-password"
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -23,7 +24,9 @@ class Relay(socketserver.ThreadingTCPServer):
 
     def __init__(self, target):
         super().__init__(("127.0.0.1", 0), None)
-        self.target, self.requests, self.outage = target, 0, None
+        self.target = target
+        self.requests = 0
+        self.outage = None
 
     def finish_request(self, caller, _):
         with socket.create_connection(self.target) as server:
@@ -43,7 +46,8 @@ class Relay(socketserver.ThreadingTCPServer):
 
 class S3:
     def __init__(self, relay):
-        self.relay, self._numbers = relay, itertools.count()
+        self.relay = relay
+        self._numbers = itertools.count()
         self.env = credentials(relay.server_address[1])
 
     def new_url(self):

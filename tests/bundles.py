@@ -96,7 +96,8 @@ def network_bundle(
             x = np.maximum(x @ matrix, 0)
         return {name: x @ matrix for name, matrix in zip(heads, matrices[len(hidden) :], strict=True)}
 
-    nodes, names = [], []
+    nodes = []
+    names = []
     for path, leaf in leaves:
         name = path
         if leaf.dtype != np.float32:

@@ -77,14 +77,16 @@ class Traffic:
     def verdicts(self, loss, canaries=300, looks=50, count=4000, seed=0):
         """For each canary, the verdict at each look. The margin is the default one, as estimated at that look."""
         rng = np.random.default_rng(seed)
-        periods, verdicts = [Period(*period) for period in enumerate(self.percents)], []
+        periods = [Period(*period) for period in enumerate(self.percents)]
+        verdicts = []
         for _ in range(canaries):
             episodes = self.episodes(rng, count, loss)
             for now in np.arange(1, looks + 1) / looks:
                 cells, keys, starts, durations, returns = (x[: np.searchsorted(episodes[2], now)] for x in episodes)
                 ended = starts + durations <= now
                 states = np.where(ended, EpisodeStatus.SCORED, EpisodeStatus.UNFINISHED).astype(np.uint8)
-                spans, patience = np.minimum(durations, now - starts), durations[ended].max(initial=0)
+                spans = np.minimum(durations, now - starts)
+                patience = durations[ended].max(initial=0)
                 trial = CanaryTrial(
                     name="shop",
                     candidate="new",

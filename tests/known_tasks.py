@@ -23,17 +23,21 @@ class Solved:
 
     def __init__(self, maker):
         env = maker()
-        table, self.starts, self.limit = env.unwrapped.P, env.unwrapped.initial_state_distrib, step_limit(env)
+        table = env.unwrapped.P
+        self.starts = env.unwrapped.initial_state_distrib
+        self.limit = step_limit(env)
         outcomes = np.zeros((env.observation_space.n, env.action_space.n, 3, 4))
         for state, action in np.ndindex(outcomes.shape[:2]):
             outcomes[state, action, : len(table[state][action])] = table[state][action]
         chance, after, reward, ends = np.moveaxis(outcomes, -1, 0)
-        after, states = after.astype(int), np.arange(len(outcomes))
+        after = after.astype(int)
+        states = np.arange(len(outcomes))
 
         def backup(values):
             return (chance * (reward + (1 - ends) * values[after])).sum(axis=-1)
 
-        self.q_values, values = np.zeros(chance.shape[:2]), np.zeros(len(states))
+        self.q_values = np.zeros(chance.shape[:2])
+        values = np.zeros(len(states))
         for _ in range(1000):
             self.q_values = backup(0.999 * self.q_values.max(axis=1))
         greedy = self.q_values.argmax(axis=1)
@@ -44,14 +48,17 @@ class Solved:
 
     def simulate(self, episodes):
         """Returns drawn from the table, which is far quicker than stepping the environment."""
-        rng, (below, after, reward, ends) = np.random.default_rng(0), self._chain
-        totals, running = np.zeros(episodes), np.arange(episodes)
+        rng = np.random.default_rng(0)
+        below, after, reward, ends = self._chain
+        totals = np.zeros(episodes)
+        running = np.arange(episodes)
         states = rng.choice(len(self.starts), episodes, p=self.starts)
         for _ in range(self.limit):
             drawn = states, (rng.random((len(states), 1)) > below[states, :2]).sum(axis=1)
             totals[running] += reward[drawn]
             going_on = ends[drawn] == 0
-            states, running = after[drawn][going_on], running[going_on]
+            states = after[drawn][going_on]
+            running = running[going_on]
         return totals
 
 
@@ -68,7 +75,8 @@ def returns_of(task, episodes):
     returns = np.zeros(episodes)
     env.reset(seed=0)
     for episode in range(episodes):
-        (total, dealer, _), over = env.reset()[0], False
+        total, dealer, _ = env.reset()[0]
+        over = False
         while not over:
             (total, dealer, _), returns[episode], over, *_ = env.step(int(total < (13 if 2 <= dealer <= 6 else 17)))
     return returns

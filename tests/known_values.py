@@ -18,7 +18,10 @@ from actserve_evaluation.estimates.value_model import cross_fitted
 from actserve_evaluation.estimates.weighting import Weighted
 from actserve_policy.spaces import Box, Discrete
 
-CONTEXTS, WIDTH, STATES, LONGEST = 4000, 5, 8, 10
+CONTEXTS = 4000
+WIDTH = 5
+STATES = 8
+LONGEST = 10
 
 
 class KnownLog(NamedTuple):

@@ -20,9 +20,12 @@ class LogWriter:
     """Rows wait until `flush`, which writes a file of each kind. Their time is `now`, in seconds after `START`."""
 
     def __init__(self, location, name="shop", spaces=(Discrete(48), Discrete(4))):  # noqa: B008
-        self.log, self.now = DecisionLog(location, name), 0
+        self.log = DecisionLog(location, name)
+        self.now = 0
         self._schemas = {"decisions": decision_schema(*spaces), "rewards": reward_schema(*spaces)}
-        self._spaces, self._namer, self._rows = spaces, FileNamer(), {"decisions": [], "rewards": []}
+        self._spaces = spaces
+        self._namer = FileNamer()
+        self._rows = {"decisions": [], "rewards": []}
 
     def decide(self, episode_id, step, version=1, **columns):
         fixed = {"observation": 0, "action": 0, "evaluation": False, "digest": f"digest-{version}", "chosen_by": "live"}
@@ -41,7 +44,8 @@ class LogWriter:
         """The keys of the files."""
         keys = []
         for kind in kinds or self._rows:
-            rows, self._rows[kind] = self._rows[kind], []
+            rows = self._rows[kind]
+            self._rows[kind] = []
             if rows:
                 columns = {name: [row.get(name) for row in rows] for name in set().union(*rows)}
                 keys.append(self.write(kind, len(rows), **columns))

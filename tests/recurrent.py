@@ -28,7 +28,8 @@ class Recurrent:
             ),
             **described,
         )
-        rng, size = np.random.default_rng(seed), math.prod(space.shape)
+        rng = np.random.default_rng(seed)
+        size = math.prod(space.shape)
         scale = 1 / math.sqrt(size) / (100 if space.dtype == np.uint8 else 1)
         blocks = [(2 * size, scale), (1, 0.3), (width, 0.6 / math.sqrt(width))]
         self.cell = np.float32(np.vstack([rng.normal(0, spread, (rows, width)) for rows, spread in blocks]))
@@ -43,14 +44,17 @@ class Recurrent:
 
     def play(self, observations):
         """Each step's outputs over one episode, as [steps, width] arrays."""
-        state, steps = [np.zeros((1, *tensor.shape), tensor.dtype) for tensor in self.description.state], []
+        state = [np.zeros((1, *tensor.shape), tensor.dtype) for tensor in self.description.state]
+        steps = []
         for observation in observations:
             steps.append(self([np.array([observation]), *state]))
             state = [steps[-1][f"next_state.{tensor.name}"] for tensor in self.description.state]
         return {name: np.vstack([step[name] for step in steps]) for name in self.heads}
 
     def graph(self):
-        space, state, node = self.description.observation_space, self.description.state, helper.make_node
+        space = self.description.observation_space
+        state = self.description.state
+        node = helper.make_node
 
         def tensor(name, dtype, shape):
             return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), ["N", *shape])
@@ -89,6 +93,9 @@ class Recurrent:
 def balancer(sign=1):
     """It sees only the pole's angle, and so has to remember the last one. Its episodes differ in length."""
     model = Recurrent(CARTPOLE_SPACE, env=CARTPOLE)
-    model.cell[:8], model.cell[8:, 0], model.heads["logits"][:] = 0, 0, 0
-    model.cell[[2, 6, 9], 0], model.heads["logits"][0, 1] = (10, -5, 0.3), sign
+    model.cell[:8] = 0
+    model.cell[8:, 0] = 0
+    model.heads["logits"][:] = 0
+    model.cell[[2, 6, 9], 0] = (10, -5, 0.3)
+    model.heads["logits"][0, 1] = sign
     return model

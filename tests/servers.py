@@ -42,7 +42,8 @@ class Server:
         assert line.startswith("serving on "), line + self.log()
         self.address = line.split()[-1]
         listening = self.events("listening")[-1]
-        self.http_address, self.metrics_address = listening.get("http"), listening.get("metrics")
+        self.http_address = listening.get("http")
+        self.metrics_address = listening.get("metrics")
 
     def stop(self, number=signal.SIGTERM):
         """The exit status."""

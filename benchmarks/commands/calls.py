@@ -52,7 +52,8 @@ def connected(interface, *options):
 
 @contextlib.contextmanager
 def open_episode(policy, wait):
-    stack, episode = contextlib.AsyncExitStack(), policy.episode()
+    stack = contextlib.AsyncExitStack()
+    episode = policy.episode()
     if hasattr(episode, "__aenter__"):
         yield wait(stack.enter_async_context(episode))
         wait(stack.aclose())
@@ -64,7 +65,8 @@ def open_episode(policy, wait):
 def single(interface, method, in_episode, size):
     inputs.store(bundle=inputs.network(size))
     with connected(interface) as (_, policy, wait), open_episode(policy, wait) as episode:
-        call, observation = getattr(episode if in_episode else policy, method), observations(size)
+        call = getattr(episode if in_episode else policy, method)
+        observation = observations(size)
         yield lambda: wait(call(observation))
 
 
@@ -98,7 +100,8 @@ def http_call(connection, path, body):
 
 def model_infer(raw, size):
     inputs.store(bundle=inputs.network(WIDTH))
-    rows, request = observations(size, WIDTH), inference.ModelInferRequest(model_name="p")
+    rows = observations(size, WIDTH)
+    request = inference.ModelInferRequest(model_name="p")
     tensor = request.inputs.add(name="observation", datatype="FP32", shape=rows.shape)
     if raw:
         request.raw_input_contents.append(rows.tobytes())

@@ -88,7 +88,8 @@ def _time(case, size):
     ):
         if case.repeat:
             work()
-        seconds, cpu = [], _cpu()
+        seconds = []
+        cpu = _cpu()
         while not seconds or (case.repeat and sum(seconds) < _REPEAT_SECONDS):
             began = time.perf_counter()
             work()

@@ -24,12 +24,16 @@ from tests.logs import START, LogWriter
 from tests.servers import running, wait_until
 
 CASES = Cases()
-STATES, ACTIONS, LENGTH, FILE_ROWS = 60, 5, 25, 700
+STATES = 60
+ACTIONS = 5
+LENGTH = 25
+FILE_ROWS = 700
 
 
 def canary_traffic(decisions, start=START):
     """Two tables of which the second is the canary, and a log of episodes in which they act at random."""
-    store, rng = Store("models"), np.random.default_rng(0)
+    store = Store("models")
+    rng = np.random.default_rng(0)
     for sign in (1, -1):
         store.publish("p", table_bundle(sign * inputs.q_values(STATES)))
     store.canary("p", 2, percent=30)
@@ -39,7 +43,8 @@ def canary_traffic(decisions, start=START):
         writer.now = (start - START).total_seconds() + second
         row = np.arange(first, min(first + FILE_ROWS, decisions))
         episode, step = np.divmod(row, LENGTH)
-        canary, action = (episode % 10 < 3).astype(int), rng.integers(ACTIONS, size=len(row))
+        canary = (episode % 10 < 3).astype(int)
+        action = rng.integers(ACTIONS, size=len(row))
         time = int(start.timestamp() * 1e6) + row * 10**6 // FILE_ROWS
         both = {"time": time, "episode_id": [f"episode-{number}" for number in episode], "step": step}
         chosen = {"version": 1 + canary, "digest": digests[canary].tolist(), "chosen_by": "draw"}
@@ -93,8 +98,10 @@ def first_look(decisions):
 @CASES.add("actserve train sarsa --follow --steps N", 70_000, "steps")
 def follow_a_log(steps):
     def feed():
-        store, spaces = Store("models"), (Discrete(48), Discrete(4))
-        log, episodes = LogWriter("models/.log", "learnt", spaces), 0
+        store = Store("models")
+        spaces = (Discrete(48), Discrete(4))
+        log = LogWriter("models/.log", "learnt", spaces)
+        episodes = 0
         with follow(LEARNING["cliff"], "models", "--steps", steps) as trainer:
             live = wait_until(lambda: store.current("learnt"), 60).live
             while episodes * LENGTH < steps:

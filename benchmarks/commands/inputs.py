@@ -59,7 +59,8 @@ def store(*, policies=1, versions=1, bundle=None, released=True):
 @functools.cache
 def _cartpoles(policies, versions, released):
     folder = tempfile.TemporaryDirectory()
-    made, bundle = Store(folder.name), cartpole_bundle()
+    made = Store(folder.name)
+    bundle = cartpole_bundle()
     for name in ["p", *(f"p{number}" for number in range(1, policies))]:
         made.publish(name, bundle)
     for _ in range(1, versions):

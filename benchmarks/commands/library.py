@@ -47,7 +47,8 @@ def publish(size):
 
 @quick("Store.canary, promote and rollback", 70, "versions")
 def release(size):
-    store, version = inputs.candidate(size), size + 1
+    store = inputs.candidate(size)
+    version = size + 1
     yield lambda: (store.canary("p", version, percent=10), store.promote("p", version), store.rollback(f"p@{version}"))
 
 

@@ -46,7 +46,8 @@ def caller(way, address, name):
 
 
 def main(way, address, name, arrays, seconds):
-    call, times = caller(way, address, name), []
+    call = caller(way, address, name)
+    times = []
     with np.load(arrays) as loaded:
         cases = list(zip(loaded["observations"], loaded["actions"], strict=True))
     call(cases[0][0])

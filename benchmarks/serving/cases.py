@@ -37,7 +37,8 @@ class Case(NamedTuple):
 
 
 def _queries(policy, rows, draw):
-    info, rng = policy.info, np.random.default_rng(0)
+    info = policy.info
+    rng = np.random.default_rng(0)
     for i in range(DISTINCT if rows is None else 4):
         observations = random_observations(info.observation_space, rows or 1, seed=i)
         mask = np.arange(info.output_width) != rng.integers(info.output_width) if info.needs_mask else None
@@ -51,10 +52,12 @@ def _queries(policy, rows, draw):
 def grpc_case(policy, *, rows=None, draw=False, stream=False):
     codec = PolicyCodec(policy.info, pb.GetPolicyRequest(policy=policy.info.name))
     queries = list(_queries(policy, rows, draw))
-    method, requests = codec.request(queries[0])[0], [codec.request(query)[1] for query in queries]
+    method = codec.request(queries[0])[0]
+    requests = [codec.request(query)[1] for query in queries]
     if stream:
         field = "sample" if draw else "predict"
-        method, requests = "StreamActions", [pb.StreamActionsRequest(**{field: request}) for request in requests]
+        method = "StreamActions"
+        requests = [pb.StreamActionsRequest(**{field: request}) for request in requests]
 
     def read(data):
         reply = getattr(pb, f"{method}Response").FromString(data)
@@ -66,7 +69,8 @@ def grpc_case(policy, *, rows=None, draw=False, stream=False):
 
 
 def http_case(policy):
-    queries, space = list(_queries(policy, None, False)), policy.info.observation_space
+    queries = list(_queries(policy, None, False))
+    space = policy.info.observation_space
     bodies = [json.dumps({"observation": plain(space, query.observations[0][0])}).encode() for query in queries]
     expected = [policy.act(query).actions for query in queries]
     return Case(f"/v1/policies/{policy.info.name}/predict", bodies, expected, lambda x: json.loads(x)["action"], "http")

@@ -20,14 +20,17 @@ from tests.bundles import random_observations
 from tests.servers import resident_mb, wait_until
 
 SECONDS = 2  # each run has the writing of a file in it
-EPISODES, STEPS = 100, 10
+EPISODES = 100
+STEPS = 10
 REWARDS = "/actserve.v1.RewardService/ReportRewards"
 
 
 def episodes_case(policy, *, rewards, http=False):
     """Draws with ids and keys. gRPC reports rewards 100 to a call, as the Python client would, and HTTP one."""
-    name, codec = policy.info.name, PolicyCodec(policy.info, pb.GetPolicyRequest(policy=policy.info.name))
-    ids, sent = [secrets.token_hex(12) for _ in range(EPISODES)], []
+    name = policy.info.name
+    codec = PolicyCodec(policy.info, pb.GetPolicyRequest(policy=policy.info.name))
+    ids = [secrets.token_hex(12) for _ in range(EPISODES)]
+    sent = []
     for step in range(STEPS):
         earned = [{"episode_id": e, "step": step, "reward": 0.5, "terminated": step == STEPS - 1} for e in ids]
         for i, seen in enumerate(random_observations(policy.info.observation_space, EPISODES, step)):
@@ -95,7 +98,9 @@ def loop(folder, models):
 
     def steps_a_second(server, rewards, seconds=SECONDS):
         with Client(server.address) as client:
-            policy, began, steps = client.policy("vector"), time.perf_counter(), 0
+            policy = client.policy("vector")
+            began = time.perf_counter()
+            steps = 0
             while time.perf_counter() < began + seconds:
                 with policy.episode() as episode:
                     for observation in seen:

@@ -14,7 +14,8 @@ from benchmarks.serving.policies import vector_bundle
 from tests.server.load import Load
 from tests.servers import cpu_seconds, resident_mb, wait_until
 
-IDLE_SECONDS, RELOADS = 10, 100
+IDLE_SECONDS = 10
+RELOADS = 100
 OBSERVATION = [0, 0, 0.1, 0]
 
 
@@ -33,7 +34,8 @@ def start_and_idle(_, models):
 
 
 def promotions(_, models):
-    store, delays = Store(models), []
+    store = Store(models)
+    delays = []
     with peers.actserve(models) as server, Client(server.address) as client:
         policy = client.policy("vector")
         for seed in range(20):
@@ -68,7 +70,8 @@ def overload(_, models):
 
 def memory(_, models):
     """Each reload is a new version that is published, promoted, and loaded while calls go on."""
-    store, bundles = Store(models), [vector_bundle(seed) for seed in range(4)]
+    store = Store(models)
+    bundles = [vector_bundle(seed) for seed in range(4)]
     with peers.actserve(models) as server, Client(server.address) as client:
         policy = client.policy("vector")
         calls = grpc_case(load(models / "vector"))

@@ -13,9 +13,18 @@ from collections import Counter
 
 import hpack
 
-DATA, HEADERS, RST_STREAM, SETTINGS, PING, GOAWAY, WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
+DATA = 0
+HEADERS = 1
+RST_STREAM = 3
+SETTINGS = 4
+PING = 6
+GOAWAY = 7
+WINDOW_UPDATE = 8
 END_STREAM = ACK = 1
-END_HEADERS, FRAME_BYTES, FIRST_WINDOW, LARGEST_WINDOW = 4, 2**14, 2**16 - 1, 2**31 - 1
+END_HEADERS = 4
+FRAME_BYTES = 2**14
+FIRST_WINDOW = 2**16 - 1
+LARGEST_WINDOW = 2**31 - 1
 _HEAD = struct.Struct(">IBI")  # the length with the type, the flags, and the stream
 
 
@@ -33,9 +42,17 @@ class _Grpc:
             (i, len(data), [data[at : at + FRAME_BYTES] for at in range(0, len(data), FRAME_BYTES)])
             for i, data in enumerate(framed)
         )
-        self._address, self._paths, self._encoder, self._encoded = address, paths, hpack.Encoder(), {}
-        self._streams, self._ids, self._window = streams, itertools.count(1, 2), FIRST_WINDOW
-        self._free, self._open, self._unread, self._next = [0] * calls, {}, b"", next(self._requests)
+        self._address = address
+        self._paths = paths
+        self._encoder = hpack.Encoder()
+        self._encoded = {}
+        self._streams = streams
+        self._ids = itertools.count(1, 2)
+        self._window = FIRST_WINDOW
+        self._free = [0] * calls
+        self._open = {}
+        self._unread = b""
+        self._next = next(self._requests)
         self.out = [
             b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
             _frame(SETTINGS, 0, 0, struct.pack(">HI", 4, LARGEST_WINDOW)),
@@ -48,13 +65,15 @@ class _Grpc:
             return self._encoded[path]
         fields = {":method": "POST", ":scheme": "http", ":path": path, ":authority": self._address}
         fields |= {"content-type": "application/grpc", "te": "trailers", "grpc-timeout": "30S"}
-        first, again = self._encoder.encode(fields), self._encoder.encode(fields)
+        first = self._encoder.encode(fields)
+        again = self._encoder.encode(fields)
         self._encoded = {path: again} if first != again else self._encoded | {path: again}
         return first
 
     def ask(self):
         while self._free and self._next[1] <= self._window:
-            (index, size, pieces), self._next = self._next, next(self._requests)
+            index, size, pieces = self._next
+            self._next = next(self._requests)
             stream = self._free.pop()
             if not stream:
                 stream = next(self._ids)
@@ -65,10 +84,12 @@ class _Grpc:
             self._open[stream] = [index, b""]
 
     def read(self, data, replies):
-        data, at = self._unread + data, 0
+        data = self._unread + data
+        at = 0
         while at + 9 <= len(data):
             word, flags, stream = _HEAD.unpack_from(data, at)
-            start, kind = at + 9, word & 255
+            start = at + 9
+            kind = word & 255
             if start + (word >> 8) > len(data):
                 break
             at = start + (word >> 8)
@@ -99,7 +120,9 @@ class _Http1:
         pairs = zip(paths, requests, strict=True)
         written = (f"POST {path} {head} {len(body)}\r\n\r\n".encode() + body for path, body in pairs)
         self._requests = itertools.cycle(enumerate(written))
-        self._index, self._unread, self.out = None, b"", []
+        self._index = None
+        self._unread = b""
+        self.out = []
 
     def ask(self):
         if self._index is None:
@@ -111,7 +134,8 @@ class _Http1:
         if self._unread.endswith(b"}\n"):
             head, _, body = self._unread.partition(b"\r\n\r\n")
             replies.append((self._index, body if head.startswith(b"HTTP/1.1 200") else None))
-            self._index, self._unread = None, b""
+            self._index = None
+            self._unread = b""
 
 
 def run(address, path, requests, seconds, at_once=64, protocol="unary", pauses=None):
@@ -127,7 +151,8 @@ def run(address, path, requests, seconds, at_once=64, protocol="unary", pauses=N
         count = min(4, at_once)
         peers = [_Grpc(address, paths, requests, at_once // count, protocol == "stream") for _ in range(count)]
     host, port = address.split(":")
-    replies, sockets = [], [socket.create_connection((host, int(port))) for _ in peers]
+    replies = []
+    sockets = [socket.create_connection((host, int(port))) for _ in peers]
 
     def send(connection, peer):
         peer.ask()

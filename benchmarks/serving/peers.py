@@ -35,16 +35,19 @@ def triton(folder, models):
     """NVIDIA's server from its nvidia-pytriton wheel, which has the Python backend only. Gives its address."""
     packages = next(TRITON.glob("lib/python*/site-packages"), None)
     assert packages, "Triton is not installed: run `make bench-tools`"
-    home, version = packages / "pytriton" / "tritonserver", packages.parent.name.removeprefix("python")
+    home = packages / "pytriton" / "tritonserver"
+    version = packages.parent.name.removeprefix("python")
     backend = shutil.copytree(home / "backends" / "python", folder / "backends" / "python")
     shutil.copy(home / "python_backend_stubs" / version / "triton_python_backend_stub", backend)
     for name, kind, most_rows in (("vector", "TYPE_FP32", 4096), ("image", "TYPE_UINT8", 32)):
         (folder / "repository" / name / "1").mkdir(parents=True)
         shutil.copy(Path(__file__).with_name("triton_model.py"), folder / "repository" / name / "1" / "model.py")
-        shape, network = list(load(models / name).info.observation_space.shape), models / name / "1" / "policy.onnx"
+        shape = list(load(models / name).info.observation_space.shape)
+        network = models / name / "1" / "policy.onnx"
         config = _CONFIG.format(most_rows=most_rows, kind=kind, shape=shape, network=network)
         (folder / "repository" / name / "config.pbtxt").write_text(config)
-    address, metrics = free_address(), free_address()
+    address = free_address()
+    metrics = free_address()
     options = {"model-repository": folder / "repository", "backend-directory": folder / "backends"}
     options |= {"allow-http": "false", "allow-gpu-metrics": "false"}
     for service, place in (("grpc", address), ("metrics", metrics)):

@@ -36,10 +36,12 @@ def vector_bundle(seed=0):
 
 def image_bundle():
     """The three convolutions and 512 units that are usual for Atari, with random weights."""
-    model, rng = onnx.parser.parse_model(_DQN), np.random.default_rng(0)
+    model = onnx.parser.parse_model(_DQN)
+    rng = np.random.default_rng(0)
     for i, shape in enumerate([(32, 4, 8, 8), (64, 32, 4, 4), (64, 64, 3, 3), (3136, 512), (512, 6)], 1):
         model.graph.initializer.append(numpy_helper.from_array(np.float32(rng.normal(size=shape) / 40), f"w{i}"))
-    data, observations = model.SerializeToString(), random_observations(FRAMES, 2)
+    data = model.SerializeToString()
+    observations = random_observations(FRAMES, 2)
     description = Description(algorithm="a2c", observation_space=FRAMES, action_space=Discrete(6), output="logits")
     (logits,) = onnxruntime.InferenceSession(data).run(None, {"observation": np.array(observations)})
     return Bundle.build(description, (NETWORK, data), make_probes(description, observations, None, {"logits": logits}))

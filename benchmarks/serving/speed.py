@@ -29,7 +29,8 @@ def _servers(folder, models):
 
 def _timer(folder, policy, rows=1):
     """Gives a function from a way of calling and an address to (median, 99th percentile), in microseconds."""
-    name, space = policy.info.name, policy.info.observation_space
+    name = policy.info.name
+    space = policy.info.observation_space
     observations = np.array([random_observations(space, rows, seed) for seed in range(8)])
     arrays = folder / f"{name}-{rows}.npz"
     np.savez(arrays, observations=observations, actions=[policy.predict_batch(batch).actions for batch in observations])
@@ -97,8 +98,10 @@ def large(folder, models):
     """Batches and images, from one caller and 64 at a time."""
     with _servers(folder, models) as (ours, triton):
         for what, name, rows in (("batches of 1,024", "vector", ROWS), ("84x84x4 images", "image", None)):
-            policy, way = load(models / name), "batch" if rows else "unary"
-            measure, case = _timer(folder, policy, rows or 1), grpc_case(policy, rows=rows)
+            policy = load(models / name)
+            way = "batch" if rows else "unary"
+            measure = _timer(folder, policy, rows or 1)
+            case = grpc_case(policy, rows=rows)
             rate = medians(
                 ours=partial(case.rate, ours.address),
                 triton=partial(inference_case(policy, rows=rows).rate, triton),
@@ -112,7 +115,8 @@ def large(folder, models):
 def mixed(folder, models):
     """One caller's small calls, while 64 batches at a time keep every core busy."""
     vector = load(models / "vector")
-    measure, batches = _timer(folder, vector), grpc_case(vector, rows=4000)
+    measure = _timer(folder, vector)
+    batches = grpc_case(vector, rows=4000)
     with peers.actserve(models) as ours, ThreadPoolExecutor(1) as background:
 
         def tail():
@@ -126,7 +130,8 @@ def mixed(folder, models):
 
 
 def in_process(_, models):
-    policy, observation = load(models / "vector"), np.float32([0.5, -1, 0.1, 2])
+    policy = load(models / "vector")
+    observation = np.float32([0.5, -1, 0.1, 2])
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(models / "vector" / "1" / "policy.onnx", options)

@@ -18,7 +18,8 @@ class TritonPythonModel:
 
     def initialize(self, arguments):
         network = json.loads(arguments["model_config"])["parameters"]["network"]["string_value"]
-        self._narrow, self._wide = _session(network, 1), _session(network, len(os.sched_getaffinity(0)))
+        self._narrow = _session(network, 1)
+        self._wide = _session(network, len(os.sched_getaffinity(0)))
 
     def execute(self, requests):
         """Takes the requests that dynamic batching has gathered, and runs them as one batch."""
@@ -26,7 +27,8 @@ class TritonPythonModel:
         batch = np.concatenate(parts) if len(parts) > 1 else parts[0]
         session = self._wide if batch.size >= WIDE_ELEMENTS else self._narrow
         actions = session.run(None, {"observation": batch})[0].argmax(axis=1)[:, None]
-        replies, row = [], 0
+        replies = []
+        row = 0
         for part in parts:
             replies.append(triton.InferenceResponse([triton.Tensor("action", actions[row : row + len(part)])]))
             row += len(part)

@@ -84,12 +84,15 @@ def actor_of(policy: Policy, *, sample: bool | None = None) -> Actor:
 
     A policy gets masks only if it was trained with them, as that is how it was scored and how it will be called.
     """
-    masked, memory = policy.info.needs_mask, SlotStates(b"") if policy.info.state else None
+    masked = policy.info.needs_mask
+    memory = SlotStates(b"") if policy.info.state else None
 
     sample = policy.info.sample if sample is None else sample
 
     def act(batch: Batch) -> Array:
-        seen, masks, states = batch.observations, batch.masks if masked else None, memory.of(batch) if memory else None
+        seen = batch.observations
+        masks = batch.masks if masked else None
+        states = memory.of(batch) if memory else None
         if sample:
             decisions = policy.sample_batch(seen, masks, seeds=batch.seeds, steps=batch.steps, states=states)
         else:
@@ -196,7 +199,9 @@ class Player:
 
         Each keeps its first `record` steps, or `only` those with some seeds do.
         """
-        waiting, space, step = iter(seeds), self._space, Instance.step
+        waiting = iter(seeds)
+        space = self._space
+        step = Instance.step
         slots = self.pool.free_slots(1 if isinstance(act, OneAtATime) else self.width)
         free: Iterable[int] = slots
         to_keep = _KEPT_EPISODES if self._watches_ageing and act not in self._watched else 0
@@ -212,7 +217,8 @@ class Player:
                 self.steps += self.slots_stepped or len(calls)
             # Resets go with the other slots' steps, so that a slow one keeps no worker idle.
             results: list[TimeStep] = self.pool.run([*calls, *starts])
-            going_on, free = [], []
+            going_on = []
+            free = []
             for row, (episode, result) in enumerate(zip(playing, results, strict=False)):
                 outcome = episode.outcome
                 if outcome.length < episode.record:
@@ -237,7 +243,8 @@ class Player:
                 if len(kept) < to_keep:
                     going_on[-1].actions = []
                     kept.append(going_on[-1])
-            playing, earlier = going_on, None if free or starts else batch
+            playing = going_on
+            earlier = None if free or starts else batch
             if self.pool.in_waves:
                 free = () if playing else slots
         if kept:
@@ -282,7 +289,8 @@ class Player:
         )
 
     def _ended(self, episode: _OpenEpisode) -> Outcome:
-        outcome, last = episode.outcome, episode.now
+        outcome = episode.outcome
+        last = episode.now
         if not math.isfinite(outcome.total):
             raise EnvFailed(f"the environment gave a reward that is not finite in the episode with seed {outcome.seed}")
         outcome.truncated = not last.terminated
@@ -296,7 +304,9 @@ def add_numbers(outcome: Outcome, numbers: dict[str, float]) -> None:
     for key, value in numbers.items():
         if math.isfinite(value):  # a rate of nothing is often NaN
             totals = outcome.numbers.setdefault(key, InfoTotals())
-            totals.count, totals.total, totals.last = totals.count + 1, totals.total + value, value
+            totals.count += 1
+            totals.total += value
+            totals.last = value
 
 
 def stacked(env: CheckedEnv, observations: list[Any]) -> Any:

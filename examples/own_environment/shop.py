@@ -21,7 +21,8 @@ class Shop(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)  # all chance comes from self.np_random, so that a seed fixes the episode
-        self.stock, self.day = int(self.np_random.integers(10)), 0
+        self.stock = int(self.np_random.integers(10))
+        self.day = 0
         return self._observation(), {}
 
     def action_masks(self):

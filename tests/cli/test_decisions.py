@@ -19,13 +19,15 @@ from tests.recurrent import Recurrent
 from tests.servers import Server, http
 
 ARM = spaces.Dict({"joints": spaces.Box.of(-9, 9, [2, 2]), "tool": spaces.Discrete(3)})
-THREE, MASKS = spaces.Discrete(3, start=1), [[1, 1, 0], [0, 1, 1], [1, 1, 1]]
+THREE = spaces.Discrete(3, start=1)
+MASKS = [[1, 1, 0], [0, 1, 1], [1, 1, 1]]
 FORMULA = '=HYPERLINK("x");@a'
 
 
 def play(policy, name, seed):
     """Twelve steps, with greedy and drawn actions mixed."""
-    observations, decisions = random_observations(policy.info.observation_space, 12, seed), []
+    observations = random_observations(policy.info.observation_space, 12, seed)
+    decisions = []
     with policy.episode(seed=seed) as episode:
         for step, observation in enumerate(observations):
             call = episode.sample if step % 3 else episode.predict

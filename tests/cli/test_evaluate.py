@@ -93,7 +93,8 @@ def test_a_server_and_a_store_give_the_same_returns(store):
 
 
 def while_paused(store, server, act, *arguments, status):
-    paused, kwargs = store.root.parent / "paused", '{"pause": true, "scale": 7}'
+    paused = store.root.parent / "paused"
+    kwargs = '{"pause": true, "scale": 7}'
     options = "--env", LEVER, "--env-kwargs", kwargs, "--episodes", 9, "--concurrency", 1, "--json"
     with ThreadPoolExecutor() as pool:
         running = pool.submit(
@@ -192,12 +193,15 @@ def test_render_opens_the_environment_for_a_person(store, tmp_path):
 
 
 def test_the_report_holds_its_own_pictures(store, tmp_path):
-    edge, curve = cliff_bundle(row=2), Curve(steps=[10, 20], returns=[-99, -13])
-    description, model = Description(**dict(edge.manifest)), (TABLE, edge.files[TABLE])
+    edge = cliff_bundle(row=2)
+    curve = Curve(steps=[10, 20], returns=[-99, -13])
+    description = Description(**dict(edge.manifest))
+    model = (TABLE, edge.files[TABLE])
     store.publish("edge", Bundle.build(description, model, edge.manifest.probes, history=History(training=curve)))
     with Server(store.root) as server:
         run(store, "--report", "out", "--episodes", 10, server=server)
-    page, pictures = (tmp_path / "out/report.html").read_text(), sorted((tmp_path / "out").glob("*-*"))
+    page = (tmp_path / "out/report.html").read_text()
+    pictures = sorted((tmp_path / "out").glob("*-*"))
     kinds = "map.png", "returns.png", "test.png", "typical.gif", "worst.gif"
     expected = [f"{name}@1-{kind}" for name in ("cliff", "edge") for kind in kinds]
     assert [path.name for path in pictures] == sorted(
@@ -235,7 +239,8 @@ def test_versions_and_baselines_are_scored_together_with_numbers_from_info(store
 
 
 def test_names_and_labels_stay_text(store, tmp_path):
-    label, file = "<script>[red]\x1b[2J\n$\\x$", "=<b>;+1.py"
+    label = "<script>[red]\x1b[2J\n$\\x$"
+    file = "=<b>;+1.py"
     (tmp_path / file).write_text(OWN_ENVIRONMENTS)
     store.publish("lever", lever_bundle(env=f"{file}:Lever", action_names=("rest", label)))
     options = "lever", "--env", f"{file}:Lever", "--episodes", 2

@@ -73,7 +73,8 @@ def test_if_missing_trains_again_when_the_environment_is_another(project):
 
 def test_if_missing_does_not_take_a_cpus_work_for_that_of_the_gpu_that_is_asked_for(project, monkeypatch):
     monkeypatch.chdir(project)
-    store, job = Store("models"), ("lever", "sarsa", "lever.py:Lever")
+    store = Store("models")
+    job = ("lever", "sarsa", "lever.py:Lever")
     bundle = train("sarsa", "lever.py:Lever", name="lever", episodes=300).bundle
     assert [finished_version(store, *job, device=device) for device in ("auto", "cpu", "cuda")] == [1, 1, None]
     settings = bundle.manifest.settings | {"device": "cuda"}
@@ -92,7 +93,8 @@ def test_a_bundle_with_no_source_hash_is_judged_by_what_it_records(project, monk
 
 
 def test_if_missing_releases_what_a_killed_run_only_published(project):
-    store, cliff = Store(project / "models"), ("train", "sarsa", "CliffWalking-v1", "--name", "cliff", "--if-missing")
+    store = Store(project / "models")
+    cliff = ("train", "sarsa", "CliffWalking-v1", "--name", "cliff", "--if-missing")
     again = *cliff, "--promote", "--max-episode-steps", 200
     store.publish("cliff", cliff_bundle(1))
     Hands(store).remove("cliff/releases")
@@ -147,7 +149,8 @@ def test_no_variable_sets_the_terms_of_a_gate_or_of_a_prune(project):
 
 
 def test_releases_report_what_they_did(project):
-    store, about = Store(project / "models"), {"policy": "cliff", "version": 2}
+    store = Store(project / "models")
+    about = {"policy": "cliff", "version": 2}
     for row in 1, 2:
         store.publish("cliff", cliff_bundle(row))
     trial = {"live": 1, "canary": {"version": 2, "percent": 5}, "changed": True}

@@ -92,7 +92,9 @@ def test_the_example_is_a_request_that_the_server_answers(store):
 
 @pytest.mark.slow
 def test_train_canary_promote_and_roll_back_under_load(tmp_path):
-    store, stop, keys = Store(tmp_path / "models"), threading.Event(), itertools.count()
+    store = Store(tmp_path / "models")
+    stop = threading.Event()
+    keys = itertools.count()
     train = "train", "q-learning", "CliffWalking-v1", "--name", "cliff", "--episodes", 1000
     run(store, *train)
     answered = []

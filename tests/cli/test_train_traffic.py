@@ -29,7 +29,9 @@ SPACES = "--observation-space", "MultiDiscrete([12, 2])", "--action-space", "Dis
 @pytest.mark.slow
 def test_the_node_simulator_trains_a_policy_through_crashes_and_then_runs_on_it(tmp_path):
     assert len(SIMULATOR.read_text().splitlines()) < 60
-    store, log, address = Store(tmp_path), tmp_path / ".log", free_address()
+    store = Store(tmp_path)
+    log = tmp_path / ".log"
+    address = free_address()
     follow = ["train", "sarsa", "--decisions", log, "--models", tmp_path, "--name", "greenhouse", "--follow", *SPACES]
     follow = [*ACTSERVE, *map(str, follow), "--epsilon-decay-steps", "1000", "--json"]
     metrics_address = free_address()
@@ -70,11 +72,13 @@ def test_the_node_simulator_trains_a_policy_through_crashes_and_then_runs_on_it(
         def start(command):
             return stack.enter_context(running(command, env=environment(), stdout=subprocess.PIPE, text=True))
 
-        trainer, simulator = start(follow), start([*simulate, "100000"])
+        trainer = start(follow)
+        simulator = start([*simulate, "100000"])
         releases_more()
         trainer.kill()
         trainer.wait()
-        published, trainer = store.versions("greenhouse"), start(follow)
+        published = store.versions("greenhouse")
+        trainer = start(follow)
         releases_more()
         wait_until(has_learnt, 120)
         assert all(store.load("greenhouse", version) for version in published[-5:])
@@ -99,7 +103,8 @@ def test_the_node_simulator_trains_a_policy_through_crashes_and_then_runs_on_it(
 
 
 def test_a_mediocre_policys_log_teaches_a_better_one_and_a_greedy_log_is_refused(tmp_path, capsys):
-    env, where = f"{ROOT}/tests/trainer/deep/tasks.py:Tolls", ["--models", str(tmp_path)]
+    env = f"{ROOT}/tests/trainer/deep/tasks.py:Tolls"
+    where = ["--models", str(tmp_path)]
     quick = {"envs": 4, "rollout_steps": 32, "epochs": 4, "minibatches": 2}
     train("ppo", env, name="tolls", models=tmp_path, steps=128, evaluations=1, score_episodes=1, **quick)
 
@@ -123,7 +128,8 @@ def test_a_mediocre_policys_log_teaches_a_better_one_and_a_greedy_log_is_refused
 
 @pytest.mark.slow
 def test_a_memory_is_learnt_through_a_server_and_an_open_episode_keeps_its_version(tmp_path):
-    store, log = Store(tmp_path), tmp_path / ".log"
+    store = Store(tmp_path)
+    log = tmp_path / ".log"
     follow = ["train", "ppo", "--decisions", log, "--models", tmp_path, "--name", "cue", "--follow", "--steps", 8000]
     follow += ["--observation-space", "Discrete(3)", "--action-space", "Discrete(2)", "--memory", "gru"]
     follow += ["--envs", 8, "--rollout-steps", 32, "--minibatches", 2, "--learning-rate", 0.005]

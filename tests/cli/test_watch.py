@@ -130,7 +130,9 @@ def test_click_rates(store, capsys, live, canary, margin, verdict):
 
 
 NOISE = np.random.default_rng(0).normal(0, 1, 1000)
-BETTER, EQUAL, WORSE = 101 + NOISE, 100 + NOISE, 99 + NOISE
+BETTER = 101 + NOISE
+EQUAL = 100 + NOISE
+WORSE = 99 + NOISE
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ class Awaited:
     """Makes an asyncio policy, or its episode, look like a blocking one."""
 
     def __init__(self, runner, target):
-        self._runner, self._target = runner, target
+        self._runner = runner
+        self._target = target
 
     def __getattr__(self, name):
         member = getattr(self._target, name)
@@ -58,7 +59,8 @@ def open_caller(request, open_policy):
 
 def cases(policy):
     info = policy.info
-    size, masks = mask_size(info.action_space), [None] * ROWS
+    size = mask_size(info.action_space)
+    masks = [None] * ROWS
     if size:
         masks = [np.arange(size) != row % size for row in range(ROWS)]
     return random_observations(info.observation_space, ROWS, seed=1), masks
@@ -83,7 +85,8 @@ def assert_same(given, expected):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_single_calls_and_episodes(open_policy, catalogue_store, name):
-    policy, local = open_policy(name), catalogue_store.load(name)
+    policy = open_policy(name)
+    local = catalogue_store.load(name)
     assert policy.info.model_dump_json() == local.info.model_dump_json()
     with policy.episode(seed=0) as episode:
         for row, (observation, mask) in enumerate(zip(*cases(local), strict=True)):
@@ -98,7 +101,8 @@ def test_single_calls_and_episodes(open_policy, catalogue_store, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_batches(open_policy, catalogue_store, name):
-    policy, local = open_policy(name), catalogue_store.load(name)
+    policy = open_policy(name)
+    local = catalogue_store.load(name)
     observations, masks = cases(local)
     batch = stack(local.info.observation_space, observations), None if masks[0] is None else np.array(masks)
     draw = {"seeds": [0, 1, 2, 3, 2**63, 2**64 - 1], "steps": range(ROWS)}
@@ -140,7 +144,8 @@ def test_unseeded_draws_differ(open_caller):
 def test_a_mistake_gets_its_message_and_the_next_call_its_answer(
     open_caller, catalogue_store, name, observation, options, message
 ):
-    caller, local = open_caller(name), catalogue_store.load(name)
+    caller = open_caller(name)
+    local = catalogue_store.load(name)
     for call in [caller.sample] if "epsilon" in options else [caller.sample, caller.predict]:
         with pytest.raises(InvalidInput, match=message):
             call(observation, **options)

@@ -10,7 +10,8 @@ from tests.commands import ROOT
 
 
 def run_page(name, address="", models=""):
-    text, names = (ROOT / "docs" / name).read_text(), {}
+    text = (ROOT / "docs" / name).read_text()
+    names = {}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block.replace("localhost:50051", address).replace('"models/', f'"{models}/'), names)
     return text, names
@@ -23,7 +24,8 @@ def test_the_clients_examples(catalogue_server, catalogue_store, capsys):
 
 def test_the_documented_noise_gives_the_servers_draws(catalogue_client):
     text, names = run_page("api.md")
-    u, observation = names["u"], [0.5, -1, 2, 0]
+    u = names["u"]
+    observation = [0.5, -1, 2, 0]
     assert f"u(0) is {u(7, 0, 0)}." in text
     for seed, step in [(7, 0), (0, 1), (2**64 - 1, 2**64 - 1), *((3, step) for step in range(20))]:
         drawn = catalogue_client.policy("deep").sample(observation, seed=seed, step=step, details=True)

@@ -108,7 +108,8 @@ def test_an_episode_goes_on_after_ctrl_c_during_a_step(store):
 def test_a_dropped_episode_frees_its_stream_and_threads(store):
     options = "--max-streams", 5, "--metrics-address", ANY_PORT
     with Server(store.root, *options) as server, Client(server.address, timeout=60) as client:
-        policy, threads = client.policy("p"), threading.active_count()
+        policy = client.policy("p")
+        threads = threading.active_count()
         assert [policy.episode().predict(0).action for _ in range(30)] == [1] * 30
         wait_until(lambda: server.metric("open_streams") == 0 and threading.active_count() <= threads)
 
@@ -130,7 +131,8 @@ def test_a_policy_that_is_made_again_with_other_actions_is_an_error_and_no_wrong
     store.publish("q", remakes[0])
     with Server(store.root) as server, Client(server.address, timeout=60) as client:
         for remake in remakes[1:]:
-            policy, space = client.policy("q"), remake.manifest.action_space
+            policy = client.policy("q")
+            space = remake.manifest.action_space
             shutil.rmtree(store.root / "q")
             wait_until(lambda: "q" not in [info.name for info in client.list_policies()])
             store.publish("q", remake)

@@ -114,7 +114,8 @@ def haproxy(replicas):
 @pytest.mark.slow
 def test_haproxy_loses_no_call_even_of_a_client_that_never_retries(store, replicas, haproxy):
     with grpc.insecure_channel(haproxy) as channel:
-        stub, request = PolicyServiceStub(channel), pb.PredictActionRequest(policy="p", observation={"discrete": 0})
+        stub = PolicyServiceStub(channel)
+        request = pb.PredictActionRequest(policy="p", observation={"discrete": 0})
         restart_each_then_kill_one(store, replicas, haproxy, lambda: stub.PredictAction(request, timeout=30))
 
 
@@ -140,9 +141,11 @@ def test_haproxy_carries_hundreds_of_episodes_and_sends_a_large_request_again(re
 def test_new_replicas_can_join_haproxy_and_the_old_ones_then_leave_and_no_call_fails(replicas):
     """The steps of docs/containers.md for a changed setting. Docker's DNS lists a container until it has stopped."""
     old, *new = replicas
-    listed, address = hosts([old]), free_address()
+    listed = hosts([old])
+    address = free_address()
     with name_server(listed) as dns, proxy(dns, address), Client(address, timeout=30) as client:
-        policy, stub = client.policy("p"), PolicyServiceStub(channel := grpc.insecure_channel(address))
+        policy = client.policy("p")
+        stub = PolicyServiceStub(channel := grpc.insecure_channel(address))
         request = pb.SampleActionRequest(policy="p", observation={"discrete": 0})
         with channel, Load(lambda: policy.sample(0), lambda: stub.SampleAction(request, timeout=30)) as load:
             listed += hosts(new)

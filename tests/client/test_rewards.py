@@ -16,7 +16,8 @@ NAME = "cliffwalking-sarsa"
 
 
 def test_a_reward_and_the_end_of_an_episode_wait_for_nothing_and_closing_the_client_sends_all(logging_server):
-    server, last = logging_server, np.float32([1, 2, 3, 4])
+    server = logging_server
+    last = np.float32([1, 2, 3, 4])
     with Client(server.address, timeout=600) as client:
         policy = client.policy("deep")
         episode = policy.episode()

@@ -170,7 +170,8 @@ def test_the_server_alone_serves_a_folder_of_the_host(tmp_path):
 
 
 def test_only_the_gpu_file_asks_for_a_gpu():
-    plain, gpu = config(), config("docker-compose.gpu.yml")
+    plain = config()
+    gpu = config("docker-compose.gpu.yml")
     assert not any(service.get("deploy", {}).get("resources") for service in plain.values())
     assert gpu["trainer"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     assert " ".join(gpu["trainer"]["command"]).replace(" --device cuda", "", 1).split() == plain["trainer"]["command"]

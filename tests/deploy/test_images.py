@@ -136,7 +136,8 @@ def test_only_the_trainer_has_torch_and_the_server_is_small(images):
     assert not any((root / "usr/bin/gcc").is_symlink() for root in roots.values())
     assert roots["trainer"].joinpath("models").stat().st_uid == 10001
     (pyarrow,) = roots["server"].glob("opt/actserve/lib/*/*/pyarrow")
-    size, for_the_log = megabytes(roots["server"] / "opt/actserve"), megabytes(pyarrow)
+    size = megabytes(roots["server"] / "opt/actserve")
+    for_the_log = megabytes(pyarrow)
     print(f"the server's Python environment takes {size:.0f} MB, of which pyarrow takes {for_the_log:.0f}")
     assert size - for_the_log < 275
 

@@ -171,7 +171,8 @@ def test_a_sweep(tmp_path):
 @pytest.mark.slow
 def test_stores(tmp_path):
     program("curl"), program("minio")
-    store, score = Store(tmp_path / "models"), Score(mean_return=1, episodes=100)
+    store = Store(tmp_path / "models")
+    score = Score(mean_return=1, episodes=100)
     pole = network_bundle(CARTPOLE_SPACE, env=CARTPOLE, score=score)
     store.publish("cliffwalking-sarsa", table_bundle(np.eye(48, 4), env=CLIFF, score=score))
     for _ in range(2):

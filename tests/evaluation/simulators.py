@@ -20,14 +20,18 @@ FILE = __file__
 class Walk(gymnasium.Env):
     """Well behaved. Action 1 moves towards cell 5 four times in five, and each step costs 1, for at most 12 steps."""
 
-    observation_space, action_space = spaces.Discrete(6), spaces.Discrete(2)
+    observation_space = spaces.Discrete(6)
+    action_space = spaces.Discrete(2)
 
     def __init__(self, wait=0.0):
-        self.wait, self.world = wait, {}
+        self.wait = wait
+        self.world = {}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.seed, self.steps, self.world["cell"] = seed, 0, 0
+        self.seed = seed
+        self.steps = 0
+        self.world["cell"] = 0
         return 0, {}
 
     def chance(self):
@@ -44,13 +48,15 @@ class SharedWorld(Walk):
     WORLD: ClassVar = {}
 
     def __init__(self):
-        self.wait, self.world = 0, self.WORLD
+        self.wait = 0
+        self.world = self.WORLD
 
 
 class SharedArray(Walk):
     """Every instance writes its observation into one array."""
 
-    observation_space, SHOWN = spaces.MultiDiscrete([6]), np.zeros(1, int)
+    observation_space = spaces.MultiDiscrete([6])
+    SHOWN = np.zeros(1, int)
 
     def reset(self, **options):
         self.SHOWN[0], info = super().reset(**options)
@@ -182,7 +188,8 @@ class Fragile(Walk):
 
     def __init__(self, how, trigger, wait=0.001):
         super().__init__(wait)
-        self.how, self.trigger = how, Path(trigger)
+        self.how = how
+        self.trigger = Path(trigger)
 
     def step(self, action):
         if not 1_069_999_999 <= self.seed < 2**30 and self.trigger.exists():
@@ -202,7 +209,8 @@ class RunningMean(gymnasium.RewardWrapper):
     count = total = 0
 
     def reward(self, reward):
-        self.count, self.total = self.count + 1, self.total + reward
+        self.count = self.count + 1
+        self.total = self.total + reward
         return reward / (1 + abs(self.total) / 100)
 
 
@@ -217,7 +225,8 @@ def normalized_rewards():
 class Prices(gymnasium.Env):
     """Four offers of about 1,000. Taking one below that, or leaving one above, pays 1."""
 
-    observation_space, action_space = spaces.Box(0, 2000, (1,)), spaces.Discrete(2)
+    observation_space = spaces.Box(0, 2000, (1,))
+    action_space = spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -229,7 +238,8 @@ class Prices(gymnasium.Env):
         return np.float32([self.price])
 
     def step(self, action):
-        reward, self.left = float(action == (self.price < 1000)), self.left - 1
+        reward = float(action == (self.price < 1000))
+        self.left = self.left - 1
         return self.offer(), reward, not self.left, False, {}
 
 
@@ -237,7 +247,9 @@ def normalized_prices(frozen=False):
     """The usual stack of wrappers for continuous control."""
     env = wrappers.NormalizeObservation(Prices())
     if frozen:
-        env.obs_rms.mean, env.obs_rms.var, env.update_running_mean = np.float32([1000]), np.float32([900]), False
+        env.obs_rms.mean = np.float32([1000])
+        env.obs_rms.var = np.float32([900])
+        env.update_running_mean = False
     env = wrappers.TransformObservation(env, lambda x: np.clip(x, -1, 1), env.observation_space)
     return wrappers.TransformReward(wrappers.NormalizeReward(env), lambda reward: np.clip(reward, -10, 10))
 

@@ -40,7 +40,8 @@ def returns(env, episodes=40, space=Walk.observation_space, **options):
 @pytest.fixture(scope="module")
 def true_returns():
     """By a plain loop over one instance."""
-    env, totals = Walk(), []
+    env = Walk()
+    totals = []
     for seed in range(40):
         env.reset(seed=seed)
         while not any(env.step(1)[2:4]):

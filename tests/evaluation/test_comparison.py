@@ -89,7 +89,8 @@ def test_a_few_failures_of_the_baseline_alone_may_be_luck(failures, verdict):
 
 
 def test_an_unpaired_interval_is_welchs():
-    first, second = np.linspace(0, 10, 9), np.linspace(1, 3, 9)
+    first = np.linspace(0, 10, 9)
+    second = np.linspace(1, 3, 9)
     welch = scipy.stats.ttest_ind(first, second, equal_var=False).confidence_interval()
     assert judge(LABELS, first, second, paired=False).interval == pytest.approx(tuple(welch))
 
@@ -138,7 +139,8 @@ def test_a_rule_and_chance_as_sides(tmp_path):
     (tmp_path / "rule.py").write_text(
         "def edge(state):\n    return 0 if state == 36 else 2 if state == 35 else 1\ndef crash(state):\n    1 / 0"
     )
-    policy, terms = cliff_bundle().open("cliff", 1), Terms(episodes=10)
+    policy = cliff_bundle().open("cliff", 1)
+    terms = Terms(episodes=10)
     comparison = compare(policy, f"{tmp_path}/rule.py:edge", terms)
     assert (comparison.difference, comparison.verdict) == (-2, "worse")
     assert compare(policy, "random", terms).verdict == "better"

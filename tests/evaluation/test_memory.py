@@ -18,12 +18,16 @@ ENV = EnvMaker("CartPole-v1")
 
 
 def played_alone(policy, seed, sample=False):
-    env, episode, total, ended = gymnasium.make("CartPole-v1"), policy.episode(seed), 0, False
+    env = gymnasium.make("CartPole-v1")
+    episode = policy.episode(seed)
+    total = 0
+    ended = False
     observation, _ = env.reset(seed=seed)
     while not ended:
         decision = episode.sample(observation) if sample else episode.predict(observation)
         observation, reward, terminated, truncated, _ = env.step(decision.action)
-        total, ended = total + reward, terminated or truncated
+        total = total + reward
+        ended = terminated or truncated
     return total
 
 

@@ -23,13 +23,16 @@ WOBBLY = (0, 0, 1, 0)
 class Countdown(gymnasium.Env):
     """Lasts 1 step for an even seed and 50 for an odd one, and pays the action. It reuses its observation's array."""
 
-    observation_space, action_space = gymnasium.spaces.MultiDiscrete([51]), gymnasium.spaces.Discrete(2)
+    observation_space = gymnasium.spaces.MultiDiscrete([51])
+    action_space = gymnasium.spaces.Discrete(2)
 
     def __init__(self, crash=False):
-        self.left, self.crash = np.zeros(1, int), crash
+        self.left = np.zeros(1, int)
+        self.crash = crash
 
     def reset(self, *, seed=None, options=None):
-        self.left[0], self.seed = 50 if seed % 2 else 1, seed
+        self.left[0] = 50 if seed % 2 else 1
+        self.seed = seed
         return self.left, {"action_mask": [1, 0]}
 
     def step(self, action):
@@ -44,12 +47,15 @@ def countdown_policy(**described):
 
 
 def plain_loop(policy, env, seed, sample):
-    observation, total, over = env.reset(seed=seed)[0], 0.0, False
+    observation = env.reset(seed=seed)[0]
+    total = 0.0
+    over = False
     with policy.episode(seed=seed) as episode:
         while not over:
             decision = episode.sample(observation) if sample else episode.predict(observation)
             observation, reward, terminated, truncated, _ = env.step(decision.action)
-            total, over = total + float(reward), terminated or truncated
+            total = total + float(reward)
+            over = terminated or truncated
     return total
 
 
@@ -63,7 +69,8 @@ def pendulum_bundle():
     ("bundle", "env"), [(lambda: cartpole_bundle(WOBBLY), "CartPole-v1"), (pendulum_bundle, "Pendulum-v1")]
 )
 def test_returns_depend_on_the_seed_alone(bundle, env, sample):
-    policy, seeds = bundle().open("policy", 1), range(5, 16)
+    policy = bundle().open("policy", 1)
+    seeds = range(5, 16)
     expected = [plain_loop(policy, gymnasium.make(env), seed, sample) for seed in seeds]
     assert len(set(expected)) > 5
     for concurrency in 1, 3, 256:
@@ -96,7 +103,8 @@ def test_a_failure_midway_keeps_the_finished_episodes():
 
 
 def test_a_trace_is_in_seed_order_and_holds_what_the_policy_saw():
-    policy, file = countdown_policy(needs_mask=True), io.BytesIO()
+    policy = countdown_policy(needs_mask=True)
+    file = io.BytesIO()
     trace = Trace(file.write, policy.info, range(1, 3))
     evaluate(policy, EnvMaker(Countdown), range(1, 3), record=True, on_episode=trace.add)
     lines = [json.loads(line) for line in file.getvalue().splitlines()]
@@ -118,7 +126,8 @@ def test_a_trace_is_in_seed_order_and_holds_what_the_policy_saw():
 
 def test_large_observations_get_fewer_slots():
     class Camera(gymnasium.Env):
-        observation_space, action_space = gymnasium.spaces.Box(0, 255, (500, 500, 3), np.uint8), Countdown.action_space
+        observation_space = gymnasium.spaces.Box(0, 255, (500, 500, 3), np.uint8)
+        action_space = Countdown.action_space
 
         def reset(self, *, seed=None, options=None):
             return self.observation_space.low, {}

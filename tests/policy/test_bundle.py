@@ -43,7 +43,8 @@ def test_a_table_is_plain_json_with_every_digit(tmp_path):
 
 
 def test_a_model_that_answers_differently_is_never_published(tmp_path):
-    trained, other = network_bundle(seed=0), network_bundle(seed=1)
+    trained = network_bundle(seed=0)
+    other = network_bundle(seed=1)
     with pytest.raises(BrokenBundle, match="answers differently from the one trained"):
         published(tmp_path, dataclasses.replace(other, manifest=trained.manifest))
     assert Store(tmp_path).names() == []

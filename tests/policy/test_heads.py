@@ -31,7 +31,8 @@ def test_noise_is_the_documented_function():
     for seed, step in [(0, 0), (7, 3), (2**64 - 1, 2**64 - 1)]:
         expected = [((h(h(h(seed) + step) + i) >> 12) + 0.5) / 2**52 for i in range(3)]
         for rows in (1, 2):
-            seeds, steps = np.full(rows, seed, np.uint64), np.full(rows, step, np.uint64)
+            seeds = np.full(rows, seed, np.uint64)
+            steps = np.full(rows, step, np.uint64)
             assert noise.uniform(seeds, steps, 3).tolist() == [expected] * rows
 
 

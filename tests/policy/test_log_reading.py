@@ -107,7 +107,9 @@ def test_given_returns_take_the_place_of_rewards(writer):
 
 def test_rows_in_any_order_with_retries_and_losses_give_the_episodes_that_lost_nothing(writer, monkeypatch):
     monkeypatch.setattr(reading, "_BATCH_ROWS", 100)
-    chance, rows, expected = random.Random(0), [], []
+    chance = random.Random(0)
+    rows = []
+    expected = []
     for episode in map(str, range(300)):
         rewards = [chance.randrange(100) for _ in range(chance.randint(1, 5))]
         own = [(writer.decide, (episode, step)) for step in range(len(rewards))]
@@ -116,7 +118,8 @@ def test_rows_in_any_order_with_retries_and_losses_give_the_episodes_that_lost_n
         rows += [row for row, count in zip(own, copies, strict=True) for _ in range(count)]
         expected += [(episode, step, reward) for step, reward in enumerate(rewards) if all(copies)]
     chance.shuffle(rows)
-    follower, followed = EpisodeFollower(writer.log, []), []
+    follower = EpisodeFollower(writer.log, [])
+    followed = []
     for i, (write, arguments) in enumerate(rows, 1):
         write(*arguments)
         if i % 60 == 0 or i == len(rows):
@@ -169,7 +172,8 @@ def test_since_leaves_out_earlier_rows_of_a_later_file(writer):
 def test_what_cannot_be_read_is_named(writer, tmp_path):
     writer.episode("a", [1])
     path = tmp_path / writer.flush()[0]
-    whole, table = path.read_bytes(), pq.read_table(path)
+    whole = path.read_bytes()
+    table = pq.read_table(path)
     for data in b"", whole[:-20], whole[:4] + bytes(200) + whole[204:]:
         path.write_bytes(data)
         with pytest.raises(BrokenBundle, match=f"{path.name} is damaged"):

@@ -55,8 +55,12 @@ def test_a_row_without_a_mask_allows_every_action():
 
 def test_files_of_two_versions_are_one_table_in_duckdb_and_pandas(tmp_path):
     """One has masks and a seed and the other neither, and they take the entries in different orders."""
-    stock, day, blobs, namer = Box.of(0, 9, (2,)), Discrete(7), open_blobs(tmp_path), FileNamer()
-    first, second = Dict({"stock": stock, "day": day}), Dict({"day": day, "stock": stock})
+    stock = Box.of(0, 9, (2,))
+    day = Discrete(7)
+    blobs = open_blobs(tmp_path)
+    namer = FileNamer()
+    first = Dict({"stock": stock, "day": day})
+    second = Dict({"day": day, "stock": stock})
     files = [
         (first, [[[1, 2]], [3]], {"version": 1}),
         (second, [[4], [[5, 6]]], {"version": 2, "seed": 2**64 - 1, "mask": [[True, False]]}),

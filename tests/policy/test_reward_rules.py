@@ -220,7 +220,8 @@ def test_durations(text, seconds):
 
 
 def test_rules_are_kept_before_the_policy_exists_and_are_copied_with_it(tmp_path):
-    source, target = Store(tmp_path / "source"), Store(tmp_path / "target")
+    source = Store(tmp_path / "source")
+    target = Store(tmp_path / "target")
     source.set_reward_rules("shop", RewardRules(**CLICKS))
     assert source.names() == []
     assert source.publish("shop", cliff_bundle()) == 1

@@ -24,9 +24,12 @@ def policy():
 def test_episodes_calls_and_batches_carry_the_state(space, tmp_path):
     model = Recurrent(space)
     Store(tmp_path).publish("maze", model.bundle())
-    policy, observations = load(tmp_path / "maze"), random_observations(space, 30)
+    policy = load(tmp_path / "maze")
+    observations = random_observations(space, 30)
     expected = model.play(observations)
-    episode, state, states = policy.episode(seed=1), b"", [b"", b""]
+    episode = policy.episode(seed=1)
+    state = b""
+    states = [b"", b""]
     for step, observation in enumerate(observations):
         decision = policy.predict(observation, details=True, state=state)
         assert decision.action == expected["logits"][step].argmax()
@@ -35,7 +38,8 @@ def test_episodes_calls_and_batches_carry_the_state(space, tmp_path):
         batch = policy.predict_batch([observation] * 2, details=True, states=states)
         first = model.play([observation])["value"][0, 0]
         assert batch.details.value == pytest.approx([first, decision.details.value], abs=1e-4)
-        state, states = decision.state, [b"", batch.states[1]]
+        state = decision.state
+        states = [b"", batch.states[1]]
     assert len(state) == 25 + sum(tensor.nbytes for tensor in policy.info.state)
 
 
@@ -77,7 +81,9 @@ def test_a_state_must_be_there_whole_and_this_models(policy):
 
 
 def test_a_state_with_a_right_checksum_is_still_checked_for_its_values(policy):
-    rows, started, memory = np.zeros((2, 4), np.float32), np.zeros(2, bool), np.zeros((2, 8), np.float32)
+    rows = np.zeros((2, 4), np.float32)
+    started = np.zeros(2, bool)
+    memory = np.zeros((2, 8), np.float32)
     memory[1, 5] = np.inf  # tanh would make an ordinary number of it
     with pytest.raises(InvalidInput, match=r"states\[1\] holds a value in memory that is no finite float32"):
         policy.predict_batch([X, X], states=policy.states.encode([rows, started, memory], 2))
@@ -94,7 +100,8 @@ def test_a_policy_without_memory_takes_only_an_empty_state(policy):
 def rewired(model, output, source):
     graph = model.graph()
     (node,) = (node for node in graph.graph.node if node.output == [output])
-    node.op_type, node.input[:] = "Identity", [source]
+    node.op_type = "Identity"
+    node.input[:] = [source]
     return graph
 
 
@@ -115,7 +122,9 @@ def test_probes_find_an_export_that_does_not_move_its_state_on(name):
 )
 def test_the_graph_must_have_the_state_that_the_manifest_says(tensor, problem):
     model = Recurrent()
-    graph, probes, (*others, memory) = model.graph(), model.bundle().manifest.probes, model.description.state
+    graph = model.graph()
+    probes = model.bundle().manifest.probes
+    *others, memory = model.description.state
     model.description = model.description.model_copy(update={"state": (*others, memory.model_copy(update=tensor))})
     with pytest.raises(BrokenBundle, match=problem):
         model.bundle(graph, probes).open("maze", 1)
@@ -131,7 +140,8 @@ def test_a_bundle_with_memory_needs_a_sequence_among_its_probes():
 
 
 def test_sequences_add_no_images_to_a_manifest():
-    model, images = Recurrent(IMAGES), random_observations(IMAGES, 2)
+    model = Recurrent(IMAGES)
+    images = random_observations(IMAGES, 2)
     probes = probe_model(model.description, model, images, None)
     assert probes[0].outputs["logits"] == pytest.approx(model.play(images * 8 + images[:1])["logits"][-1], abs=1e-5)
     assert len(model.bundle(probes=probes).contents()["manifest.json"]) < 2.1 * len(json.dumps(images[0].tolist()))

@@ -23,7 +23,8 @@ def described(states, actions):
 
 def test_a_large_table_loads_exactly_in_little_more_than_its_own_size():
     table = np.random.default_rng(0).normal(size=(50_000, 4)) * [1, 1e-300, 1e300, 0]
-    data, description = dumps(table), described(50_000, 4)
+    data = dumps(table)
+    description = described(50_000, 4)
     assert data.count(b"\n") == 50_002
     tracemalloc.start()
     loaded = QTable(data, description).q_values

@@ -70,7 +70,8 @@ def test_the_server_answers_and_draws_as_the_trained_model_does(tmp_path, algori
     while learner.progress < 1:
         learner.advance(1)
     parameters = learner.evaluate(lambda _: 0).parameters
-    description, model = task.describe(algorithm, learner.output, learner.epsilon), learner.outputs(parameters)
+    description = task.describe(algorithm, learner.output, learner.epsilon)
+    model = learner.outputs(parameters)
     with task.player() as player:
         _, probes = score_and_sample(player, description, model, 2)
     Store(tmp_path).publish("trained", Bundle.build(description, learner.export(parameters), probes))

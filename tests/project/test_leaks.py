@@ -38,7 +38,8 @@ def test_a_token_does_not_leave_the_machine_unencrypted(target):
 
 @pytest.mark.parametrize("env", ["plant.py:make", "plant:Plant-v0", "Plant-v0"])
 def test_callers_get_no_argument_of_a_users_own_environment(tmp_path, env):
-    store, lake = Store(tmp_path), {"is_slippery": False}
+    store = Store(tmp_path)
+    lake = {"is_slippery": False}
     for name, env_id, kwargs in ("plant", env, {"password": "secret"}), ("lake", "FrozenLake-v1", lake):
         store.publish(name, table_bundle([[0, 1]], env=EnvSpec(id=env_id, kwargs=kwargs, max_episode_steps=5)))
     with Server(tmp_path, "--http-address", ANY_PORT) as server, Client(server.address) as client:

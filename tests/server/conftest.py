@@ -31,9 +31,11 @@ def catalogue_client(catalogue_server):
 def logging_server(tmp_path_factory):
     """Serves the catalogue from a `store` that tests may add names to, and keeps its decisions in `folder`."""
     root = tmp_path_factory.mktemp("logging")
-    store, ports = catalogue.publish(root / "models"), ("--http-address", ANY_PORT, "--metrics-address", ANY_PORT)
+    store = catalogue.publish(root / "models")
+    ports = ("--http-address", ANY_PORT, "--metrics-address", ANY_PORT)
     with Server(store.root, "--decisions", root / "log", "--decisions-flush", 0.05, *ports) as server:
-        server.store, server.folder = store, root / "log"
+        server.store = store
+        server.folder = root / "log"
         yield server
         assert '"level": "error"' not in server.log()
 

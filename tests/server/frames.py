@@ -37,7 +37,8 @@ class Reply:
     @property
     def messages(self):
         """Those that have arrived whole."""
-        found, rest = [], self.body
+        found = []
+        rest = self.body
         while len(rest) >= 5 and len(rest) >= (end := 5 + int.from_bytes(rest[1:5])):
             assert rest[0] == 0
             found.append(rest[5:end])
@@ -48,11 +49,13 @@ class Reply:
 class Caller:
     def __init__(self, address):
         host, port = address.split(":")
-        self._address, self._socket = address, socket.create_connection((host, int(port)), timeout=30)
+        self._address = address
+        self._socket = socket.create_connection((host, int(port)), timeout=30)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._h2 = h2.connection.H2Connection(h2.config.H2Configuration(header_encoding="ascii"))
         self._h2.initiate_connection()
-        self.replies, self.goaway = {}, None
+        self.replies = {}
+        self.goaway = None
         self.acknowledges = True
         """Without that, the server can send no more than the first window of 64 KiB."""
 
@@ -129,7 +132,8 @@ class Caller:
             reply = self.replies.get(getattr(event, "stream_id", None))
             match event:
                 case h2.events.ResponseReceived():
-                    reply.headers, reply.trailers_only = dict(event.headers), bool(event.stream_ended)
+                    reply.headers = dict(event.headers)
+                    reply.trailers_only = bool(event.stream_ended)
                 case h2.events.TrailersReceived():
                     reply.trailers = dict(event.headers)
                 case h2.events.DataReceived():

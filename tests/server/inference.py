@@ -8,6 +8,7 @@ PEERS = ROOT / ".tools" / "peers" / "bin" / "python"
 
 
 def call(channel, method, **fields):
-    request, reply = getattr(pb, f"{method}Request")(**fields), getattr(pb, f"{method}Response")
+    request = getattr(pb, f"{method}Request")(**fields)
+    reply = getattr(pb, f"{method}Response")
     send = channel.unary_unary(f"/inference.GRPCInferenceService/{method}")
     return reply.FromString(send(request.SerializeToString(), timeout=60))

@@ -38,7 +38,8 @@ class Load:
 
     def __init__(self, *calls, pause=0.002):
         self.results = [[] for _ in calls]
-        self._failures, self._done = [], threading.Event()
+        self._failures = []
+        self._done = threading.Event()
         self._threads = [
             threading.Thread(target=self._repeat, args=(call, results, pause))
             for call, results in zip(calls, self.results, strict=True)

@@ -19,7 +19,8 @@ from tests.servers import Server, free_address
 
 def test_an_empty_store_is_alive_but_not_ready_until_a_policy_arrives(tmp_path):
     with Server(tmp_path / "models") as server, grpc.insecure_channel(server.address) as channel:
-        health, serving = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckResponse.SERVING
+        health = health_pb2_grpc.HealthStub(channel)
+        serving = health_pb2.HealthCheckResponse.SERVING
         assert health.Check(health_pb2.HealthCheckRequest(service="liveness")).status == serving
         watch = health.Watch(health_pb2.HealthCheckRequest(), timeout=60)
         assert next(watch).status != serving

@@ -20,7 +20,8 @@ from tests.server.frames import Caller, framed
 from tests.server.load import Load, telltale_bundle
 from tests.servers import ANY_PORT, HTTP, Server, http, wait_until
 
-PREDICT, STREAM = "/actserve.v1.PolicyService/PredictAction", "/actserve.v1.PolicyService/StreamActions"
+PREDICT = "/actserve.v1.PolicyService/PredictAction"
+STREAM = "/actserve.v1.PolicyService/StreamActions"
 REQUEST = pb.PredictActionRequest(policy="p", observation={"discrete": 0})
 STEP = pb.StreamActionsRequest(predict=REQUEST)
 EVERY_PORT = "--http-address", ANY_PORT, "--metrics-address", ANY_PORT
@@ -165,7 +166,8 @@ def test_episodes_end_without_a_reset(store):
 
     async def play(address):
         async with AsyncClient(address) as client:
-            policy, witness = await client.policy("p"), client._stub.StreamActions()
+            policy = await client.policy("p")
+            witness = client._stub.StreamActions()
             await witness.write(STEP)
             await witness.read()
             for _ in range(450):
@@ -176,7 +178,8 @@ def test_episodes_end_without_a_reset(store):
 
     steps = queue.SimpleQueue()
     with Server(store.root) as server, Client(server.address) as client:
-        policy, witness = client.policy("p"), client._stub.StreamActions(iter(steps.get, None))
+        policy = client.policy("p")
+        witness = client._stub.StreamActions(iter(steps.get, None))
         for _ in range(450):
             with policy.episode() as episode:
                 episode.predict(0)

@@ -29,10 +29,13 @@ from tests.servers import ANY_PORT, Server, http, wait_until
 
 @pytest.mark.parametrize("name", NAMES)
 def test_merged_calls_and_batches_are_logged_as_answered_and_can_be_replayed(logging_server, name):
-    server, copy = logging_server, f"{name}-copy"
+    server = logging_server
+    copy = f"{name}-copy"
     local = server.store.load(copy, server.store.publish(copy, BUNDLES[name]))
-    space, actions = local.info.observation_space, local.info.action_space
-    seen, size = random_observations(space, 12), mask_size(actions)
+    space = local.info.observation_space
+    actions = local.info.action_space
+    seen = random_observations(space, 12)
+    size = mask_size(actions)
     masks = [np.arange(size) != i % size if size else None for i in range(12)]
     epsilons = [i / 12 if local.info.epsilon else None for i in range(12)]
 
@@ -40,12 +43,14 @@ def test_merged_calls_and_batches_are_logged_as_answered_and_can_be_replayed(log
         async with AsyncClient(server.address, timeout=60) as client:
             policy = await client.policy(copy)
             draws = [policy.sample(seen[i], masks[i], step=i, epsilon=epsilons[i]) for i in range(12)]
-            ids, steps = [f"e{i}" for i in range(12)], range(12, 24)
+            ids = [f"e{i}" for i in range(12)]
+            steps = range(12, 24)
             batch = policy.sample_batch(stack(space, seen), masks if size else None, episode_ids=ids, steps=steps)
             *singles, batched = await asyncio.gather(*draws, batch)
             return concatenated(actions, [stack(actions, [decision.action for decision in singles]), batched.actions])
 
-    began, answered = datetime.now(UTC), asyncio.run(ask())
+    began = datetime.now(UTC)
+    answered = asyncio.run(ask())
     awaited(24, server.folder, copy, policy=copy, version=1, digest=local.digest, sampled=True, evaluation=False)
     table = logged.table(server.folder, copy).sort_by("step")
     assert table["episode_id"].to_pylist() == [None] * 12 + [f"e{i}" for i in range(12)]
@@ -86,10 +91,13 @@ def test_seeded_and_unseeded_draws_in_one_file_keep_their_exact_seeds(catalogue_
 def test_a_row_of_a_policy_with_memory_replays_alone(logging_server, logging_client):
     server = logging_server
     local = server.store.load("memory", server.store.publish("memory", Recurrent().bundle()))
-    policy, state, log_probs = logging_client.policy("memory"), b"", []
+    policy = logging_client.policy("memory")
+    state = b""
+    log_probs = []
     for step, observation in enumerate(random_observations(local.info.observation_space, 3)):
         decision = policy.sample(observation, state=state, episode_id="e", step=step)
-        state, log_probs = decision.state, [*log_probs, decision.log_prob]
+        state = decision.state
+        log_probs = [*log_probs, decision.log_prob]
     rows = awaited(3, server.folder, "memory")
     assert [row["chosen_by"] for row in rows] == ["live", "state", "state"]
     again = [local.sample(row["observation"], seed=row["seed"], step=row["step"], state=row["state"]) for row in rows]
@@ -97,7 +105,8 @@ def test_a_row_of_a_policy_with_memory_replays_alone(logging_server, logging_cli
 
 
 def test_the_first_step_says_that_the_draw_chose_the_version_under_which_release(logging_server, logging_client):
-    server, store = logging_server, logging_server.store
+    server = logging_server
+    store = logging_server.store
     for version in (1, 2):
         store.publish("trial", telltale_bundle(version))
     policy = logging_client.policy("trial")
@@ -178,7 +187,8 @@ def test_a_calls_rewards_are_logged_each_with_its_own_fields(logging_server):
 
 
 def test_a_web_page_cannot_write_to_the_log_without_asking(logging_server, catalogue_server):
-    path, body = "/v1/policies/cliffwalking-sarsa/predict", {"observation": 3}
+    path = "/v1/policies/cliffwalking-sarsa/predict"
+    body = {"observation": 3}
     page = {"origin": "http://page.test", "content-type": "text/plain"}
     assert http(logging_server, path, body, page)[0] == 415
     assert http(logging_server, path, body, page | logged.JSON)[0] == 200
@@ -186,14 +196,16 @@ def test_a_web_page_cannot_write_to_the_log_without_asking(logging_server, catal
 
 
 def test_a_share_keeps_whole_episodes_and_old_files_go(store, tmp_path):
-    log, now = tmp_path / "log", datetime.now(UTC)
+    log = tmp_path / "log"
+    now = datetime.now(UTC)
     old, young = (log / LogFile(now - timedelta(days), "w", 0, "q", "rewards").key for days in (2.01, 1.99))
     for path in old, young, (notes := old.with_name("notes.txt")):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
     with Server(store.root, "--decisions", log, "--decisions-percent", 25, "--decisions-max-days", 2) as server:
         with Client(server.address, timeout=60) as client:
-            policy, ids = client.policy("p"), [f"e{i}" for i in range(1000)]
+            policy = client.policy("p")
+            ids = [f"e{i}" for i in range(1000)]
             policy.predict_batch([0] * 4000)
             for step in range(2):
                 policy.predict_batch([0] * 1000, episode_ids=ids, steps=[step] * 1000)

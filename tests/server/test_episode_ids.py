@@ -11,7 +11,8 @@ from actserve_policy.wire import write_tensor
 from tests.server.inference import call
 from tests.server.logged import post
 
-NAME, SEEN = "cliffwalking-sarsa", 36
+NAME = "cliffwalking-sarsa"
+SEEN = 36
 
 
 def unary(server, channel, stub, sample, **named):
@@ -66,7 +67,8 @@ def ask(request, catalogue_server, channel, stub):
 
 
 def test_the_id_seeds_a_draw_as_the_docs_say(ask, catalogue_store):
-    local, seed = catalogue_store.load(NAME), int.from_bytes(hashlib.sha256(f"{NAME}:épisode".encode()).digest()[:8])
+    local = catalogue_store.load(NAME)
+    seed = int.from_bytes(hashlib.sha256(f"{NAME}:épisode".encode()).digest()[:8])
     expected = [local.sample(SEEN, seed=seed, step=step, epsilon=1).action for step in range(16)]
     assert [ask(True, episode_id="épisode", step=step) for step in range(16)] == expected
     assert len(set(expected)) > 1

@@ -66,10 +66,12 @@ def change(draw, message):
 
 def good_requests(policy):
     info = policy.info
-    space, name = info.observation_space, info.name
+    space = info.observation_space
+    name = info.name
     parts = policy.inputs.observations(stack(space, [info.example.observation]))
     for method in ("PredictAction", "SampleAction", "PredictActionBatch", "SampleActionBatch"):
-        request, batch = getattr(pb, f"{method}Request")(policy=name), "Batch" in method
+        request = getattr(pb, f"{method}Request")(policy=name)
+        batch = "Batch" in method
         write_value(request.observations if batch else request.observation, space, iter(parts), batch=batch)
         yield f"/actserve.v1.PolicyService/{method}", request
     request = oip.ModelInferRequest(model_name=name)
@@ -123,7 +125,8 @@ def test_changed_rewards(logging_server, name, field, value):
 
 
 def test_damaged_manifests(catalogue_store, tmp_path):
-    store, count = Store(tmp_path), itertools.count()
+    store = Store(tmp_path)
+    count = itertools.count()
 
     @settings(seeded, max_examples=250)
     @given(st.sampled_from(NAMES), st.data())

@@ -21,9 +21,11 @@ from tests.server.frames import Caller, framed
 from tests.server.seeding import seeded
 from tests.servers import Server, free_address, wait_until
 
-PREDICT, STREAM = "/actserve.v1.PolicyService/PredictAction", "/actserve.v1.PolicyService/StreamActions"
+PREDICT = "/actserve.v1.PolicyService/PredictAction"
+STREAM = "/actserve.v1.PolicyService/StreamActions"
 UP = pb.PredictActionRequest(policy="cliffwalking-sarsa", observation={"discrete": 36})
-LIMIT, STREAMS = 2**20, 4
+LIMIT = 2**20
+STREAMS = 4
 PYVOY = ROOT / ".tools" / "pyvoy" / "bin"
 
 
@@ -90,7 +92,8 @@ def test_a_message_may_be_split_at_any_byte(caller):
 
 
 def test_a_frame_may_hold_several_messages_and_the_start_of_another(caller):
-    data, stream = b"".join(map(step, range(50))), caller.open(STREAM)
+    data = b"".join(map(step, range(50)))
+    stream = caller.open(STREAM)
     caller.send(stream, data[:-3])
     assert ids(caller.wait(stream, 49)) == list(range(49))
     caller.send(stream, data[-3:], end=True)

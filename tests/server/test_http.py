@@ -21,10 +21,8 @@ def test_a_body_saved_with_a_byte_order_mark_reads_the_same(catalogue_server):
 
 
 def test_whole_numbers_may_have_a_point_and_what_is_unset_may_be_null(catalogue_server):
-    path, whole = (
-        "/v1/policies/cliffwalking-sarsa",
-        {"observation": 36, "version": 1, "seed": 7, "step": 3, "epsilon": 1},
-    )
+    path = "/v1/policies/cliffwalking-sarsa"
+    whole = {"observation": 36, "version": 1, "seed": 7, "step": 3, "epsilon": 1}
     status, expected = http(catalogue_server, f"{path}/sample", whole)
     assert status == 200
     assert http(catalogue_server, f"{path}/sample", {name: float(whole[name]) for name in whole}) == (200, expected)
@@ -34,7 +32,8 @@ def test_whole_numbers_may_have_a_point_and_what_is_unset_may_be_null(catalogue_
 
 
 def test_a_body_may_be_compressed(catalogue_server):
-    path, headers = "/v1/policies/cliffwalking-sarsa/predict", {"Content-Encoding": "gzip"}
+    path = "/v1/policies/cliffwalking-sarsa/predict"
+    headers = {"Content-Encoding": "gzip"}
     assert http(catalogue_server, path, gzip.compress(b'{"observation": 12}'), headers)[1]["action"] == 1
     assert http(catalogue_server, path, gzip.compress(bytes(2**23)), headers)[0] == 413
     assert http(catalogue_server, path, b'{"observation": 12}', headers)[0] == 400

@@ -76,7 +76,8 @@ def test_open_streams(server, client):
 
 
 def test_ten_times_the_in_flight_limit_is_refused_while_light_calls_and_health_are_answered(server, client, bare):
-    policy, request = client.policy("p"), heavy_request(8192)
+    policy = client.policy("p")
+    request = heavy_request(8192)
     bare.PredictActionBatch(request)
     before = resident_mb(server.process.pid)
     calls = [bare.PredictActionBatch.future(request) for _ in range(10 * IN_FLIGHT)]
@@ -152,7 +153,8 @@ def test_a_flood_of_large_batches_is_not_held_in_memory(tmp_path):
         before = resident_mb(server.process.pid)
         with grpc.insecure_channel(server.address) as channel:
             send = channel.unary_unary("/actserve.v1.PolicyService/PredictActionBatch")
-            calls, most = [send.future(message) for _ in range(300)], 0
+            calls = [send.future(message) for _ in range(300)]
+            most = 0
             while not all(call.done() for call in calls):
                 most = max(most, resident_mb(server.process.pid))
                 time.sleep(0.01)

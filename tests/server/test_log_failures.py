@@ -72,7 +72,8 @@ def wait_for_rewards(replica):
 @contextlib.contextmanager
 def traffic(replicas):
     """Gives the load, and then the actions of each episode that was played."""
-    played, ids = {}, map(str, itertools.count())
+    played = {}
+    ids = map(str, itertools.count())
     with Client([replica.address for replica in replicas], timeout=60) as client:
         policy = client.policy("p")
         with Load(lambda: play(policy), lambda: play_twice_over(policy, next(ids)), pause=0.02) as load:
@@ -134,7 +135,8 @@ def test_sigkill_loses_no_durable_reward(store, tmp_path):
 def outlast(server, location, mend):
     """Every decision is answered while the log fails. What fitted the queue is stored later, and the rest counted."""
     with Client(server.address, timeout=60) as client, Client(server.address, timeout=1) as hasty:
-        policy, asked = client.policy("p"), 0
+        policy = client.policy("p")
+        asked = 0
         while not server.metric("log_dropped_total", policy="p", kind="decisions"):
             asked += len(policy.sample_batch([0] * 1000).actions)
         assert 0 < server.metric("log_queue_bytes", kind="decisions") <= 2**20
@@ -154,7 +156,8 @@ SMALL_QUEUE = "--decisions-queue-mib", 1, "--decisions-flush", 0.05, "--metrics-
 
 @pytest.mark.parametrize("outage", ["silent", slow("closed")])
 def test_a_bucket_that_is_slow_or_unreachable_fails_no_decision(store, s3, outage):
-    url, s3.relay.outage = s3.new_url(), outage
+    url = s3.new_url()
+    s3.relay.outage = outage
     with Server(store.root, "--decisions", url, *SMALL_QUEUE, env=s3.env | {"AWS_TIMEOUT": "3s"}) as server:
         outlast(server, url, lambda: setattr(s3.relay, "outage", None))
 

@@ -81,7 +81,9 @@ class Protocols:
     """Each takes one step, as a caller with no client of ours would, and gives the action, version and state."""
 
     def __init__(self, server, channel):
-        self._server, self._channel, self._stub = server, channel, PolicyServiceStub(channel)
+        self._server = server
+        self._channel = channel
+        self._stub = PolicyServiceStub(channel)
 
     def _single(self, send, name, observation, state, version):
         value = {"array": {"values": observation}}
@@ -132,10 +134,8 @@ class Protocols:
         return outputs["action"].fp32_contents[2:], int(reply.model_version), state
 
     def raw(self, name, observation, state, version):
-        inputs, raws = (
-            [{"name": "observation", "datatype": "FP32", "shape": [2, 4]}],
-            [np.float32(X + observation).tobytes()],
-        )
+        inputs = [{"name": "observation", "datatype": "FP32", "shape": [2, 4]}]
+        raws = [np.float32(X + observation).tobytes()]
         if state is not None:
             inputs.append({"name": "state", "datatype": "BYTES", "shape": [2, 1]})
             raws.append(struct.pack("<II", 0, len(state)) + state)
@@ -158,7 +158,9 @@ def step(request, server, channel):
 
 
 def test_a_state_carries_an_episode_and_pins_its_version(step):
-    observations, actions, state = np.array(random_observations(FOUR_FLOATS, 20)).tolist(), [], b""
+    observations = np.array(random_observations(FOUR_FLOATS, 20)).tolist()
+    actions = []
+    state = b""
     for observation in observations:
         action, version, state = step("maze", observation, state, 0 if state else 2)
         assert version == 2
@@ -195,7 +197,8 @@ def test_a_state_that_is_missing_damaged_or_another_models_is_refused(step, stor
 
 
 def test_a_policy_without_memory_gives_a_state_only_for_an_empty_one(step):
-    without, empty = step("plain", X, None), step("plain", X, b"")
+    without = step("plain", X, None)
+    empty = step("plain", X, b"")
     assert (without[2], empty[2]) == (None, b"")
     assert list(without[0]) == list(empty[0])
 
@@ -232,7 +235,8 @@ def test_both_clients_give_what_the_policy_gives_in_process(server, store):
 
 @pytest.mark.slow
 def test_long_episodes_go_on_beside_others_through_a_release_a_restart_and_a_failover(tmp_path):
-    store, options = publish(tmp_path), ("--metrics-address", ANY_PORT)
+    store = publish(tmp_path)
+    options = ("--metrics-address", ANY_PORT)
     episodes = [random_observations(FOUR_FLOATS, 1000, seed) for seed in range(4)]
     actions = [[] for _ in episodes]
 
@@ -288,7 +292,8 @@ def test_long_episodes_go_on_beside_others_through_a_release_a_restart_and_a_fai
 
 
 def test_a_blocking_episode_keeps_its_state_through_a_restart_but_not_once_its_model_is_gone(tmp_path):
-    store, observations = publish(tmp_path), random_observations(FOUR_FLOATS, 6)
+    store = publish(tmp_path)
+    observations = random_observations(FOUR_FLOATS, 6)
     with Server(store.root) as server, Client(server.address, timeout=60) as client:
         with client.policy("maze").episode() as episode:
             decisions = [episode.predict(observation) for observation in observations[:3]]
@@ -321,7 +326,8 @@ def test_evaluation_against_a_server_gives_the_returns_of_one_in_process(server,
 
 def test_a_batch_has_no_more_rows_than_the_next_request_could_bring_states_for(server):
     with Client(server.address, timeout=60) as client:
-        policy, images = client.policy("pixels"), np.zeros((148, *IMAGES.shape), np.uint8)
+        policy = client.policy("pixels")
+        images = np.zeros((148, *IMAGES.shape), np.uint8)
         assert sum(map(len, policy.predict_batch(images[:147], states=[b""] * 147).states)) <= 2**20
         with pytest.raises(InvalidInput, match="148 rows, but this server takes 147"):
             policy.predict_batch(images, states=[b""] * 148)

@@ -51,11 +51,13 @@ def server(models):
 
 
 def random_query(policy, chance):
-    info, rows = policy.info, chance.choice([None, None, None, 1, 3])
+    info = policy.info
+    rows = chance.choice([None, None, None, 1, 3])
     observations = random_observations(info.observation_space, rows or 1, chance.getrandbits(32))
     if info.name == "cartpole" and chance.random() < 0.1:
         observations[-1][2] = 3e38  # passes every check, and overflows in the network
-    size, details = mask_size(info.action_space), chance.random() < 0.3
+    size = mask_size(info.action_space)
+    details = chance.random() < 0.3
     masks = (
         [np.arange(size) != chance.randrange(size) for _ in observations] if size and chance.random() < 0.5 else None
     )
@@ -84,11 +86,13 @@ def assert_close(given, expected):
 
 @pytest.mark.parametrize("name", BUNDLES)
 def test_mixed_calls_sent_at_once(server, models, name):
-    chance, versions = random.Random(0), {version: models.load(name, version) for version in (1, 2)}
+    chance = random.Random(0)
+    versions = {version: models.load(name, version) for version in (1, 2)}
     codecs = {
         v: PolicyCodec(policy.info, pb.GetPolicyRequest(policy=name, version=v)) for v, policy in versions.items()
     }
-    sent, failures = [], 0
+    sent = []
+    failures = 0
     with Caller(server.address) as caller:
         caller.call(f"{SERVICE}/GetPolicy", framed(pb.GetPolicyRequest(policy=name, version=2)))
         for _ in range(300):
@@ -106,7 +110,8 @@ def test_mixed_calls_sent_at_once(server, models, name):
                 expected = None if spoilt else versions[version].act(query)
             except InvalidInput as error:
                 assert reply.details == str(error)  # noqa: PT017
-                expected, failures = None, failures + 1
+                expected = None
+                failures = failures + 1
             if expected is None:
                 assert reply.code == grpc.StatusCode.INVALID_ARGUMENT
             else:

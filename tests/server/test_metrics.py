@@ -18,7 +18,9 @@ from tests.servers import ANY_PORT, HTTP, Server, http
 
 @pytest.mark.parametrize("workers", [slow(1), 2])
 def test_counts_are_exact_across_workers(catalogue_store, workers):
-    inside, outside, clients = [0.5, -1, 1, 0], [0, 0, -1.5, 0], 10
+    inside = [0.5, -1, 1, 0]
+    outside = [0, 0, -1.5, 0]
+    clients = 10
     local = catalogue_store.load("deep")
     with Server(catalogue_store.root, "--workers", workers, "--metrics-address", ANY_PORT) as server:
         for _ in range(clients):  # each has a connection of its own, which either worker may get
@@ -86,7 +88,8 @@ def test_promtool_finds_no_fault(logging_server):
 
 def test_callers_cannot_add_series(store):
     with Server(store.root, "--metrics-address", ANY_PORT) as server, grpc.insecure_channel(server.address) as channel:
-        stub, sizes = PolicyServiceStub(channel), []
+        stub = PolicyServiceStub(channel)
+        sizes = []
         for i in range(2, 12):
             stub.PredictAction.future(pb.PredictActionRequest(policy=f"name{i}")).code()
             stub.PredictAction.future(pb.PredictActionRequest(policy="p", version=i)).code()
@@ -99,7 +102,8 @@ def test_callers_cannot_add_series(store):
 
 
 def test_old_versions_leave_the_metrics_but_a_live_one_stays():
-    totals, live = Totals(), {Series("serving_workers", "p", "1", ("live",)): 1}
+    totals = Totals()
+    live = {Series("serving_workers", "p", "1", ("live",)): 1}
     for version in range(1, 100):
         totals.update([MetricsReport({Series("observations", "p", str(version)): 1}, live)])
     (family,) = (family for family in totals.collect() if family.name == "actserve_observations")

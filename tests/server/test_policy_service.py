@@ -11,7 +11,8 @@ from actserve.v1 import policy_pb2 as pb
 from actserve_policy.wire import write_tensor
 from tests.server.catalogue import NAMES
 
-INVALID, NOT_FOUND = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND
+INVALID = grpc.StatusCode.INVALID_ARGUMENT
+NOT_FOUND = grpc.StatusCode.NOT_FOUND
 
 
 def floats(*values):
@@ -77,7 +78,8 @@ def test_policies_are_listed_by_name(stub):
 
 def test_ten_thousand_served_actions_are_the_models(catalogue_store, catalogue_client):
     observations = np.random.default_rng(0).normal(size=(10_000, 4)).astype(np.float32)
-    local, policy = catalogue_store.load("deep"), catalogue_client.policy("deep")
+    local = catalogue_store.load("deep")
+    policy = catalogue_client.policy("deep")
     expected = [local.predict(observation).action for observation in observations]
     assert len(set(expected)) > 2
     assert policy.predict_batch(observations).actions.tolist() == expected
@@ -101,6 +103,7 @@ def test_flat_values_and_a_tensor_get_the_same_answer(stub, catalogue_store):
 def test_sampled_frequencies_fit_the_reported_probabilities(catalogue_client, name, observation):
     policy = catalogue_client.policy(name)
     drawn = policy.sample_batch([observation] * 10_000, seeds=range(10_000), details=True)
-    probabilities, picks = drawn.details.probabilities[0], drawn.actions - policy.info.action_space.start
+    probabilities = drawn.details.probabilities[0]
+    picks = drawn.actions - policy.info.action_space.start
     assert stats.chisquare(np.bincount(picks), 10_000 * probabilities).pvalue > 0.01
     np.testing.assert_allclose(drawn.log_probs, np.log(probabilities[picks]), atol=1e-6)

@@ -35,7 +35,8 @@ def release_unchecked(store, version):
 @pytest.mark.parametrize("swaps", [12, pytest.param(100, marks=pytest.mark.slow)])
 def test_swaps_with_broken_bundles_mixed_in_fail_no_call(store, swaps):
     with Server(store.root, "--metrics-address", ANY_PORT) as server, Client(server.address, timeout=60) as client:
-        policy, good = client.policy("p"), [1]
+        policy = client.policy("p")
+        good = [1]
         with (
             grpc.insecure_channel(server.address) as channel,
             policy.episode() as first,
@@ -85,7 +86,8 @@ def test_a_canary_gets_its_share_of_episodes_and_no_other_call(store):
     store.canary("p", store.publish("p", telltale_bundle(2)), 30)
     canary = Canary(version=2, percent=30)
     with Server(store.root) as server, Client(server.address, timeout=60) as client:
-        policy, status = client.policy("p"), client.describe("p")
+        policy = client.policy("p")
+        status = client.describe("p")
         assert (status.info.version, status.versions, status.canary) == (1, [1, 2], canary)
         for key in map(str, range(30)):
             expected = 2 if canary.takes("p", key) else 1

@@ -20,7 +20,8 @@ def report(server, policy, *rewards, **options):
 
 
 def test_a_reward_is_stored_with_the_observation_that_a_truncation_led_to(logging_server):
-    server, last = logging_server, {"stock": [20], "day": 3}
+    server = logging_server
+    last = {"stock": [20], "day": 3}
     server.store.publish("shop", BUNDLES["stock"])
     assert post(server, "shop/reward", episode_id="a", step=0.0, reward=0, observation=last) == (200, {})
     post(server, "shop/reward", episode_id="a", step=1, reward=-2, truncated=True, observation=last)
@@ -109,7 +110,8 @@ def test_several_rewards_of_a_step_count_but_equal_ones_only_with_ids_of_their_o
 
 
 def test_a_reward_needs_the_token(store, tmp_path):
-    options, token = ("--decisions", tmp_path / "log", "--http-address", ANY_PORT), "made-up-token-for-a-test"
+    options = ("--decisions", tmp_path / "log", "--http-address", ANY_PORT)
+    token = "made-up-token-for-a-test"
     with Server(store.root, *options, env={"ACTSERVE_TOKEN": token}) as server:
         assert post(server, "p/reward", **GOOD)[0] == 401
         with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):

@@ -32,7 +32,8 @@ def test_sigterm_finishes_started_calls_and_ends_idle_streams(store, workers):
         idle.predict(0)
         watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
         assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
-        stub, request = PolicyServiceStub(channel), heavy_request(4096)
+        stub = PolicyServiceStub(channel)
+        request = heavy_request(4096)
         calls = [stub.PredictActionBatch.future(request) for _ in range(12)]
         wait_until(lambda: server.metric("in_flight") + server.metric("batch_rows_count") >= len(calls))
         assert server.stop() == 0  # long before the grace period is over
@@ -95,8 +96,10 @@ def endless(store):
 def test_a_batch_whose_caller_has_left_stops_computing(store, endless):
     options = "--metrics-address", ANY_PORT, "--max-batch-rows", 2**21, "--threads", 1
     with Server(store.root, *options) as server, grpc.insecure_channel(server.address) as channel:
-        pid, stub = server.process.pid, PolicyServiceStub(channel)
-        began, call = cpu_seconds(pid), stub.PredictActionBatch.future(endless)
+        pid = server.process.pid
+        stub = PolicyServiceStub(channel)
+        began = cpu_seconds(pid)
+        call = stub.PredictActionBatch.future(endless)
         wait_until(lambda: cpu_seconds(pid) > began + 1)
         assert server.metric("in_flight") == 1
         call.cancel()
@@ -111,7 +114,8 @@ def test_a_batch_does_not_outlast_the_grace_period(store, endless):
     options = "--max-batch-rows", 2**21, "--grace", 0.2, "--threads", 1
     with Server(store.root, *options) as server, grpc.insecure_channel(server.address) as channel:
         pid = server.process.pid
-        began, call = cpu_seconds(pid), PolicyServiceStub(channel).PredictActionBatch.future(endless)
+        began = cpu_seconds(pid)
+        call = PolicyServiceStub(channel).PredictActionBatch.future(endless)
         wait_until(lambda: cpu_seconds(pid) > began + 1)
         assert (server.stop(), call.code()) == (0, grpc.StatusCode.UNAVAILABLE)
 

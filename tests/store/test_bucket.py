@@ -69,7 +69,8 @@ def test_a_poll_takes_a_few_requests_however_many_policies_there_are(s3):
     for number in range(40):
         store.publish(f"p{number}", choosing(1))
     poller = Poller(store)
-    first, before = poller.poll(), s3.relay.requests
+    first = poller.poll()
+    before = s3.relay.requests
     assert all(poller.poll() is first for _ in range(16))
     assert 16 <= s3.relay.requests - before <= 4 * 16
     store.promote("p9", store.publish("p9", choosing(2)))
@@ -79,7 +80,8 @@ def test_a_poll_takes_a_few_requests_however_many_policies_there_are(s3):
 def test_workers_share_one_poll(s3):
     (store := Store(s3.new_url())).publish("p", telltale_bundle(1))
     with Server(store.root, "--workers", 3, "--metrics-address", ANY_PORT) as server:
-        started, before = time.monotonic(), s3.relay.requests
+        started = time.monotonic()
+        before = s3.relay.requests
         wait_until(lambda: s3.relay.requests - before >= 8)
         assert time.monotonic() - started >= 2.5  # two requests a second; a busy machine only makes it longer
         store.promote("p", store.publish("p", telltale_bundle(2)))
@@ -98,7 +100,8 @@ def test_with_the_bucket_gone_no_call_fails_and_a_later_promotion_is_followed(s3
             return checked_version(episode.predict(0))
 
     with Server(store.root, "--metrics-address", ANY_PORT) as server, Load(new_client) as load:
-        s3.relay.outage, end = outage, time.monotonic() + seconds
+        s3.relay.outage = outage
+        end = time.monotonic() + seconds
         wait_until(lambda: server.metric("store_unreachable"), 60)
         answered = len(load.results[0])
         wait_until(lambda: time.monotonic() > end and len(load.results[0]) > answered + 20, 120)
@@ -111,7 +114,8 @@ def test_with_the_bucket_gone_no_call_fails_and_a_later_promotion_is_followed(s3
 
 
 def test_the_commands_work_on_a_bucket_and_keep_their_working_files_local(s3, tmp_path):
-    url, lake = s3.new_url(), ("sarsa", "FrozenLake-v1", "--name", "lake", "--episodes", 300, "--engine", "gymnasium")
+    url = s3.new_url()
+    lake = ("sarsa", "FrozenLake-v1", "--name", "lake", "--episodes", 300, "--engine", "gymnasium")
     trained = json.loads(actserve("train", *lake, "--models", url, "--json", cwd=tmp_path).stdout)
     assert (trained["location"], trained["live"]) == (f"{url}/lake/1", 1)
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]

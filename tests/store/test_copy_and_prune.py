@@ -32,7 +32,9 @@ def created_an_hour_ago(hands, *keys):
 
 
 def test_a_store_of_the_first_release_is_copied_byte_for_byte_and_back(new_store, tmp_path):
-    source, target, back = Store(FIRST_RELEASE), new_store(), Store(tmp_path / "back")
+    source = Store(FIRST_RELEASE)
+    target = new_store()
+    back = Store(tmp_path / "back")
     assert [copied.name for copied in copy(source, target)] == source.names()
     list(copy(target, back))
     originals = {key: data for key, data in Hands(source).contents().items() if "/runs/" not in key}
@@ -42,7 +44,9 @@ def test_a_store_of_the_first_release_is_copied_byte_for_byte_and_back(new_store
 
 
 def test_a_server_on_the_target_sees_no_version_but_the_live_ones(new_store):
-    source, target, seen = new_store(), new_store(), []
+    source = new_store()
+    target = new_store()
+    seen = []
     write_as_first_release(Hands(source), "demo", 1, choosing(1))
     server = Following(target)
     after_each_write(target, lambda _: seen.append(server.answer()))
@@ -95,7 +99,8 @@ def test_prune_keeps_what_may_yet_be_needed(store, hands):
     store.rollback("demo@6")
     store.canary("demo", 7, 10)
     written_an_hour_ago(store, *(f"demo/releases/{number}.json" for number in range(1, 7)))
-    before, planned = hands.contents(), prune(store, "demo", 2, dry_run=True)
+    before = hands.contents()
+    planned = prune(store, "demo", 2, dry_run=True)
     assert hands.contents() == before
     assert prune(store, "demo", 2) == planned
     assert planned.deleted == [1, 2, 8]

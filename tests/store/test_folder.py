@@ -80,7 +80,8 @@ def test_a_file_system_without_hard_links_is_named(store, monkeypatch):
 @pytest.mark.parametrize("how", ["gone", "another folder", "emptied"])
 def test_a_lost_mount_is_an_outage_and_not_a_deletion(store, tmp_path, how):
     store.promote("demo", 3)
-    server, away = Following(store), tmp_path / "away"
+    server = Following(store)
+    away = tmp_path / "away"
     if how == "emptied":
         shutil.copytree(store.root, away)
         for entry in store.root.iterdir():
@@ -112,7 +113,9 @@ def test_a_store_of_the_first_release_tells_the_two_apart_too(new_store, tmp_pat
 
 def publish_leaving_copies(root, copies):
     """Publishes and promotes. Before each time that it touches the store, it copies what a kill would leave there."""
-    bundle, numbers, copying = choosing(4), itertools.count(), threading.Lock()
+    bundle = choosing(4)
+    numbers = itertools.count()
+    copying = threading.Lock()
 
     def keep_copy(event, arguments):
         if str(root) in str(arguments) and not copying.locked():

@@ -53,10 +53,13 @@ class Side:
     """A store, what it should hold, and a server that follows it."""
 
     def __init__(self, store):
-        self.store, self.hands, self.model = store, Hands(store), Model()
+        self.store = store
+        self.hands = Hands(store)
+        self.model = Model()
         self.actions = {}
         """What each number has ever meant, as the action that its model chooses."""
-        self.truncated, self.cut_off = None, False
+        self.truncated = None
+        self.cut_off = False
         store.notify("p")
         self.restart()
 
@@ -65,7 +68,8 @@ class Side:
             if self.cut_off:
                 raise Unreachable("an outage")
 
-        self.server, self.known = Following(self.store), None
+        self.server = Following(self.store)
+        self.known = None
         self.last_served = None, []
         """The `actions` of the policy that the server last answered for, with those answers."""
         failing(self.server.registry.store, fails)
@@ -98,13 +102,17 @@ class Side:
 
 class History:
     def __init__(self, new_store, seed):
-        self.rng, self.source, self.mirror = random.Random(seed), Side(new_store()), Side(new_store())
-        self.next_action, self.outcomes = itertools.count(), Counter()
+        self.rng = random.Random(seed)
+        self.source = Side(new_store())
+        self.mirror = Side(new_store())
+        self.next_action = itertools.count()
+        self.outcomes = Counter()
 
     def attempt(self, side, operation, after, refusal=None):
         """Runs an operation, now and then with a fault. Unless it is acknowledged, it may or may not have happened."""
         fault = self.rng.choice([None, None, None, Killed, Unreachable])
-        countdown, expected = itertools.count(-self.rng.randrange(90)), refusal or ()
+        countdown = itertools.count(-self.rng.randrange(90))
+        expected = refusal or ()
 
         def fails():
             if fault and next(countdown) == 0:
@@ -134,9 +142,12 @@ class History:
         return self.rng.choice(self.source.store.versions("p") or [1])
 
     def publish(self):
-        side, action, finished = self.source, next(self.next_action), self.rng.random() < 0.8
+        side = self.source
+        action = next(self.next_action)
+        finished = self.rng.random() < 0.8
         bundle = choosing(action, ACTIONS, ending="budget" if finished else "interrupted")
-        before, model = set(side.store.versions("p")), side.model
+        before = set(side.store.versions("p"))
+        model = side.model
 
         def after():
             return model.then((side.store.versions("p")[-1],)) if finished and not model.lives else model
@@ -149,21 +160,25 @@ class History:
             side.actions[version] = action
 
     def promote(self):
-        version, model = self.some_version(), self.source.model
+        version = self.some_version()
+        model = self.source.model
         lives = model.lives if model.lives[-1:] == (version,) else (*model.lives, version)
         refusal = None if self.source.store.versions("p") else NotFound
         self.write(lambda store: store.promote("p", version), lambda: model.then(lives), refusal)
 
     def canary(self):
-        version, model = self.some_version(), self.source.model
+        version = self.some_version()
+        model = self.source.model
         refusal = NotFound if not model.lives else InvalidInput if version == model.lives[-1] else None
         self.write(lambda store: store.canary("p", version, 100), lambda: model.then(model.lives, version), refusal)
 
     def rollback(self):
-        model, present = self.source.model, self.source.store.versions("p")
+        model = self.source.model
+        present = self.source.store.versions("p")
         if not model.lives:
             return
-        version, lives = self.rng.choice([model.lives[-1], model.canary or model.lives[-1]]), model.lives
+        version = self.rng.choice([model.lives[-1], model.canary or model.lives[-1]])
+        lives = model.lives
         while version == model.lives[-1] and lives and (lives[-1] == version or lives[-1] not in present):
             lives = lives[:-1]
         if self.write(
@@ -172,8 +187,10 @@ class History:
             assert self.source.store.rollback(f"p@{version}") is None
 
     def prune(self):
-        side, keep = self.source, self.rng.randint(1, 2)
-        model, before = side.model, side.store.versions("p")
+        side = self.source
+        keep = self.rng.randint(1, 2)
+        model = side.model
+        before = side.store.versions("p")
         targets = [version for version in dict.fromkeys(reversed(model.lives)) if version in before]
         needed = {*before[-keep:], *targets[: keep + 1], model.canary} - {None}
         acknowledged = self.write(
@@ -183,7 +200,8 @@ class History:
         assert left == needed if acknowledged else needed <= left <= set(before)
 
     def copy(self):
-        source, mirror = self.source, self.mirror
+        source = self.source
+        mirror = self.mirror
         if mirror.truncated:
             return
         refusal = None
@@ -197,7 +215,8 @@ class History:
             assert set(source.store.versions("p")) <= set(mirror.store.versions("p"))
 
     def delete_version(self):
-        side, version = self.source, self.some_version()
+        side = self.source
+        version = self.some_version()
         versions = side.store.versions("p")
         if len(versions) > 1 and version not in (*side.model.lives[-1:], side.model.canary):
             side.hands.remove(f"p/{version}")
@@ -206,7 +225,9 @@ class History:
         side = self.rng.choice([self.source, self.mirror])
         if side.hands.keys("p") and not side.cut_off:
             side.hands.remove("p")
-            side.model, side.actions, side.truncated = Model(), {}, None
+            side.model = Model()
+            side.actions = {}
+            side.truncated = None
 
     def truncate(self):
         """Sometimes a release that the server has not seen yet."""
@@ -224,7 +245,8 @@ class History:
     def mend(self):
         for side in self.source, self.mirror:
             side.hands.restore(side.truncated or {})
-            side.truncated, side.cut_off = None, False
+            side.truncated = None
+            side.cut_off = False
 
     def restart(self):
         side = self.rng.choice([self.source, self.mirror])

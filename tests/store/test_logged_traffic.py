@@ -9,7 +9,8 @@ def test_a_log_is_compared_listed_and_followed(new_store):
     writer = LogWriter(new_store().blobs.location)
     drawn = {"chosen_by": "draw", "release": 2, "live_version": 1, "canary_version": 2, "canary_percent": 50.0}
     for episode in range(200):
-        writer.now, version = episode, 1 + episode % 2
+        writer.now = episode
+        version = 1 + episode % 2
         writer.episode(str(episode), [version, episode % 3 / 10], version, **drawn)
         if episode % 20 == 19:
             writer.flush()

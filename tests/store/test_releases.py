@@ -24,7 +24,8 @@ DAMAGES = {
 def test_a_damaged_log_undoes_nothing_and_nobody_guesses(store, hands, damage, caplog):
     store.promote("demo", 3)
     store.promote("demo", 2)
-    running, whole = Following(store), hands.contents("demo")
+    running = Following(store)
+    whole = hands.contents("demo")
     DAMAGES[damage](hands)
     assert (running.answer(), running.alarms()) == ((2, 2), {"stale_workers"})
     assert caplog.messages.count("a policy's newest release is unknown") == 1

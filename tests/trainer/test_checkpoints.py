@@ -61,7 +61,8 @@ def test_a_run_keeps_its_settings_when_a_later_release_has_others(tmp_path):
 
 
 def test_a_checkpoint_belongs_to_one_process_at_a_time(tmp_path):
-    folder, refusals = interrupted(tmp_path), []
+    folder = interrupted(tmp_path)
+    refusals = []
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in QUICK.items()]
 
     def meanwhile(_):

@@ -144,7 +144,8 @@ def aim(space, targets):
     """One step, which shows one of two situations and costs the distance from its target, as a share of the range."""
 
     class Aim(gymnasium.Env):
-        observation_space, action_space = spaces.Discrete(2), space
+        observation_space = spaces.Discrete(2)
+        action_space = space
 
         def reset(self, *, seed=None, options=None):
             super().reset(seed=seed)

@@ -33,7 +33,8 @@ def test_a_trajectory_holds_each_agents_own_steps_and_no_others():
     learner = run_of("ppo", Shifts)._learner
     data = learner.collector.next(learner.policy)
     valid = data.valid.T.flatten()
-    (observations,), (actions,) = data.observations, data.actions
+    (observations,) = data.observations
+    (actions,) = data.actions
     assert torch.equal(data.rewards, (observations == actions).float())
     assert not data.masks.gather(2, (observations[..., None] + 1) % 3).any()
     ends = data.ended.T.flatten()[valid].nonzero().flatten()

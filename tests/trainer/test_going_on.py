@@ -49,7 +49,8 @@ def test_an_import_or_a_network_of_another_shape_is_cloned(store, settings):
 
 
 def test_a_table_goes_on_from_what_it_knows(store, capsys):
-    source, cliff = "cliffwalking-q-learning", ("q-learning", "CliffWalking-v1")
+    source = "cliffwalking-q-learning"
+    cliff = ("q-learning", "CliffWalking-v1")
     options = "--from", f"{source}@1", "--episodes", 3, "--keep", "last", "--models", store.root, "--json"
     assert main(["train", *cliff, *map(str, options)]) == 0
     done = json.loads(capsys.readouterr().out)
@@ -82,7 +83,8 @@ def test_a_time_budget_moves_the_schedules_on_and_counts_across_a_resume(tmp_pat
         np.savez(next(tmp_path.rglob("checkpoint.npz")), **arrays | {"run/seconds": np.array(seconds)})
 
     monkeypatch.setattr("actserve_trainer.run.simulator_learner._PAUSE_SECONDS", 0.01)
-    settings, seen = {"models": tmp_path, "max_seconds": 10_000, "resume": True}, []
+    settings = {"models": tmp_path, "max_seconds": 10_000, "resume": True}
+    seen = []
     as_if_after(5000.0, stopped())
     halfway = stopped()
     assert 5000 < halfway["run/seconds"] < 5300

@@ -70,7 +70,8 @@ def test_the_command_resumes_after_a_signal(whole, tmp_path, fatal):
             time.sleep(0.01)
         process.send_signal(fatal)
         stderr = process.stderr.read()
-    store, name = Store(tmp_path / "models"), "frozenlake-sarsa"
+    store = Store(tmp_path / "models")
+    name = "frozenlake-sarsa"
     assert store.versions(name) == ([1] if fatal == signal.SIGTERM else [])
     assert (b"--resume" in stderr) == (fatal == signal.SIGTERM)
 
@@ -86,7 +87,8 @@ def test_the_best_evaluated_policy_is_kept_unless_the_last_is_asked_for(tmp_path
         "final_learning_rate": 0.9,
         "epsilon_end": 0.5,
     }
-    best, last = train(*LAKE, **erratic), train(*LAKE, keep="last", **erratic)
+    best = train(*LAKE, **erratic)
+    last = train(*LAKE, keep="last", **erratic)
     evaluations = best.history.evaluation.returns
     assert best.findings.exact_return == max(evaluations) > evaluations[-1] == last.findings.exact_return
 

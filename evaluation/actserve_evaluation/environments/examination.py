@@ -129,7 +129,8 @@ class Examination:
         space = self.facts.observation_space
         self._check_observation(start)
         self.example = copy.deepcopy(start)
-        played = self._recordings = [Recording(seed, [], [recordings.digest(space, start)])]
+        played = [Recording(seed, [], [recordings.digest(space, start)])]
+        self._recordings = played
         played += recordings.record(pool, space, self.facts.action_space, self._check_observation)
         before = pool.call(0, Instance.generator_states)
         used = self._repeats(pool, [*played[-2::-1], played[-1]])  # in another order, which ends with the same one

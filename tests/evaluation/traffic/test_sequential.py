@@ -10,7 +10,9 @@ from tests.canaries import TRAFFIC, ever
 from tests.marks import slow_but
 
 RNG = np.random.default_rng(0)
-VALUES, SIDES, KEYS = RNG.normal(size=1000), np.int8(RNG.random(1000) < 0.3), np.arange(1000, dtype=np.uint64)
+VALUES = RNG.normal(size=1000)
+SIDES = np.int8(RNG.random(1000) < 0.3)
+KEYS = np.arange(1000, dtype=np.uint64)
 
 
 def test_a_mean_that_is_watched_at_every_sample_seldom_crosses_the_boundary():
@@ -21,7 +23,8 @@ def test_a_mean_that_is_watched_at_every_sample_seldom_crosses_the_boundary():
 
 
 def test_with_one_period_and_one_episode_to_a_key_the_error_is_welchs():
-    new, old = VALUES[SIDES == 1], VALUES[SIDES == 0]
+    new = VALUES[SIDES == 1]
+    old = VALUES[SIDES == 0]
     found = difference(VALUES, SIDES, KEYS)
     assert (found.candidate, found.baseline) == pytest.approx((new.mean(), old.mean()))
     assert found.error == pytest.approx(np.sqrt(new.var() / len(new) + old.var() / len(old)), rel=0.01)

@@ -27,7 +27,8 @@ def test_the_diagnostics():
         0.75,
         0,
     ]
-    old, new = torch.tensor([0.5, 0.5]).log(), torch.tensor([0.25, 0.75]).log()
+    old = torch.tensor([0.5, 0.5]).log()
+    new = torch.tensor([0.25, 0.75]).log()
     assert losses.approximate_kl(new, old).item() == pytest.approx(math.log(2) / 2 + math.log(2 / 3) / 2)
 
 

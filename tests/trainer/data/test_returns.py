@@ -3,7 +3,8 @@ import torch
 
 from actserve_trainer.data.returns import lambda_returns, standardized, standardized_by_episode
 
-NO, YES = False, True
+NO = False
+YES = True
 
 
 def returns(terminated, ended, lam):
@@ -39,5 +40,6 @@ def test_standardising_equal_values_gives_zeros(values):
 
 
 def test_each_episode_is_standardised_on_its_own():
-    values, ended = torch.tensor([[3.0], [1], [7], [10], [30]]), torch.tensor([[NO], [YES], [YES], [NO], [YES]])
+    values = torch.tensor([[3.0], [1], [7], [10], [30]])
+    ended = torch.tensor([[NO], [YES], [YES], [NO], [YES]])
     assert standardized_by_episode(values, ended).flatten().tolist() == [1, -1, 0, -1, 1]

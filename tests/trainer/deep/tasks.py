@@ -58,7 +58,8 @@ class Tolls(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.gates, self.vehicle = 0, int(self.np_random.integers(7, 9))
+        self.gates = 0
+        self.vehicle = int(self.np_random.integers(7, 9))
         return self._next_gate(), {}
 
     def _next_gate(self):
@@ -92,7 +93,9 @@ class Lock(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.turn, self.right, self.key = 0, True, self.np_random.integers(2, size=3, dtype=np.int8)
+        self.turn = 0
+        self.right = True
+        self.key = self.np_random.integers(2, size=3, dtype=np.int8)
         return (0, self.key), {}
 
     def step(self, action):
@@ -117,7 +120,8 @@ class Tank(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.level, self.age = self.np_random.uniform(980, 1015), 0
+        self.level = self.np_random.uniform(980, 1015)
+        self.age = 0
         return np.array([self.level]), {}
 
     def step(self, action):
@@ -143,7 +147,8 @@ class Cue(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.cue, self.age = int(self.np_random.integers(2)), 0
+        self.cue = int(self.np_random.integers(2))
+        self.age = 0
         return self.cue + 1, {}
 
     def step(self, action):
@@ -167,7 +172,8 @@ class Lamp(gymnasium.Env):
         return self.picture(), reward, False, False, {}
 
     def picture(self):
-        self.corner, pixels = int(self.np_random.integers(4)), np.zeros((20, 24, 3), np.uint8)
+        self.corner = int(self.np_random.integers(4))
+        pixels = np.zeros((20, 24, 3), np.uint8)
         pixels[self.corner // 2 * 8 :, self.corner % 2 * 10 :][:8, :10] = self.np_random.integers(100, 256, 3)
         return pixels
 
@@ -179,7 +185,8 @@ class Wages(gymnasium.Env):
     action_space = spaces.Discrete(2)
 
     def __init__(self, days=0, later=3.0):
-        self.days, self.later = days, later
+        self.days = days
+        self.later = later
 
     def reset(self, *, seed=None, options=None):
         self.day = 0
@@ -192,7 +199,9 @@ class Wages(gymnasium.Env):
 
 class TensorWages:
     def __init__(self, device, days=0, later=3.0):
-        self.device, self.days, self.later = device, days, later
+        self.device = device
+        self.days = days
+        self.later = later
 
     def reset(self, count, generator):
         return torch.zeros(count, dtype=torch.int64, device=self.device)

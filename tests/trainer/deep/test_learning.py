@@ -24,7 +24,8 @@ from tests.trainer.deep.tasks import Cue, Lamp, Lock, Tank, Tolls
 def mean_return(env, act):
     totals = np.zeros(200)
     for seed in range(len(totals)):
-        (observation, _), over = env.reset(seed=seed), False
+        observation, _ = env.reset(seed=seed)
+        over = False
         while not over:
             observation, reward, terminated, truncated, _ = env.step(act(observation))
             totals[seed] += reward
@@ -37,7 +38,8 @@ def mean_return(env, act):
 @pytest.mark.parametrize(("env", "tolerance"), [(Tolls, 0.01), (Lock, 0), (Tank, 0.05)])
 def test_the_defaults_find_the_best_policy_of_an_unknown_task(env, tolerance, seed, tmp_path):
     policy = load(tmp_path / train("a2c", env, models=tmp_path, seed=seed).name)
-    found, best = mean_return(env(), lambda seen: policy.predict(seen).action), mean_return(env(), env.best)
+    found = mean_return(env(), lambda seen: policy.predict(seen).action)
+    best = mean_return(env(), env.best)
     print(f"{env.__name__}, seed {seed}: {found:.5g} of {best:.5g}")
     assert found == pytest.approx(best, rel=tolerance)
 
@@ -46,7 +48,8 @@ def test_the_defaults_find_the_best_policy_of_an_unknown_task(env, tolerance, se
 @pytest.mark.parametrize(("env", "tolerance"), [(Tolls, 0.01), (Lock, 0), (Tank, 0.05)])
 def test_so_does_ppo_in_a_short_run(env, tolerance, tmp_path):
     policy = load(tmp_path / train("ppo", env, models=tmp_path, steps=250_000).name)
-    found, best = mean_return(env(), lambda seen: policy.predict(seen).action), mean_return(env(), env.best)
+    found = mean_return(env(), lambda seen: policy.predict(seen).action)
+    best = mean_return(env(), env.best)
     assert found == pytest.approx(best, rel=tolerance)
 
 

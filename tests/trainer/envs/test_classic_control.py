@@ -44,7 +44,9 @@ def version_of(env):
     ],
 )
 def test_step_for_step_against_gymnasium(env_id, attributes):
-    env, rng, steps = altered(env_id, **attributes)().unwrapped, np.random.default_rng(0), []
+    env = altered(env_id, **attributes)().unwrapped
+    rng = np.random.default_rng(0)
+    steps = []
     env.action_space.seed(0)
     for episode in range(12):
         observation, _ = env.reset(seed=episode)
@@ -68,7 +70,8 @@ def test_step_for_step_against_gymnasium(env_id, attributes):
 def test_episodes_start_as_gymnasiums_do(env_id):
     env = gymnasium.make(env_id).unwrapped
     env.reset(seed=0)
-    theirs, version = np.array([env.reset()[0] for _ in range(2000)]), version_of(env)
+    theirs = np.array([env.reset()[0] for _ in range(2000)])
+    version = version_of(env)
     ours = version.observe(version.reset(2000, torch.Generator().manual_seed(0))).numpy()
     assert ks_2samp(ours, theirs).pvalue.min() > 0.001
 

@@ -14,12 +14,15 @@ from tests.trainer.deep.tasks import SHOP, TENSOR_SHOP, Wages, learning
 
 def test_the_example_is_the_same_shop():
     """Both order as much as fits, every day."""
-    shop, theirs = find_function(SHOP)(price=2), np.zeros(2000)
+    shop = find_function(SHOP)(price=2)
+    theirs = np.zeros(2000)
     for seed in range(len(theirs)):
         shop.reset(seed=seed)
         theirs[seed] = sum(shop.step(shop.action_masks().sum() - 1)[1] for _ in range(7))
-    shops, generator = find_function(TENSOR_SHOP)(torch.device("cpu"), price=2), torch.Generator().manual_seed(0)
-    state, ours = shops.reset(2000, generator), 0
+    shops = find_function(TENSOR_SHOP)(torch.device("cpu"), price=2)
+    generator = torch.Generator().manual_seed(0)
+    state = shops.reset(2000, generator)
+    ours = 0
     for day in range(7):
         state, rewards, terminated = shops.step(state, shops.mask(state).sum(1) - 1, generator)
         ours += rewards

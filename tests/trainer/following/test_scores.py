@@ -14,7 +14,9 @@ def five_episodes_of(version):
 
 def test_versions_of_long_episodes_are_held_for_a_score_now_and_then():
     """Each version would otherwise play five episodes."""
-    scores, live, played = Scores({}), 0, []
+    scores = Scores({})
+    live = 0
+    played = []
     for _ in range(200):
         if not scores.is_held(live):
             scores.begin(live := live + 1)
@@ -27,7 +29,8 @@ def test_versions_of_long_episodes_are_held_for_a_score_now_and_then():
 
 def test_a_budget_ends_with_a_recent_version_scored():
     """30 episodes take 300 of the 1,000 steps."""
-    scores, live = Scores({}), 0
+    scores = Scores({})
+    live = 0
     for steps_left in range(1000, 0, -50):
         if not scores.is_held(live):
             scores.begin(live := live + 1, steps_left)

@@ -26,7 +26,8 @@ class Noise(gymnasium.Env):
     """Random observations and rewards, in any spaces."""
 
     def __init__(self, observations, actions):
-        self.observation_space, self.action_space = copy.deepcopy(observations), copy.deepcopy(actions)
+        self.observation_space = copy.deepcopy(observations)
+        self.action_space = copy.deepcopy(actions)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

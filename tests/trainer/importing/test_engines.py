@@ -69,7 +69,9 @@ def test_a_greedy_unity_file_gives_its_best_allowed_action_and_never_explores(im
     body = "x = Flatten(obs_0)  q = MatMul(x, w)  kept = Mul(q, action_masks)  discrete_actions = ArgMax<axis=1>(kept)"
     inputs = "float[N, 1, 2, 2] obs_0, float[N, 3] action_masks"
     model = unity(inputs, "int64[N, 1] discrete_actions", body, branches=(3,), w=W3)
-    policy, images, masks = imported(model), X.reshape(-1, 1, 2, 2), MASKS[:, 2:]
+    policy = imported(model)
+    images = X.reshape(-1, 1, 2, 2)
+    masks = MASKS[:, 2:]
     expected = np.where(masks, X @ W3, -np.inf).argmax(axis=1).tolist()
     assert policy.predict_batch(images, masks).actions.tolist() == expected
     assert policy.sample_batch(images, masks, seeds=range(60)).actions.tolist() == expected

@@ -22,7 +22,8 @@ pytestmark = pytest.mark.filterwarnings(
 
 def served(policy):
     """[episodes, steps, action]"""
-    states, steps = [b""] * len(EPISODES), []
+    states = [b""] * len(EPISODES)
+    steps = []
     for observations in EPISODES.transpose(0, 1).numpy():
         decisions = policy.predict_batch(observations, states=states)
         states = decisions.states
@@ -34,7 +35,8 @@ class Recurrent(nn.Module):
     def __init__(self, kind=nn.LSTM, layers=2):
         super().__init__()
         torch.manual_seed(0)
-        self.rnn, self.head = kind(4, 5, layers), nn.Linear(5, 2)
+        self.rnn = kind(4, 5, layers)
+        self.head = nn.Linear(5, 2)
 
     @torch.jit.unused
     def check(self, policy):
@@ -73,7 +75,8 @@ def exported(module, path, state, inputs, outputs):
     ],
 )
 def test_an_onnx_state_may_have_its_batch_on_the_second_axis(inputs, outputs, options, imported, tmp_path):
-    module, zeros = Explicit(), torch.zeros(2, 1, 5)
+    module = Explicit()
+    zeros = torch.zeros(2, 1, 5)
     module.check(imported(exported(module, tmp_path / "net.onnx", (zeros, zeros + 1), inputs, outputs), **options))
     assert "Scan" not in {node.op_type for node in onnx.load(tmp_path / "models/net/1/policy.onnx").graph.node}
 
@@ -118,7 +121,8 @@ class PolicyExporterLSTM(Recurrent):
 
     def forward(self, x):
         out, (h, c) = self.rnn(x.unsqueeze(0), (self.hidden_state, self.cell_state))
-        self.hidden_state[:], self.cell_state[:] = h, c
+        self.hidden_state[:] = h
+        self.cell_state[:] = c
         return self.head(out.squeeze(0))
 
 
@@ -229,7 +233,9 @@ class Cell(nn.Module):
 
 @pytest.mark.parametrize("form", ["torchscript", "onnx"])
 def test_a_cell_may_return_its_state(form, imported, tmp_path):
-    module, state, expected = Cell(), [torch.zeros(3, 5)] * 2, []
+    module = Cell()
+    state = [torch.zeros(3, 5)] * 2
+    expected = []
     for observations in EPISODES.transpose(0, 1):
         action, *state = module(observations, *state)
         expected.append(action.detach())

@@ -15,7 +15,9 @@ class Net(nn.Module):
     def __init__(self, call, inputs=4):
         super().__init__()
         torch.manual_seed(0)
-        self.first, self.second, self.call = nn.Linear(inputs, 2), nn.Linear(inputs, 2), call
+        self.first = nn.Linear(inputs, 2)
+        self.second = nn.Linear(inputs, 2)
+        self.call = call
 
     def forward(self, observation):
         return self.call(self, observation)
@@ -46,7 +48,8 @@ class TwoArguments(Net):
 
 
 def test_a_tuple_may_be_separate_arguments_and_a_categorical_speaks_for_itself(imported):
-    module, days = TwoArguments(None), torch.arange(len(X)) % 3
+    module = TwoArguments(None)
+    days = torch.arange(len(X)) % 3
     policy = imported(module, observation_space=f"Tuple({FOUR}, Discrete(3))")
     served = policy.predict_batch((X.numpy(), days.numpy()), details=True).details.probabilities
     np.testing.assert_allclose(served, module(X, days).probs.detach(), atol=1e-6)

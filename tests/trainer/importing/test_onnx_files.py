@@ -9,7 +9,8 @@ from actserve_policy import InvalidInput, Store
 from tests.trainer.importing.graphs import graph
 
 RNG = np.random.default_rng(0)
-W, X = np.float32(RNG.normal(size=(4, 2))), np.float32(RNG.normal(size=(50, 4)))
+W = np.float32(RNG.normal(size=(4, 2)))
+X = np.float32(RNG.normal(size=(50, 4)))
 BOUNDED = "Box([-1, 0], [3, 0.5])"
 LINEAR = "(float[N, 4] x) => (float[N, 2] y) { y = MatMul(x, w) }"
 
@@ -114,7 +115,8 @@ def test_weights_in_a_side_file_move_into_the_bundle(imported, tmp_path):
 
 def test_the_exporters_notes_and_newest_format_stay_behind(imported, tmp_path):
     model = network(LINEAR)
-    model.ir_version, model.graph.node[0].doc_string = 99, "/home/private/train.py"
+    model.ir_version = 99
+    model.graph.node[0].doc_string = "/home/private/train.py"
     imported(model, output="logits")
     assert b"private" not in (tmp_path / "models/net/1/policy.onnx").read_bytes()
 

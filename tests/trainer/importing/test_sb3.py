@@ -40,7 +40,8 @@ def saved(model, folder):
 
 
 def own_log_probs(model, observations, drawn, masks):
-    tensors, space = model.policy.obs_to_tensor(observations)[0], model.action_space
+    tensors = model.policy.obs_to_tensor(observations)[0]
+    space = model.action_space
     actions = drawn.actions if drawn.unclipped_actions is None else drawn.unclipped_actions
     actions = np.float32(actions) if isinstance(space, MultiBinary) else actions
     if isinstance(model, SAC | TQC):

@@ -33,15 +33,21 @@ def agent_folder(model, tmp_path, **config):
 
 def check_episodes(model, policy, steps=300):
     """The model plays behind its wrappers, and the bundle is shown the raw observations of the same episodes."""
-    envs, raw = model.env, model.env.unwrapped
+    envs = model.env
+    raw = model.env.unwrapped
     if statistics := model.get_vec_normalize_env():
         statistics.training = False
-    seen, memory, ended, state, actions = envs.reset(), None, np.ones(1, bool), b"", set()
+    seen = envs.reset()
+    memory = None
+    ended = np.ones(1, bool)
+    state = b""
+    actions = set()
     for _ in range(steps):
         own, memory = model.predict(seen, memory, ended, deterministic=True)
         decision = policy.predict(raw.buf_obs[None][0], state=b"" if ended[0] else state)
         np.testing.assert_allclose(decision.action, own[0], atol=1e-4)
-        state, (seen, _, ended, _) = decision.state or b"", envs.step(own)
+        state = decision.state or b""
+        seen, _, ended, _ = envs.step(own)
         actions.add(own.tobytes())
     assert len(actions) > 1
 

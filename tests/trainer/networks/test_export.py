@@ -49,7 +49,8 @@ ACTIONS = {
 
 class Anything(gymnasium.Env):
     def __init__(self, observations, actions):
-        self.observation_space, self.action_space = copy.deepcopy(OBSERVATIONS[observations]), ACTIONS[actions]
+        self.observation_space = copy.deepcopy(OBSERVATIONS[observations])
+        self.action_space = ACTIONS[actions]
 
     def reset(self, *, seed=None, options=None):
         self.observation_space.seed(seed)
@@ -109,12 +110,14 @@ def test_a_served_episode_of_a_thousand_steps_is_the_trained_one(observations, r
     policy = load(tmp_path / train("ppo", Anything, models=tmp_path, **settings).name)
     with learning(Anything, "ppo", **settings) as learner, policy.episode() as episode:
         learner.start_from(Store(tmp_path).bundle(policy.info.name, 1))
-        trained, tensors = learner.outputs(learner.parameters()), learner.state_tensors
+        trained = learner.outputs(learner.parameters())
+        tensors = learner.state_tensors
         state = [np.zeros((1, *tensor.shape), tensor.dtype) for tensor in tensors]
         for _ in range(1000 if observations == "scalar" else 20):
             observation = space.sample()
             parts = flatten(policy.info.observation_space, stack(policy.info.observation_space, [observation]))
-            given, served = trained([*parts, *state]), episode.predict(observation, details=True)
+            given = trained([*parts, *state])
+            served = episode.predict(observation, details=True)
             state = [given[f"next_state.{tensor.name}"] for tensor in tensors]
             assert served.action == pytest.approx(given["mean"].clip(-2, 7).item(), abs=1e-4)
             assert served.details.value == pytest.approx(given["value"].item(), abs=1e-4)

@@ -59,7 +59,8 @@ class Tape(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.calls, self.register_generator_state = [], MagicMock()
+        self.calls = []
+        self.register_generator_state = MagicMock()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         with self:  # in inference mode, calls such as `to` arrive before they are broken into kernels

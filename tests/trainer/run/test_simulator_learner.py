@@ -163,7 +163,9 @@ def test_the_seed_decides_the_policy_and_torchs_global_state_is_left_alone():
             advance(learner)
             return learner.parameters()["actor_output.weight"].tobytes()
 
-    first, threads, random = actor(0), torch.get_num_threads(), torch.get_rng_state()
+    first = actor(0)
+    threads = torch.get_num_threads()
+    random = torch.get_rng_state()
     torch.set_num_threads(2)
     torch.set_default_dtype(torch.float64)
     try:

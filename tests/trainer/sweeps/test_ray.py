@@ -17,9 +17,11 @@ def sweep_on_two_nodes(folder):
     """Runs inside the namespaces. Both nodes are held at the gate, and the second is killed with its trial there."""
     from ray.cluster_utils import Cluster
 
-    gate, project = folder / "gate", folder / "project"
+    gate = folder / "gate"
+    project = folder / "project"
     gate.touch()
-    cluster, nodes = Cluster(), {}
+    cluster = Cluster()
+    nodes = {}
     for name in ("head", "second"):
         os.environ.update(LAKE_GATE=str(gate), LAKE_NODE=name)
         nodes[name] = cluster.add_node(num_cpus=1, object_store_memory=100 * 2**20, include_dashboard=False)
@@ -36,7 +38,8 @@ def sweep_on_two_nodes(folder):
 
 @pytest.mark.slow
 def test_a_cluster_that_loses_a_node_gives_the_same_results_as_local_cores(tmp_path):
-    local, project = write_project(tmp_path / "local"), write_project(tmp_path / "project")
+    local = write_project(tmp_path / "local")
+    project = write_project(tmp_path / "project")
     actserve_process("sweep", "sweep.toml", "--workers=1", cwd=local)
 
     # Without this file Ray asks the clouds' metadata services where it runs, even with usage statistics off.

@@ -46,7 +46,8 @@ def test_a_sweep_ranks_plots_and_publishes_the_winner_with_a_fresh_score(whole):
 @pytest.mark.parametrize("fatal", [signal.SIGINT, slow(signal.SIGKILL)])
 def test_an_interrupted_sweep_goes_on_to_the_same_end(whole, tmp_path, fatal):
     (gate := write_project(tmp_path) / "gate").touch()
-    command, env = [*ACTSERVE, "sweep", "sweep.toml", "--workers=1"], environment(LAKE_GATE=str(gate))
+    command = [*ACTSERVE, "sweep", "sweep.toml", "--workers=1"]
+    env = environment(LAKE_GATE=str(gate))
     with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True) as process:
         assert "1 of 12 trials\n" in process.stderr  # reads up to that line, which comes once the trial is stored
         wait_until(gate.with_suffix(".reached").exists, 120)

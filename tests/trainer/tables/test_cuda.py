@@ -48,7 +48,8 @@ def check_equal_bits():
         settings = {"env": env, "learners": 3, "episodes": 100 if rule == "sarsa" else 2, "max_episode_steps": 50}
         on_gpu = learner(rule, "cuda", **settings)
         assert on_gpu.device.kind == "cuda"
-        cpu, gpu = finished(learner(rule, "cpu", **settings)), finished(on_gpu)
+        cpu = finished(learner(rule, "cpu", **settings))
+        gpu = finished(on_gpu)
         assert cpu["q"].any()
         np.testing.assert_equal(gpu, cpu)
 

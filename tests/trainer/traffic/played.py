@@ -30,13 +30,17 @@ def served(setup, version=1):
 
 def play(policy, env, rng, least_steps, **options):
     """Whole episodes of drawn actions."""
-    space, rows, last = policy.info.observation_space, [], []
+    space = policy.info.observation_space
+    rows = []
+    last = []
     while len(rows) < least_steps:
-        (observation, info), ended = env.reset(seed=int(rng.integers(2**31))), False
+        observation, info = env.reset(seed=int(rng.integers(2**31)))
+        ended = False
         episode = policy.episode(seed=int(rng.integers(2**31)))
         while not ended:
             mask = observation.get("action_mask") if isinstance(observation, dict) else info.get("action_mask")
-            decision, seen = episode.sample(observation, mask, **options), observation
+            decision = episode.sample(observation, mask, **options)
+            seen = observation
             observation, reward, terminated, truncated, info = env.step(decision.action)
             ended = terminated or truncated
             drawn = decision.action if decision.unclipped_action is None else decision.unclipped_action
@@ -54,17 +58,22 @@ def play(policy, env, rng, least_steps, **options):
 def greedy_return(policy, env, episodes=20):
     total = 0.0
     for seed in range(episodes):
-        (observation, info), ended, episode = env.reset(seed=seed), False, policy.episode()
+        observation, info = env.reset(seed=seed)
+        ended = False
+        episode = policy.episode()
         while not ended:
             action = episode.predict(observation, info.get("action_mask")).action
             observation, reward, terminated, truncated, info = env.step(action)
-            total, ended = total + reward, terminated or truncated
+            total = total + reward
+            ended = terminated or truncated
     return total / episodes
 
 
 def followed(setup, env, steps_a_round, lag=1, seed=0):
     """Each new version with the steps so far. The episodes of a round come from the version `lag` rounds before."""
-    rng, versions, total = np.random.default_rng(seed), [served(setup)] * (lag + 1), 0
+    rng = np.random.default_rng(seed)
+    versions = [served(setup)] * (lag + 1)
+    total = 0
     while True:
         steps = play(versions.pop(0), env, rng, steps_a_round)
         total += len(steps)
@@ -83,11 +92,14 @@ def episodes_of(episodes, cut_at=None, masks=None):
     An episode terminates, unless `cut_at` has the observation that it was cut off at. `masks` is by a step's place.
     """
     observations, actions, chances, rewards = map(np.array, zip(*itertools.chain(*episodes), strict=True))
-    ends, cut_at = np.cumsum(list(map(len, episodes))) - 1, cut_at or {}
+    ends = np.cumsum(list(map(len, episodes))) - 1
+    cut_at = cut_at or {}
     ended = np.isin(np.arange(len(actions)), ends)
-    terminated, last = ended.copy(), observations[ends]
+    terminated = ended.copy()
+    last = observations[ends]
     for episode, observation in cut_at.items():
-        terminated[ends[episode]], last[episode] = False, observation
+        terminated[ends[episode]] = False
+        last[episode] = observation
     allowed = masks and np.array([masks.get(place, [True, True]) for place in range(len(actions))])
     versions = np.ones(len(actions), int)
     return Steps(

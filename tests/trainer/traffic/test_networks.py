@@ -31,7 +31,8 @@ def test_the_agent_agrees_with_the_logged_probabilities_of_its_own_version(env, 
     """After an update, so that the normaliser and the weights have moved. Half of the tank's draws are clipped."""
     setup = setup_for("ppo", env, **SMALL, **settings)
     policy, _ = next(followed(setup, env, 128, lag=0))
-    steps, learner = play(policy, env, np.random.default_rng(1), 70), setup.learner
+    steps = play(policy, env, np.random.default_rng(1), 70)
+    learner = setup.learner
     data = trajectory_of(steps, 16, learner.policy)
     batch, _ = learner.policy.prepare(data)
     whole = learner.policy.predict(batch)
@@ -76,7 +77,8 @@ def test_a_memory_is_learnt_though_its_versions_arrive_late():
 
 
 def test_going_on_keeps_the_values_in_rewards():
-    env, rng = Tank(), np.random.default_rng(0)
+    env = Tank()
+    rng = np.random.default_rng(0)
     first = setup_for("ppo", env, **SMALL)
     policy = next(policy for policy, steps in followed(first, env, 256) if steps > 1000)
     start = Start("tank", 1, first.bundle(10**9, Curve()))  # so many steps that its normaliser stays put

@@ -42,11 +42,14 @@ class TableLearner(QTableLearner):
         self._task = task
         self._settings = settings
         self.epsilon = settings.sample_epsilon
-        self._least_progress, actions = 0.0, self._actions
+        self._least_progress = 0.0
+        actions = self._actions
         self._shape = settings.learners, self._index.states, actions
         self._table = transitions_of(task, settings.engine)
         self._episodes = settings.episodes or (500_000 if self._table else 20_000)
-        self._played = self.steps = self._recorded_steps = 0
+        self._played = 0
+        self.steps = 0
+        self._recorded_steps = 0
         self._learner_returns = np.full(settings.learners, -np.inf)
         self._reports: list[Report] = []
         self._keep_best = settings.keep == "best"
@@ -78,7 +81,9 @@ class TableLearner(QTableLearner):
 
     def catch_up(self, progress: float) -> None:
         if progress > self.progress:
-            self._least_progress, settings, population = progress, self._settings, self._engine.get()
+            self._least_progress = progress
+            settings = self._settings
+            population = self._engine.get()
             rate = settings.learning_rate * min(settings.final_learning_rate / settings.learning_rate, 1) ** progress
             population.learning_rate.clip(max=rate, out=population.learning_rate)
             if not settings.epsilon_decay_steps:
