@@ -100,7 +100,8 @@ $(VENV)/.keel: $(VENV)/.bench
 
 bench-tools: $(VENV)/.keel $(TOOLS)/triton/.installed $(TOOLS)/rejax/.installed
 
-# BENCH="tables stores" runs only those. A peer that cannot be installed costs only its own benchmark.
+# Half an hour, unless BENCH names others, as "tables stores" or "all".
+# A peer that cannot be installed costs only its own benchmark.
 bench: setup
 	-$(MAKE) --keep-going tools bench-tools
 	$(BIN)/python -m benchmarks $(BENCH)

@@ -1,6 +1,8 @@
-"""Runs the benchmarks in turn, each in a process of its own, and goes on after one that fails. All take hours.
+"""Runs benchmarks in turn, each in a process of its own, and goes on after one that fails.
 
-python -m benchmarks [NAME...]    the default is every one that needs no GPU
+python -m benchmarks            the main speeds, within half an hour
+python -m benchmarks NAME...    the whole of each
+python -m benchmarks all        every one that needs no GPU, which takes many hours
 """
 
 import subprocess
@@ -8,6 +10,15 @@ import sys
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
+SHORT = [
+    ["serving"],
+    ["a2c_speed"],
+    ["ppo_speed", "lander"],
+    ["batched", "rate"],
+    ["traffic_learning", "cliff", "cartpole"],
+    ["evaluation", "speed", "growth"],
+    ["commands", "--help", "demo", "CliffWalking"],
+]
 
 
 def modules():
@@ -22,12 +33,14 @@ def modules():
 
 
 def main(names):
+    if names == ["all"]:
+        names = [name for name in modules() if not name.endswith("_gpu")]
     if unknown := set(names) - set(modules()):
         return f"there is no benchmark {', '.join(sorted(unknown))}; there are {', '.join(modules())}"
     failed = []
-    for name in names or [name for name in modules() if not name.endswith("_gpu")]:
-        print(f"== {name}", flush=True)
-        if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], cwd=FOLDER.parent).returncode:
+    for name, *parts in [[name] for name in names] or SHORT:
+        print("==", name, *parts, flush=True)
+        if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *parts], cwd=FOLDER.parent).returncode:
             failed.append(name)
     return f"failed: {', '.join(failed)}" if failed else 0
 

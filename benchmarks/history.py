@@ -48,6 +48,10 @@ def write_csv(path, rows):
     _write(pyarrow.csv.CSVWriter, path, rows)
 
 
+def write_parquet(path, rows):
+    _write(pyarrow.parquet.ParquetWriter, path, rows)
+
+
 def _write(writer_class, path, rows):
     with writer_class(path, next(tables(1)).schema) as writer:
         for table in tables(rows):
@@ -68,7 +72,7 @@ def main(rows=10_000_000):
         measure("the same file again", f"log import history.csv --decisions log --name p {COLUMNS}")
         Store("models").publish("p", network_bundle(*DecisionLog("log", "p").spaces))
         measure("an estimate on that log", "estimate p --decisions log --by country")
-        _write(pyarrow.parquet.ParquetWriter, "history.parquet", rows)
+        write_parquet("history.parquet", rows)
         in_episodes = f"log import history.parquet --decisions log --name q {COLUMNS} --episode visit"
         measure("importing them from Parquet, in episodes of four", in_episodes)
 

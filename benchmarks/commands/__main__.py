@@ -5,10 +5,11 @@ python -m benchmarks.commands [TEXT...]    only the cases whose names hold one o
 
 import sys
 
-from benchmarks.commands import calls, command_line, decision_log, library, whole_runs
+from benchmarks.commands import calls, command_line, decision_log, history, library, training, whole_runs
 from benchmarks.commands.cases import measure
 
-CASES = [*whole_runs.CASES, *command_line.CASES, *library.CASES, *calls.CASES, *decision_log.CASES]
+GROUPS = whole_runs, training, command_line, library, calls, decision_log, history
+CASES = [case for group in GROUPS for case in group.CASES]
 
 if __name__ == "__main__":
     chosen = [case for case in CASES if any(text in case.name for text in sys.argv[1:] or [""])]

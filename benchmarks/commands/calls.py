@@ -77,6 +77,13 @@ def batch(interface, method, size):
         yield lambda: wait(getattr(policy, method)(rows))
 
 
+def mixed_actions(interface, size):
+    inputs.store(bundle=inputs.mixed_network(WIDTH))
+    with connected(interface) as (_, policy, wait):
+        rows = observations(size, WIDTH)
+        yield lambda: wait(policy.sample_batch(rows))
+
+
 def catalogue(interface, method, arguments, unit, size):
     inputs.store(**{unit: size})
     with connected(interface) as (client, _, wait):
@@ -121,6 +128,7 @@ for interface in "in process", "Client", "AsyncClient":
         add(f"{method}, {interface}", 700, NUMBERS, single, interface, method, False)
         add(f"episode.{method}, {interface}", 700, NUMBERS, single, interface, method, True)
         add(f"{method}_batch, {interface}", 700, "rows", batch, interface, f"{method}_batch")
+    add(f"sample_batch with Dict actions, {interface}", 700, "rows", mixed_actions, interface)
 for interface in "Client", "AsyncClient":
     add(f"list_policies, {interface}", 70, "policies", catalogue, interface, "list_policies", (), "policies")
     add(f"is_ready, {interface}", 70, "policies", catalogue, interface, "is_ready", (), "policies")

@@ -10,15 +10,13 @@ from http.client import HTTPConnection
 import numpy as np
 
 from actserve_policy import Store
-from actserve_policy.decisions.reading import DecisionLog
 from actserve_policy.spaces import Discrete
-from benchmarks import history
 from benchmarks.commands import inputs
 from benchmarks.commands.calls import WIDTH, connected, http_call, observations, open_episode, serving
-from benchmarks.commands.cases import Cases, actserve
+from benchmarks.commands.cases import Cases
 from benchmarks.traffic_learning import CASES as LEARNING
 from benchmarks.traffic_learning import follow, write_episodes
-from tests.bundles import network_bundle, table_bundle
+from tests.bundles import table_bundle
 from tests.commands import ACTSERVE, environment
 from tests.logs import START, LogWriter
 from tests.servers import running, wait_until
@@ -70,18 +68,6 @@ for line in [
 for line in "compare p@2 p@1", "compare p@2 p@1 --report out", "promote p@2":
     whole_log = f"--decisions log --since {START.date()}"  # it is dated before the canary's release
     CASES.command(f"{line} {whole_log}", 70_000, "decisions", canary_traffic, lambda n: f" {n // LENGTH:,} scored")
-
-
-def imported_history(rows):
-    history.write_csv("history.csv", rows)
-    actserve(*f"{IMPORT} {history.COLUMNS}".split())
-    Store("models").publish("p", network_bundle(*DecisionLog("log", "p").spaces))
-
-
-IMPORT = "log import history.csv --decisions log --name p"
-CASES.command(f"{IMPORT} {history.COLUMNS}", 70_000, "rows", partial(history.write_csv, "history.csv"))
-CASES.command("estimate p --decisions log --by country", 70_000, "decisions", imported_history)
-CASES.command("rewards p --one-step --missing 0 --window 1h")
 
 
 @CASES.add("actserve watch p --decisions log, until its first verdict", 70_000, "decisions")

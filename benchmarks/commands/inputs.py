@@ -10,7 +10,7 @@ import numpy as np
 
 from actserve_policy import Store
 from actserve_policy.bundle import NETWORK
-from actserve_policy.spaces import Box, Discrete
+from actserve_policy.spaces import Box, Dict, Discrete
 from tests.bundles import cartpole_bundle, network_bundle, table_bundle
 
 ENVIRONMENTS = """
@@ -79,6 +79,11 @@ def candidate(versions=1):
 
 def network(width):
     return network_bundle(Box.of(-9, 9, [width]), Discrete(7), hidden=(96, 96))
+
+
+def mixed_network(width):
+    actions = Dict({"gear": Discrete(5), "pedals": Box.of(0, 1, [2])})
+    return network_bundle(Box.of(-9, 9, [width]), actions, "logits+gaussian", hidden=(96, 96))
 
 
 def q_values(states):

@@ -8,14 +8,15 @@ import sys
 import pytest
 
 from actserve_cli.main import COMMANDS
-from benchmarks.__main__ import FOLDER, modules
+from actserve_trainer.catalogue import ALGORITHMS
+from benchmarks.__main__ import FOLDER, SHORT, modules
 from benchmarks.commands.__main__ import CASES
 from benchmarks.commands.cases import grows_faster
 from tests.commands import ROOT
 
 
 def test_every_benchmark_imports():
-    assert {"commands", "serving", "tables"} < set(modules())
+    assert {name for name, *_ in SHORT} < set(modules())
     subprocess.run([sys.executable, "-c", f"import {', '.join(modules().values())}"], cwd=ROOT, check=True)
 
 
@@ -25,13 +26,14 @@ def test_a_benchmark_that_fails_does_not_hide_the_others(tmp_path):
     for name, body in {"first": "1 / 0", "second": "print('a figure')", "on_gpu": "1 / 0"}.items():
         (folder / f"{name}.py").write_text(f'if __name__ == "__main__":\n    {body}\n')
     (folder / "helper.py").write_text("1 / 0")
-    done = subprocess.run([sys.executable, "-m", "benchmarks"], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-m", "benchmarks", "all"], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "== first\n== second\na figure\n"
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "failed: first")
 
 
 def test_every_command_is_timed():
     assert {case.name.split()[1].strip(",") for case in CASES if case.name.startswith("actserve ")} >= set(COMMANDS)
+    assert {case.name.split()[2] for case in CASES if case.name.startswith("actserve train ")} >= set(ALGORITHMS)
 
 
 @pytest.mark.parametrize("start_up", [0, 1])
