@@ -17,7 +17,7 @@ SHORT = [
     ["batched", "rate"],
     ["traffic_learning", "cliff", "cartpole"],
     ["evaluation", "speed", "growth"],
-    ["commands", "--help", "demo", "CliffWalking"],
+    ["commands", "--help", "the first on a machine", "a later one"],
 ]
 
 

@@ -96,15 +96,16 @@ def sooner(env, every):
 def beside_rejax():
     """Whole commands, from a cold start. Ours must score 475; rejax's time counts whatever it scores."""
 
-    def whole(*command):
+    def whole(*command, **variables):
         began = time.perf_counter()
-        done = subprocess.run(command, check=True, capture_output=True, env=environment())
+        done = subprocess.run(command, check=True, capture_output=True, env=environment(**variables))
         return time.perf_counter() - began, json.loads(done.stdout)
 
     rounds = []
     for seed in map(str, range(5)):
         with tempfile.TemporaryDirectory() as models:
-            ours, result = whole(*ACTSERVE, "train", "a2c", "CartPole-v1", "--seed", seed, "--models", models, "--json")
+            arguments = "train", "a2c", "CartPole-v1", "--seed", seed, "--models", models, "--json"
+            ours, result = whole(*ACTSERVE, *arguments, XDG_CACHE_HOME=f"{models}/.cache")
         theirs, peer = whole(
             ROOT / ".tools" / "rejax" / "bin" / "python", ROOT / "benchmarks" / "rejax_ppo.py", seed, json.dumps(REJAX)
         )

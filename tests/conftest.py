@@ -1,10 +1,16 @@
 import gc
 import logging
+import os
+import tempfile
 
 import pytest
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit it
+        cache = tempfile.TemporaryDirectory()
+        config.add_cleanup(cache.cleanup)
+        os.environ["XDG_CACHE_HOME"] = cache.name
     gc.set_threshold(20_000)  # as the command does: with torch imported, a full collection takes most of a second
 
 

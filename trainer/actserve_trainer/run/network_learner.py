@@ -24,15 +24,13 @@ from actserve_trainer.envs.task import Spaces
 from actserve_trainer.migrations.bounds import rebounded
 from actserve_trainer.migrations.graphs import is_handwritten, weights_of_handwritten
 from actserve_trainer.networks import export
+from actserve_trainer.networks.graph_cache import graph_of
 from actserve_trainer.networks.policy import PolicyNetwork
 from actserve_trainer.run.learner import Arrays, Candidate, Diverged, Findings, Report
 from actserve_trainer.settings.networks import NetworkSettings, is_trained_network
 
 AlgorithmClass: TypeAlias = Callable[[Setup, Any], Algorithm]
 
-_traced: dict[str, bytes] = {}
-"""A cache of traced ONNX graphs, keyed by everything that they depend on."""
-_MOST_TRACED_BYTES = 2**24
 _STEPS_OF_A_CLONE = 10**7
 
 
@@ -197,15 +195,5 @@ class NetworkLearner:
 
     @cached_property
     def _graph(self) -> bytes:
-        spaces = self._spaces
-        design = spaces.observation_space, spaces.action_space, spaces.needs_normalizing, self._settings.has_value
-        key = f"{type(self.policy)} {design!r} {self._architecture()} {self._settings.privileged}"
-        if key in _traced and not self._settings.encoder:
-            return _traced[key]
         with self._torch():
-            graph = export.trace(self._copy_on_cpu())
-        if sum(map(len, _traced.values())) > _MOST_TRACED_BYTES:
-            _traced.clear()
-        if not self._settings.encoder:
-            _traced[key] = graph
-        return graph
+            return graph_of(self._copy_on_cpu())
