@@ -24,6 +24,7 @@ SMALL = {"envs": 8, "rollout_steps": 16, "epochs": 4, "minibatches": 2, "hidden"
         (Tolls(), {}),
         slow(Lock(), {"memory": "lstm"}),
         (Tank(), {"initial_std": 2}),
+        (gymnasium.make("CartPole-v1"), {"frames": 3}),
         (gymnasium.make("CartPole-v1"), {"memory": "gru", "frames": 3, "sequence_steps": 4}),
     ],
 )

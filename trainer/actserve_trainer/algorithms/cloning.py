@@ -31,7 +31,8 @@ class Cloning(Algorithm):
         self.is_new = nn.Buffer(torch.tensor(policy is not None or not settings.start_from, device=setup.device))
         self.scales = nn.Buffer(torch.ones(self.policy.heads.width, device=setup.device))
         """The standard deviation of the teacher's actions, for each of the actor's outputs."""
-        trained = [weights for weights in self.policy.parameters() if weights.requires_grad]
+        named = self.policy.named_parameters()
+        trained = [weights for name, weights in named if weights.requires_grad and not name.startswith("critic")]
         self.optimizer = Adam([dict.fromkeys(trained, settings.learning_rate)], _MAX_GRADIENT_NORM)
 
     def remember(self, data: Trajectory) -> None:
@@ -49,7 +50,7 @@ class Cloning(Algorithm):
         losses = []
         for indices in minibatches(data, self.settings.sequence_length, count, self.generator):
             minibatch = batch.sequences(indices, memories)
-            loss = -minibatch.mean(self.policy.predict(minibatch).log_probs)
+            loss = -minibatch.mean(self.policy.log_probs(minibatch))
             self._descend(loss, 1 - progress)
             losses.append(loss.detach())
         return {"loss/policy": torch.stack(losses).mean()}

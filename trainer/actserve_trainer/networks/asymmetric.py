@@ -79,7 +79,7 @@ class AsymmetricNetwork(PolicyNetwork):
 
     def _actor_and_critic(self, features: Tensor) -> tuple[Tensor, Tensor]:
         values = self.critic_output.forward(self.critic.forward(features)).view(-1)
-        return self.actor_output.forward(self.actor.forward(features[:, : self.policy_width])), values
+        return self._actor_outputs(features[:, : self.policy_width]), values
 
     def _policy_part(self, batch: Batch) -> Batch:
         return batch._replace(inputs=batch.inputs[: self.policy_inputs])

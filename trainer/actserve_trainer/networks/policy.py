@@ -73,7 +73,7 @@ class PolicyNetwork(Parent):
     ) -> tuple[Leaves, State]:
         """Unclipped actions and the next state. With noise from `heads.noise` they are drawn, and otherwise greedy."""
         features, next_state = self.step(observations, state)
-        outputs = self.actor_output.forward(self.actor.forward(features))
+        outputs = self._actor_outputs(features)
         return self.heads.choose(outputs if noise is None else outputs + noise, masks), next_state
 
     def forward(self, *arguments: Tensor) -> dict[str, Tensor]:
@@ -85,7 +85,7 @@ class PolicyNetwork(Parent):
             actor_outputs, values = self._actor_and_critic(features)
             outputs = self.heads.exported(actor_outputs) | {"value": values * self.value_unit}
         else:
-            outputs = self.heads.exported(self.actor_output.forward(self.actor.forward(features)))
+            outputs = self.heads.exported(self._actor_outputs(features))
         return outputs | {f"next_state.{name}": tensor for name, tensor in next_state.items()}
 
     def prepare(self, data: Trajectory) -> tuple[Batch, list[Tensor]]:
@@ -115,6 +115,11 @@ class PolicyNetwork(Parent):
             overshoot=0.0 if likelihood.overshoots is None else batch.mean(likelihood.overshoots),
             memories=memories,
         )
+
+    def log_probs(self, batch: Batch) -> Tensor:
+        """For cloning, which has no use for the critic."""
+        features, _ = self._unrolled_features(batch)
+        return self.heads.likelihood(self._actor_outputs(features), batch.masks, batch.actions).log_probs
 
     @torch.no_grad()
     def next_values(self, data: Trajectory, final_inputs: list[Tensor], prediction: Prediction) -> Tensor:
@@ -149,6 +154,9 @@ class PolicyNetwork(Parent):
         sequences = features.reshape(*batch.keep.shape[:2], -1)
         remembered, memories = self.memory.unroll(sequences, batch.first_memory, batch.keep)
         return torch.cat([features, remembered.flatten(0, 1)], 1), memories.flatten(0, 1)
+
+    def _actor_outputs(self, features: Tensor) -> Tensor:
+        return self.actor_output.forward(self.actor.forward(features))
 
     def _actor_and_critic(self, features: Tensor) -> tuple[Tensor, Tensor]:
         actor_hidden = self.actor.forward(features)

@@ -152,10 +152,9 @@ class SoftPolicy(PolicyNetwork):
     def _squashed(self, outputs: Tensor) -> Tensor:
         return torch.where(self.is_box, outputs.tanh(), outputs)
 
-    def _actor_and_critic(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """For `predict`, by which a teacher is cloned."""
+    def _actor_outputs(self, features: Tensor) -> Tensor:
         outputs, _ = self._outputs(features)
-        return self._squashed(outputs), outputs.new_zeros(len(outputs))
+        return self._squashed(outputs)
 
 
 def _log_tanh_slope(x: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class LogPupil(LogLearner):
         """
         data = trajectory_of(steps, self._settings.rollout_steps, self.policy)
         batch, _ = self.policy.prepare(data)
-        by_slot = self.policy.predict(batch).log_probs.view_as(data.rewards).T
+        by_slot = self.policy.log_probs(batch).view_as(data.rewards).T
         log_probs = by_slot.flatten()[: len(steps)].numpy()
         winsorized = log_probs.clip(min=np.quantile(log_probs, _WORST_SHARE))
         fits: Array = np.add.reduceat(winsorized, steps.starts) / steps.lengths

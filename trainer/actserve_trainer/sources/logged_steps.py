@@ -57,13 +57,15 @@ def _states_before(rows: Tensor, steps: Steps, observations: Leaves, policy: Pol
     wanted = policy.initial_state(len(rows))
     if not wanted:
         return wanted
-    episodes, episode_of_row = np.unique(np.searchsorted(steps.ends, rows.numpy()), return_inverse=True)
-    starts = steps.starts[episodes]
-    depths = rows.numpy() - starts[episode_of_row]  # how many steps of its episode come before each row
-    needed = np.zeros(len(episodes), np.int64)
-    np.maximum.at(needed, episode_of_row, depths)
+    starts = steps.starts[np.searchsorted(steps.ends, rows.numpy())]
+    if not policy.memory:  # Older steps leave no trace in a stack of frames.
+        starts = np.maximum(starts, rows.numpy() - policy.preprocessor.frames + 1)
+    starts, replay_of_row = np.unique(starts, return_inverse=True)
+    depths = rows.numpy() - starts[replay_of_row]  # how many steps are replayed before each row
+    needed = np.zeros(len(starts), np.int64)
+    np.maximum.at(needed, replay_of_row, depths)
 
-    state = policy.initial_state(len(episodes))
+    state = policy.initial_state(len(starts))
     for depth in range(depths.max()):
         playing = np.flatnonzero(needed > depth)
         shown = selected(observations, torch.tensor(starts[playing] + depth))
@@ -71,5 +73,5 @@ def _states_before(rows: Tensor, steps: Steps, observations: Leaves, policy: Pol
         reached = np.flatnonzero(depths == depth + 1)
         for name, held in state.items():
             held[playing] = after[name]
-            wanted[name][reached] = held[episode_of_row[reached]]
+            wanted[name][reached] = held[replay_of_row[reached]]
     return wanted
