@@ -97,7 +97,7 @@ def test_the_alternatives_of_several_elements_are_draws_from_the_policy():
 
 
 def test_it_finds_the_best_action_of_each_kind_and_serves_its_own_distribution(tmp_path):
-    trained = train("sac", Dial, models=tmp_path, steps=480, evaluations=1, **SMALL)
+    trained = train("sac", Dial, models=tmp_path, steps=800, evaluations=1, **SMALL)
     policy = load(tmp_path / trained.name)
     assert policy.manifest.output == "logits+squashed_gaussian"
     for shown, gear in (-0.5, 3), (0.5, 11):
@@ -121,7 +121,8 @@ def test_a_replayed_step_gives_the_network_the_inputs_that_it_acted_on(env, fram
     with learning(env, "sac", frames=frames, envs=2, max_episode_steps=4, **TINY) as learner:
         data, batch = collected(learner)
         buffer = learner.algorithm.buffer
-        replayed = buffer._transitions(buffer.add(data).flatten())
+        rows = buffer.add(data).flatten()
+        replayed = buffer._transitions(rows, rows)
         torch.testing.assert_close(learner.policy.preprocessor.of_stacks(replayed.observations), batch.inputs)
 
 

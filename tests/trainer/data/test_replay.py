@@ -66,6 +66,33 @@ def test_frames_reach_across_rollouts_but_not_across_episodes():
     }
 
 
+def test_a_stretch_sums_its_discounted_rewards_and_stays_within_its_episode():
+    buffer = buffer_of(frames=2)
+    buffer.add(counting(1, 3))
+    buffer.add(counting(3, 7, cuts=[4], ends=[6]))
+    batch = buffer.sample(2000, torch.Generator().manual_seed(0), longest=3, discount=0.5)
+    columns = batch.observations[0], batch.actions[0], batch.rewards, batch.next_observations[0], batch.terminated
+    keys = zip(batch.observations[0][:, 1].tolist(), batch.steps.tolist(), strict=True)
+    found = dict(zip(keys, zip(*(column.tolist() for column in columns), strict=True), strict=True))
+    assert found.keys() == {
+        (1, 1),
+        (1, 2),
+        (1, 3),
+        (2, 1),
+        (2, 2),
+        (2, 3),
+        (3, 1),
+        (3, 2),
+        (4, 1),
+        (5, 1),
+        (5, 2),
+        (6, 1),
+    }
+    assert found[1, 3] == ([1, 1], 1, 1 + 2 / 2 + 3 / 4, [3, 4], False)
+    assert found[3, 2] == ([2, 3], 1, 3 + 4 / 2, [4, 904], False)
+    assert found[5, 2] == ([5, 5], 1, 5 + 6 / 2, [6, 6], True)
+
+
 @pytest.mark.parametrize("is_lost", [False, True])
 def test_a_step_is_dropped_if_it_is_not_valid_or_its_last_observation_is_lost(is_lost):
     buffer = buffer_of(frames=2)

@@ -26,6 +26,8 @@ from actserve_trainer.settings.sac import SACSettings
 
 _ACTOR_PERIOD = 2
 """The critics take so many gradient steps for each of the actor's."""
+_RETURN_STEPS = 5
+"""n-step targets carry a reward back sooner, but lean towards the policy that played. A log's may be a poor one."""
 _BOX_ENTROPY = -0.5
 """The target for each element of a Box."""
 _DISCRETE_ENTROPY = 0.3
@@ -46,6 +48,7 @@ class SAC(OffPolicy):
         self.settings = settings
         self.sizes = settings.sizes(setup.slots, setup.device.type == "cuda")
         self.discount = settings.discount_for(setup.task.spec.max_episode_steps if setup.task else None)
+        self.return_steps = settings.return_steps or (_RETURN_STEPS if setup.source == "simulator" else 1)
         as_critics = settings.model_copy(update={"hidden": self.sizes.critic_hidden})
         check_network_size(setup.spaces, as_critics, 2 * CRITICS * self.sizes.batch_size)
         self.policy = SoftPolicy(setup.spaces, settings)
@@ -95,7 +98,7 @@ class SAC(OffPolicy):
         scalars = {"critic/reward_unit": unit}
         updates = max(1, round(steps * self.sizes.updates_per_step))
         for update in range(updates):
-            batch = self.buffer.sample(self.sizes.batch_size, self.generator)
+            batch = self.buffer.sample(self.sizes.batch_size, self.generator, self.return_steps, self.discount)
             inputs = policy.preprocessor.of_stacks(batch.observations)
             with torch.set_grad_enabled(not critics_only):
                 features = policy.encoder.forward(inputs)
@@ -118,9 +121,9 @@ class SAC(OffPolicy):
         return scalars
 
     def critic_loss(self, batch: Transitions, features: Tensor, unit: Tensor) -> Tensor:
-        """The cross-entropy towards the distribution of r + γ (Z(s', a') + α H(s')), for a' drawn from π.
+        """The cross-entropy towards the distribution of R + γⁿ (Z(s', a') + α H(s')), for a' drawn from π.
 
-        Z is the target critic with the lower mean.
+        R is the discounted reward of the n steps from s to s', and Z is the target critic with the lower mean.
         """
         policy = self.policy
         size = len(features)
@@ -136,7 +139,7 @@ class SAC(OffPolicy):
             both = self.target_critics.logits(rows, slice(size, None)).softmax(1)
             first_is_lower = torch.lt(*self.critics.means(both))
             bonus = (self.log_temperatures.exp()[:, None] * _entropies(draw)).sum(0)
-            onward = self.discount * ~batch.terminated
+            onward = self.discount**batch.steps * ~batch.terminated
             returns = batch.rewards / unit + onward * (self.critics.atoms[:, None] + bonus)
             target = projected(returns, torch.where(first_is_lower, both[0], both[1]))
         log_probs = self.critics.logits(rows, slice(size)).log_softmax(1)

@@ -33,9 +33,10 @@ class HindsightBuffer(ReplayBuffer):
             self._relabel(self._episode(last))
         return numbers
 
-    def sample(self, size: int, generator: torch.Generator) -> Transitions:
+    def sample(self, size: int, generator: torch.Generator, longest: int = 1, discount: float = 1) -> Transitions:
+        """Single steps, whatever `longest` is: the steps after one did not aim at its new goal."""
         rows = self._random_rows(size, generator)
-        batch = self._transitions(rows)
+        batch = self._transitions(rows, rows)
         draws = torch.empty_like(rows).random_(_GOALS + _REAL_GOALS, generator=generator)
         chosen = draws % _GOALS
         goal_rows = self.columns["goal_rows"][rows, chosen]

@@ -18,12 +18,14 @@ _FEWEST_STEPS = 16
 
 
 class Transitions(NamedTuple):
-    """B steps. Observations are [B, frames, ...], oldest first."""
+    """B stretches of one or more steps. Observations are [B, frames, ...], oldest first."""
 
     observations: Leaves
     masks: Tensor
     actions: Leaves
     rewards: Tensor
+    """The discounted sum over the stretch."""
+    steps: Tensor
     terminated: Tensor
     next_observations: Leaves
     next_masks: Tensor
@@ -102,8 +104,22 @@ class ReplayBuffer(nn.Module):
         """Keeps the steps so far for good, and draws half of each sample from them. They must leave room for more."""
         self.pinned.copy_(self.count)
 
-    def sample(self, size: int, generator: torch.Generator) -> Transitions:
-        return self._transitions(self._random_rows(size, generator))
+    def sample(self, size: int, generator: torch.Generator, longest: int = 1, discount: float = 1) -> Transitions:
+        """Each stretch ends at a random step, and has a random length up to `longest`, if its episode has as many."""
+        last = self._random_rows(size, generator)
+        if longest == 1:
+            return self._transitions(last, last)
+        wanted = torch.empty_like(last).random_(1, longest + 1, generator=generator)
+        first = last
+        rewards = self.columns["rewards"][last]
+        steps = torch.ones_like(last)
+        for _ in range(longest - 1):
+            previous = self.columns["previous"][first]
+            grows = self._is_held(previous) & (steps < wanted)
+            first = torch.where(grows, self._rows(previous), first)
+            rewards = torch.where(grows, self.columns["rewards"][first] + discount * rewards, rewards)
+            steps += grows
+        return self._transitions(first, last)._replace(rewards=rewards, steps=steps)
 
     def forget_open_episodes(self) -> None:
         self.latest.fill_(-1)
@@ -163,23 +179,26 @@ class ReplayBuffer(nn.Module):
         rows[:half] = torch.where(self.pinned > 0, draws[:half] % self.pinned.clamp(min=1), rows[:half])
         return rows
 
-    def _transitions(self, rows: Tensor) -> Transitions:
-        history = self._history(rows)
+    def _transitions(self, first: Tensor, last: Tensor) -> Transitions:
+        """From the rows `first`, to what the rows `last` led to. The rewards and steps are those of `last` alone."""
+        history = self._history(first)
+        next_history = self._history(last)[:, 1:]
         observations = []
         next_observations = []
         for number in self._observation_leaves:
-            frames = self.columns[f"observations.{number}"][history]
-            newest = self.columns[f"next_observations.{number}"].index_select(0, rows)
-            observations.append(frames)
-            next_observations.append(torch.cat([frames[:, 1:], newest[:, None]], 1))
+            seen = self.columns[f"observations.{number}"]
+            newest = self.columns[f"next_observations.{number}"].index_select(0, last)
+            observations.append(seen[history])
+            next_observations.append(torch.cat([seen[next_history], newest[:, None]], 1))
         return Transitions(
             observations=observations,
-            masks=self.columns["masks"][rows],
-            actions=selected([self.columns[f"actions.{number}"] for number in self._action_leaves], rows),
-            rewards=self.columns["rewards"][rows],
-            terminated=self.columns["terminated"][rows],
+            masks=self.columns["masks"][first],
+            actions=selected([self.columns[f"actions.{number}"] for number in self._action_leaves], first),
+            rewards=self.columns["rewards"][last],
+            steps=torch.ones_like(last),
+            terminated=self.columns["terminated"][last],
             next_observations=next_observations,
-            next_masks=self.columns["next_masks"][rows],
+            next_masks=self.columns["next_masks"][last],
         )
 
     def _history(self, rows: Tensor) -> Tensor:

@@ -68,6 +68,8 @@ class SACSettings(OffPolicySettings):
     """Gradient steps for each step of an environment. Default: 1, or with 64 or more, 2 for each step of them all."""
     discount: Annotated[float, Field(ge=0, lt=1)] | None = None
     """What a reward one step later is worth now. Default: 1 - 5 / the step limit, but from 0.95 to 0.99."""
+    return_steps: Annotated[int, Field(ge=1, le=100)] | None = None
+    """The critics learn from n-step returns, for a random n up to this. Default: 5 in a simulator, and 1 on a log."""
     learning_rate: Rate = 0.0006
     """Adam's step size at the start. It falls in a straight line to a third of that."""
     target_rate: Rate = 0.01
