@@ -1,6 +1,8 @@
 """Games with default settings. Each policy is trained on one core, and then judged through a real server.
 
-python -m benchmarks.games [NAME...] [SETTING=VALUE...]    tictactoe, kuhn, leduc, spread, connect-four or gate
+python -m benchmarks.games [NAME...] [SETTING=VALUE...]
+
+The names are tictactoe, kuhn, leduc, spread, connect-four, gate and drawn-gate.
 """
 
 import json
@@ -13,7 +15,7 @@ import numpy as np
 
 import actserve_trainer
 from actserve_client import Client
-from actserve_evaluation.comparison import MOST_EPISODES, Terms, compare
+from actserve_evaluation.comparison import MOST_EPISODES, Terms, compare, play_rounds
 from actserve_evaluation.environments.making import EnvMaker
 from actserve_evaluation.scoring import evaluate
 from actserve_evaluation.tasks import Variant
@@ -28,6 +30,7 @@ SPREAD = "mpe2:mpe/simple_spread-v4"
 EXAMPLES = ROOT / "examples/games"
 GAMES = 1000
 GATE_TRIALS = 400
+DRAWN_TRIALS = 10_000
 
 
 def unbeaten(policy):
@@ -86,18 +89,34 @@ def gate():
     env = Variant(RockPaperScissors)
     candidate = signs(1, 1, 0).open("signs", 2)
     live = signs(1, 1, 1).open("signs", 1)
-    began = time.process_time()
-    trials = [compare(candidate, live, Terms(env, seed=trial * MOST_EPISODES)) for trial in range(GATE_TRIALS)]
-    verdicts = Counter(trial.verdict for trial in trials)
-    figure = ", ".join(f"{verdict} {count / GATE_TRIALS:.1%}" for verdict, count in verdicts.most_common())
-    report(f"the gate on equal policies, {GATE_TRIALS} trials", f"{figure}; {time.process_time() - began:.0f} s of CPU")
+    _verdicts("played", GATE_TRIALS, lambda trial: compare(candidate, live, Terms(env, seed=trial * MOST_EPISODES)))
+
+
+def drawn_gate():
+    """The same rule on drawn results of that game, which allows far more trials."""
+    rng = np.random.default_rng(0)
+
+    def play(seeds):
+        results = rng.integers(-1, 2, (len(seeds), 2)).astype(float)
+        return np.stack([results, -results])
+
+    _verdicts("drawn", DRAWN_TRIALS, lambda _: play_rounds(("candidate", "live"), play, Terms()))
+
+
+def _verdicts(how, trials, comparison_of):
+    verdicts = Counter(comparison_of(trial).verdict for trial in range(trials))
+    figure = ", ".join(f"{verdict} {count / trials:.1%}" for verdict, count in verdicts.most_common())
+    report(f"the gate on equal policies, {trials:,} trials with {how} games", figure)
+
+
+GATES = {"gate": gate, "drawn-gate": drawn_gate}
 
 
 def main(arguments):
     pairs = [argument.split("=") for argument in arguments if "=" in argument]
     settings = {key: json.loads(value) for key, value in pairs}
-    for name in [argument for argument in arguments if "=" not in argument] or [*TASKS, "gate"]:
-        gate() if name == "gate" else train_and_judge(name, settings)
+    for name in [argument for argument in arguments if "=" not in argument] or [*TASKS, *GATES]:
+        GATES[name]() if name in GATES else train_and_judge(name, settings)
 
 
 if __name__ == "__main__":
