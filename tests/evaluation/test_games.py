@@ -106,6 +106,7 @@ def test_agents_that_differ_are_refused_by_their_groups():
         (Nim, {"others": ("rules.py",)}, "name the function"),
         ("CartPole-v1", {"self_play": True}, "has one agent"),
         ("pettingzoo:classic/tictactoe-v1", {}, "Available version: v3"),
+        ("tests.games:classic/tictactoe-v1", {}, "Available version: v3"),
     ],
 )
 def test_wrong_seats_are_refused(env, seating, message):

@@ -17,15 +17,17 @@ from tests.games import Messenger, Nim, Recall, RockPaperScissors, Shifts
 from tests.marks import slow_but
 
 FILE = games.__file__
-SMALL = {"hidden": (32,), "envs": 32, "rollout_steps": 16, "evaluations": 2, "eval_episodes": 20, "score_episodes": 20}
+SMALL = {"hidden": (32,), "evaluations": 2, "eval_episodes": 20, "score_episodes": 20}
+ROLLOUTS = {"envs": 32, "rollout_steps": 16}
 
 
 def run_of(algorithm, env, **given):
-    return SimulatorRun(algorithm, env, resolve_settings(algorithm, "game", SMALL | given))
+    return SimulatorRun(algorithm, env, resolve_settings(algorithm, "game", SMALL | ROLLOUTS | given))
 
 
 def trained(folder, algorithm, env, **given):
-    run = train(algorithm, env, name="p", models=folder, **SMALL | given)
+    small = SMALL if algorithm == "bc" else SMALL | ROLLOUTS
+    run = train(algorithm, env, name="p", models=folder, **small | given)
     return run, Store(folder).load("p", run.version)
 
 
@@ -106,7 +108,7 @@ def test_self_play_settles_where_best_replies_would_cycle(tmp_path):
             stake = 2 if set(actions.values()) == {0, 2} else 1
             return observations, {agent: stake * reward for agent, reward in rewards.items()}, *rest
 
-    train("ppo", Biased, name="p", models=tmp_path, self_play=True, steps=400_000)
+    train("ppo", Biased, name="p", models=tmp_path, self_play=True, steps=800_000)
     probabilities = Store(tmp_path).load("p").predict(1, details=True).details.probabilities
     np.testing.assert_allclose(probabilities, [0.25, 0.5, 0.25], atol=0.06)
 

@@ -208,12 +208,19 @@ def _form_of_game(source: str) -> str | None:
         return None
     importlib.import_module(module)
     pettingzoo = sys.modules.get("pettingzoo")
+    namespaces = set()
     for form in "parallel", "aec":
-        if game_id in getattr(pettingzoo, f"{form}_registry", ()):
+        registry = getattr(pettingzoo, f"{form}_registry", ())
+        if game_id in registry:
             return form
-    if module == "pettingzoo":
+        namespaces |= {known.rpartition("/")[0] for known in registry if "/" in known}
+    if module == "pettingzoo" or game_id.rpartition("/")[0] in namespaces - _gymnasium_namespaces():
         return "aec"  # its error lists the ids that it has
     return None
+
+
+def _gymnasium_namespaces() -> set[str | None]:
+    return {spec.namespace for spec in gymnasium.registry.values()}
 
 
 def _env_pool(task: str, limit: int | None, seed: int, kwargs: dict[str, Any]) -> Any:
