@@ -27,8 +27,8 @@ BRIEF = {"evaluations": 1, "eval_episodes": 2, "score_episodes": 2}
 SMALL = {"hidden": (16,), "rollout_steps": 4, "discount": 0.8, "learning_rate": 0.02, "critic_learning_rate": 0.05}
 
 
-def door_at_the_start(kind, tmp_path):
-    train("a2c", kind, models=tmp_path, name="doors", steps=4000, keep="last", **SMALL, **BRIEF)
+def door_at_the_start(kind, tmp_path, algorithm="a2c", settings=SMALL):
+    train(algorithm, kind, models=tmp_path, name="doors", steps=4000, keep="last", **settings, **BRIEF)
     policy = Store(tmp_path).load("doors", 1)
     start = np.eye(3)[batches.START]
     return policy.predict({"policy": start} if hasattr(policy.info.observation_space, "entries") else start).action
@@ -37,6 +37,12 @@ def door_at_the_start(kind, tmp_path):
 @pytest.mark.parametrize("kind", slow_but(batches.WITH_LAST_OBSERVATIONS, batches.next_step, batches.IsaacLab))
 def test_the_true_last_observation_gives_the_right_policy(kind, tmp_path):
     assert door_at_the_start(kind, tmp_path) == 1
+
+
+@pytest.mark.parametrize("kind", slow_but([batches.next_step, batches.IsaacLab], batches.next_step))
+def test_sac_learns_from_it_too(kind, tmp_path):
+    small = {"hidden": (16,), "critic_hidden": (16,), "batch_size": 64, "updates_per_step": 0.1}
+    assert door_at_the_start(kind, tmp_path, "sac", small | {"discount": 0.8, "learning_rate": 0.01}) == 1
 
 
 def test_without_it_the_other_door_looks_better(tmp_path):
