@@ -24,5 +24,6 @@ def peak_mib(*arguments):
 
 def report_longer_training(what, *arguments, length):
     """`arguments` are those of `actserve train`, and end with the option that takes the run's length."""
+    peak_mib("train", *arguments, length)  # a first run may compile code or trace a graph, which later runs reuse
     short, long = (peak_mib("train", *arguments, count) for count in (length, 10 * length))
     report(what, f"{short:.0f} MiB, and {long:.0f} MiB when ten times longer")
