@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from actserve_evaluation.estimates.features import feature_blocks
 from actserve_evaluation.estimates.intervals import means_of
@@ -108,7 +109,9 @@ def estimate(
     estimator = _Estimator(described)
     weighted = Weighted(steps)
     estimator.check(weighted)
-    predictions = cross_fitted(steps, feature_blocks(info.observation_space, observations))
+    # On such narrow matrices, BLAS's threads mostly wait for each other: ten times as long if a core is busy.
+    with threadpool_limits(1, "blas"):
+        predictions = cross_fitted(steps, feature_blocks(info.observation_space, observations))
     segments = field.segments(field.values(observations)[weighted.starts]) if field else []
     return Estimate(
         policy=f"{info.name}@{info.version}",
