@@ -12,10 +12,10 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 SHORT = [
     ["serving"],
-    ["a2c_speed"],
+    ["a2c_speed", "rate", "lander", "rejax"],
     ["ppo_speed", "lander"],
     ["batched", "rate"],
-    ["traffic_learning", "cliff", "cartpole"],
+    ["traffic_learning", "cliff"],
     ["evaluation", "speed", "growth"],
     ["commands", "--help", "the first on a machine", "a later one"],
 ]
