@@ -67,6 +67,8 @@ def measure(case):
     """Prints the case's line. False if it failed."""
     sizes = [case.usual // 10, case.usual, case.usual * 10] if case.usual else [None]
     try:
+        if case.usual and " train " in case.name:
+            _time(case, sizes[0])  # or the smallest size alone would pay for compiling and tracing
         seconds, cpu = zip(*(_time(case, size) for size in sizes), strict=True)
     except Exception:
         report(case.name, f"FAILED\n{traceback.format_exc()}")

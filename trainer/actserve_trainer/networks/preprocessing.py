@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from actserve_trainer.data.trajectory import Leaves, State, Trajectory, flat, restarted, selected
+from actserve_trainer.data.trajectory import Leaves, State, Trajectory, flat
 from actserve_trainer.networks.layout import Image, ObservationLayout
 from actserve_trainer.networks.modules import Parent
 from actserve_trainer.networks.rows import Rows
@@ -42,50 +42,61 @@ class Preprocessor(Parent):
 
     def forward(self, observations: Leaves, state: State) -> tuple[list[Tensor], State]:
         """One step of a batch of episodes: the inputs, and the frames for the next step."""
-        rows = self.rows
-        inputs = [rows.pack(observations)] if rows else []
-        inputs += [_channels_first(observations[image.leaf], image) for image in self.layout.images]
+        frames = self._frames(observations)
         if self.frames == 1:
-            return ([rows.forward(inputs[0]), *inputs[1:]] if rows else inputs), {}
+            return self._inputs(frames), {}
 
         stacks = []
         next_state = {}
-        for name, newest in zip(self.history_names, inputs, strict=True):
+        for name, newest in zip(self.history_names, frames, strict=True):
             stacks.append(_stack_frames(state[name], newest, state[STARTED] > 0))
             next_state[name] = stacks[-1][:, newest.shape[1] :]
         next_state[STARTED] = torch.ones_like(state[STARTED])
-        if rows:
-            features = rows(stacks[0].reshape(-1, self.layout.elements))
-            stacks[0] = features.reshape(-1, self.frames * features.shape[1])
-        return stacks, next_state
+        return self._inputs(stacks), next_state
 
     def unroll(self, data: Trajectory) -> tuple[list[Tensor], list[Tensor]]:
         """The inputs for all steps, as [T × N, ...], and those for the final observations."""
+        frames = self._frames(flat(data.observations))
         if self.frames == 1:
-            return self.forward(flat(data.observations), {})[0], self.forward(data.final_observations, {})[0]
-        state = data.first_state
-        steps = []
-        states_after = []
-        for step, ended in enumerate(data.ended):
-            inputs, state = self([leaf[step] for leaf in data.observations], state)
-            steps.append(inputs)
-            states_after.append(list(state.values()))
-            state = restarted(state, ended)
-        final_state = selected(_concatenated(states_after), data.final_indices)
-        final_inputs, _ = self.forward(data.final_observations, dict(zip(state, final_state, strict=True)))
-        return _concatenated(steps), final_inputs
+            return self._inputs(frames), self.forward(data.final_observations, {})[0]
+
+        indices = _frame_indices(data, self.frames)
+        stacks = []
+        final_state = {STARTED: data.rewards.new_ones(len(data.final_indices), 1)}
+        for name, newest in zip(self.history_names, frames, strict=True):
+            width = newest.shape[1]
+            timeline = torch.cat([*data.first_state[name].split(width, 1), newest])
+            stacks.append(self._side_by_side(timeline.index_select(0, indices)))
+            final_state[name] = stacks[-1][:, width:].index_select(0, data.final_indices)
+        return self._inputs(stacks), self.forward(data.final_observations, final_state)[0]
 
     def of_stacks(self, stacks: Leaves) -> list[Tensor]:
         """The inputs for steps whose frames are given whole, as [N, frames, ...]."""
-        observations = flat(stacks)
-        inputs = [self.rows.forward(self.rows.pack(observations))] if self.rows else []
-        inputs += [_channels_first(observations[image.leaf], image) for image in self.layout.images]
-        return [frames.reshape(len(stacks[0]), -1, *frames.shape[2:]) for frames in inputs]
+        return self._inputs([self._side_by_side(frames) for frames in self._frames(flat(stacks))])
 
     def observe(self, observations: Leaves) -> None:
         """Takes a batch into the running statistics."""
         if self.rows:
             self.rows.observe(self.rows.pack(observations))
+
+    def _frames(self, observations: Leaves) -> list[Tensor]:
+        """The row and the images, as a state keeps them."""
+        rows = [self.rows.pack(observations)] if self.rows else []
+        return rows + [_channels_first(observations[image.leaf], image) for image in self.layout.images]
+
+    def _inputs(self, stacks: list[Tensor]) -> list[Tensor]:
+        """Turns the rows into features. Images stay as they are."""
+        rows = self.rows
+        if not rows:
+            return stacks
+        if self.frames == 1:
+            return [rows.forward(stacks[0]), *stacks[1:]]
+        features = rows.forward(stacks[0].reshape(-1, self.layout.elements))
+        return [self._side_by_side(features), *stacks[1:]]
+
+    def _side_by_side(self, frames: Tensor) -> Tensor:
+        """From [N × frames, width, ...] to [N, frames × width, ...]."""
+        return frames.reshape(-1, self.frames * frames.shape[1], *frames.shape[2:])
 
 
 def _channels_first(pixels: Tensor, image: Image) -> Tensor:
@@ -101,5 +112,12 @@ def _stack_frames(history: Tensor, newest: Tensor, started: Tensor) -> Tensor:
     return torch.cat([torch.where(started.view(-1, 1, *ones), history, padding), newest], 1)
 
 
-def _concatenated(steps: list[list[Tensor]]) -> list[Tensor]:
-    return [torch.cat(parts) for parts in zip(*steps, strict=True)]
+def _frame_indices(data: Trajectory, frames: int) -> Tensor:
+    """[T × N × frames]: where each step's frames lie among those of the first state and then those of all steps."""
+    steps, slots = data.ended.shape
+    device = data.ended.device
+    times = torch.arange(steps + frames - 1, device=device).unfold(0, frames, 1)
+    begins = torch.cat([data.first_state[STARTED].T == 0, data.ended[:-1]])
+    episode_starts = (begins * times[:, -1:]).cummax(0).values
+    frame_times = torch.maximum(times[:, None], episode_starts[..., None])
+    return (frame_times * slots + torch.arange(slots, device=device)[:, None]).flatten()
