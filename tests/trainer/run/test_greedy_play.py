@@ -49,6 +49,15 @@ def test_evaluations_and_the_score_take_about_as_many_steps_as_training_at_most(
     assert result.history.evaluation.steps[-1] == result.steps == 1000
 
 
+@pytest.mark.parametrize(
+    ("asked", "evaluated_at"), [({}, [280, 560, 800]), ({"evaluations": 5}, [*range(160, 801, 160)])]
+)
+def test_a_short_run_in_a_tensor_environment_is_evaluated_less_often(asked, evaluated_at, tmp_path):
+    """Pendulum's limit is 200 steps, and a third of that in four environments is 266."""
+    result = train("a2c", "Pendulum-v1", models=tmp_path, steps=800, **asked, **SMALL)
+    assert list(result.history.evaluation.steps) == evaluated_at
+
+
 def test_episodes_that_are_asked_for_are_played(tmp_path):
     asked = {"evaluations": 5, "eval_episodes": 8, "score_episodes": 30}
     result = train("a2c", Lever, models=tmp_path, steps=200, **asked, **SMALL)
@@ -58,7 +67,7 @@ def test_episodes_that_are_asked_for_are_played(tmp_path):
 
 @pytest.mark.parametrize(
     ("rewards", "cause"),
-    [({"bonus": 0}, "Every return was 0"), ({"bonus": 0, "wage": 1}, "check that actions have an effect"), ({}, None)],
+    [({"bonus": 0}, "Every return was 0"), ({"bonus": 0, "wage": 1}, "check that actions affect"), ({}, None)],
 )
 def test_a_run_that_learnt_nothing_says_so(rewards, cause, tmp_path):
     warning = train("sarsa", Lever, models=tmp_path, episodes=100, env_kwargs=rewards).warning

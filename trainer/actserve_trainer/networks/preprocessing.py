@@ -64,10 +64,9 @@ class Preprocessor(Parent):
         stacks = []
         final_state = {STARTED: data.rewards.new_ones(len(data.final_indices), 1)}
         for name, newest in zip(self.history_names, frames, strict=True):
-            width = newest.shape[1]
-            timeline = torch.cat([*data.first_state[name].split(width, 1), newest])
+            timeline = torch.cat([*data.first_state[name].chunk(self.frames - 1, 1), newest])
             stacks.append(self._side_by_side(timeline.index_select(0, indices)))
-            final_state[name] = stacks[-1][:, width:].index_select(0, data.final_indices)
+            final_state[name] = stacks[-1][:, newest.shape[1] :].index_select(0, data.final_indices)
         return self._inputs(stacks), self.forward(data.final_observations, final_state)[0]
 
     def of_stacks(self, stacks: Leaves) -> list[Tensor]:

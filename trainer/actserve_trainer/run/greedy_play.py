@@ -53,19 +53,18 @@ class GreedyPlay:
         self._settings = settings
         self._asked = asked
         self._batch = player.env.batch
-        self._evaluated_at = 0
         self._together = player.width if player.slots_stepped else 1
         """How many episodes cost no more steps than one, as all slots of a batch step together."""
 
-    @property
-    def can_evaluate(self) -> bool:
+    def can_evaluate(self, trained: int) -> bool:
         """False while earlier evaluations have used up their share."""
         if "evaluations" in self._asked:
             return True
         learner = self._learner
+        if trained < learner.steps_between_evaluations:
+            return False
         if self._batch:
             # Evaluating resets every training episode. Leave time between evaluations for those to run long.
-            trained = learner.steps - self._evaluated_at
             if _EVALUATIONS_SHARE * trained < self._batch.slots * self._longest:
                 return False
             if self.steps + (1 + _CLOSING_WAVES) * self._wave_steps > learner.steps / learner.progress:
@@ -90,7 +89,6 @@ class GreedyPlay:
         is_only_one = not self.steps and learner.progress >= 1 and not _EVALUATION_SETTINGS & set(self._asked)
         if is_only_one and _CLOSING_WAVES * self._wave_steps > learner.steps:
             return lambda _: UNKNOWN  # there is nothing to choose from, and the score follows
-        self._evaluated_at = learner.steps
         # A starting version is evaluated before any training, so it borrows from the first stretch.
         first_stretch = learner.steps / (learner.progress * settings.evaluations) if learner.progress else math.inf
         allowance = _EVALUATIONS_SHARE * max(learner.steps, first_stretch) - self.steps
@@ -198,7 +196,7 @@ def lack_of_progress(returns: Array, untrained_returns: Array, training_returns:
     if not np.any(training_returns) and not returns.any():
         cause = "Every return was 0: check that the environment gives rewards, and that random play can reach one"
     elif np.array_equal(paired, untrained_returns):
-        cause = "Each episode earned the same for both: check that actions have an effect on the rewards"
+        cause = "Each episode earned the same for both: train for longer, or check that actions affect the rewards"
     else:
         cause = "It may need more training, or an observation that shows more of what matters"
     return (

@@ -24,9 +24,8 @@ class Judge(Protocol):
     def steps(self) -> int:
         """The simulator's steps that it has taken."""
 
-    @property
-    def can_evaluate(self) -> bool:
-        """Whether an evaluation is affordable now. A run's last one is made anyway."""
+    def can_evaluate(self, trained: int) -> bool:
+        """Whether an evaluation is affordable, `trained` steps after the one before. A run's last is made anyway."""
 
     def evaluation(self) -> Callable[[Arrays], float]:
         """Returns a function from parameters to their mean return."""

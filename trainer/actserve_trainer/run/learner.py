@@ -138,6 +138,10 @@ class EnvLearner(Learner, Protocol):
     def engine(self) -> str:
         """What it steps, for a person to read: "the tensor environment", "gymnasium"."""
 
+    @property
+    def steps_between_evaluations(self) -> int:
+        """The fewest that pay for an evaluation which it makes in its own way, outside the simulator."""
+
     def untrained(self) -> Arrays:
         """The parameters of a policy that has learnt nothing."""
 

@@ -174,7 +174,8 @@ class Run:
             self._curve.add(episodes)
             self._training_return = float(episodes.returns[-100:].mean())
         self._keep_time()
-        return learner.progress >= due and (learner.progress >= 1 or self._judge.can_evaluate)
+        trained = learner.steps - max(self._evaluations.steps[-1:], default=0)
+        return learner.progress >= due and (learner.progress >= 1 or self._judge.can_evaluate(trained))
 
     def _keep_time(self) -> None:
         now = time.monotonic()

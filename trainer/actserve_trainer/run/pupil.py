@@ -52,6 +52,7 @@ logger = logging.getLogger(__name__)
 class Pupil(NetworkLearner):
     algorithm: Cloning
     engine = "a teacher"
+    steps_between_evaluations = 0
     teacher: Actor
     """Its owner sets it before training."""
 

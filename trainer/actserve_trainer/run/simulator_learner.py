@@ -39,6 +39,8 @@ from actserve_trainer.sources.source import Rollouts
 
 _PAUSE_SECONDS = 0.5
 _COMPARED_EPISODES = 128
+_EVALUATION_CALLS = 3
+"""Evaluations step a tensor environment at most so many times as often as training does."""
 _WARM_UP_STEPS = 20_000
 _WARM_UP_BYTES = 2**28
 
@@ -88,6 +90,12 @@ class SimulatorLearner(NetworkLearner):
     @property
     def progress(self) -> float:
         return min(1.0, max(self.steps / self._settings.steps, self._least_progress))
+
+    @property
+    def steps_between_evaluations(self) -> int:
+        """A tensor environment's step takes about as long for one episode as for hundreds, so its calls count."""
+        envs = self._envs
+        return envs.size * envs.step_limit // _EVALUATION_CALLS if isinstance(envs, TensorBatch) else 0
 
     def catch_up(self, progress: float) -> None:
         self._least_progress = progress

@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 
 class TableLearner(QTableLearner):
+    steps_between_evaluations = 0
+
     def __init__(self, rule: str, task: Task, settings: TableSettings) -> None:
         super().__init__(rule, task, task.spec.id)
         if (most := MAX_ENTRIES // self._entries) < settings.learners:

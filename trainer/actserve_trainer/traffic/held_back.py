@@ -17,7 +17,6 @@ class HeldBack:
     """It makes no evaluations during training: choosing a policy by the held-back episodes would bias its score."""
 
     steps = 0
-    can_evaluate = False
 
     def __init__(
         self,
@@ -32,6 +31,9 @@ class HeldBack:
         self._estimator = estimator
         self.estimate: Estimate | None = None
         self.refusal = logged.why_none_held_back
+
+    def can_evaluate(self, trained: int) -> bool:
+        return False
 
     def evaluation(self) -> Callable[[Arrays], float]:
         return lambda _: UNKNOWN
