@@ -102,7 +102,8 @@ def test_with_the_bucket_gone_no_call_fails_and_a_later_promotion_is_followed(s3
     with Server(store.root, "--metrics-address", ANY_PORT) as server, Load(new_client) as load:
         s3.relay.outage = outage
         end = time.monotonic() + seconds
-        wait_until(lambda: server.metric("store_unreachable"), 60)
+        # A silent bucket is given up after two requests of 30 s each.
+        wait_until(lambda: server.metric("store_unreachable") and server.events("the store cannot be read"), 90)
         answered = len(load.results[0])
         wait_until(lambda: time.monotonic() > end and len(load.results[0]) > answered + 20, 120)
         assert server.metric("ready_workers") == len(server.events("the store cannot be read")) == 1
