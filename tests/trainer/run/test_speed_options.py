@@ -1,5 +1,6 @@
 """`--precision` and `--compile` change how fast a network learns, and neither what it learns nor what is served."""
 
+import copy
 import json
 import subprocess
 
@@ -51,6 +52,15 @@ def test_compiling_changes_only_the_rounding(env, settings):
         assert advance(compiled) == pytest.approx(advance(plain), rel=1e-4)
         torch.testing.assert_close(compiled.policy.state_dict(), plain.policy.state_dict(), atol=1e-4, rtol=1e-3)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= graphs + 4
+
+
+def test_a_compiled_network_is_exported_and_a_copy_of_it_acts_by_its_own_weights():
+    with learning("CartPole-v1", compile=True, **SMALL) as compiled, learning("CartPole-v1", **SMALL) as plain:
+        assert compiled.export(plain.parameters()) == plain.export(plain.parameters())
+        copied = copy.deepcopy(compiled.policy).requires_grad_(False)
+    for action in 0, 1:
+        copied.actor_output.bias.zero_()[action] = 100
+        assert copied.act([torch.zeros(1, 4)], None, {})[0][0].item() == action
 
 
 @pytest.mark.slow

@@ -6,6 +6,9 @@ observation -> preprocessor -> encoder -> memory, if any -+-> actor -> a head fo
 Inner modules are called by their `forward`: at these sizes, looking for hooks takes a tenth of a step's time.
 """
 
+import inspect
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -55,6 +58,11 @@ class PolicyNetwork(Parent):
         self.value_unit = nn.Buffer(torch.ones(()))
         """The critic's unit, in the environment's rewards."""
         self.eval()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy leaves out the methods that `--compile` has set, since they would still run this network."""
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: held for name, held in state.items() if not inspect.isfunction(held)}
 
     def initial_state(self, episodes: int) -> State:
         state = self.preprocessor.initial_state(episodes, self.value_unit.device)
