@@ -50,8 +50,9 @@ def test_http_1_0_reaches_readiness_but_not_the_json_api(tmp_path):
 
 @pytest.mark.slow
 def test_an_old_connection_is_asked_to_go_while_its_stream_goes_on_and_no_call_of_a_stock_client_fails(store):
+    """grpcio retries a call only once, and can pause for seconds when many channels reconnect. The age is longer."""
     steps = queue.SimpleQueue()
-    with Server(store.root, "--max-connection-age", 4) as server, contextlib.ExitStack() as stack:
+    with Server(store.root, "--max-connection-age", 15) as server, contextlib.ExitStack() as stack:
         own_connection = [("grpc.use_local_subchannel_pool", 1)]
         stubs = [
             PolicyServiceStub(stack.enter_context(grpc.insecure_channel(server.address, own_connection)))
