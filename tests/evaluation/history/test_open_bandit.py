@@ -1,4 +1,4 @@
-"""The Open Bandit Dataset's sample: real logs with under 70 clicks each. It needs `pip install --no-deps obp`."""
+"""The Open Bandit Dataset's sample: real logs with under 70 clicks each. `make test-slow` installs it."""
 
 import importlib.util
 from pathlib import Path
